@@ -1,0 +1,45 @@
+"""Every private JAX API that the project uses, and every difference between JAX versions."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import jax
+from jax import lax
+from jax._src import mesh as private_mesh
+from jax.experimental import xla_metadata
+
+JAX_VERSION: tuple[int, ...] = jax.__version_info__
+
+Tree = TypeVar("Tree")
+
+
+def one_launch(collectives: Callable[..., Tree]) -> Callable[..., Tree]:
+    """Has XLA:GPU start all the collectives of a function together, as one asynchronous call."""
+    source: Any = xla_metadata
+    if not hasattr(source, "xla_metadata_call"):  # jax 0.10
+        from jax.experimental import scheduling_groups
+
+        source = scheduling_groups
+    return source.xla_metadata_call(collectives, _collectives_group="", inlineable="false")
+
+
+def ambient_concrete_mesh() -> jax.sharding.Mesh | None:
+    """The mesh of ``jax.set_mesh`` with its devices, which the public API hides under ``jit``."""
+    mesh = private_mesh.get_concrete_mesh()
+    return None if mesh is None or mesh.empty else mesh
+
+
+def varying_axes(tree: Any) -> frozenset[str]:
+    """The ``shard_map`` axes over which any leaf is typed as varying; none without ``check_vma``."""
+    return frozenset().union(*(jax.typeof(leaf).mat.varying for leaf in jax.tree.leaves(tree)))
+
+
+def vary(tree: Tree, axes: Iterable[str]) -> Tree:
+    """Types every leaf as varying over ``axes``. Its transpose sums over the axes that it adds."""
+    wanted = frozenset(axes)
+
+    def cast(leaf: jax.Array) -> jax.Array:
+        missing = tuple(sorted(wanted - varying_axes(leaf)))
+        return lax.pcast(leaf, missing, to="varying") if missing else leaf
+
+    return jax.tree.map(cast, tree)

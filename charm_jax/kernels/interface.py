@@ -1,0 +1,108 @@
+"""What a tile kernel takes and gives. A kernel knows nothing of devices.
+
+Shapes: B batch, T queries, S keys, N query heads, K key heads (query head n reads key head
+``n // (N // K)``), H the head size of queries and keys, V that of values.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import jax.numpy as jnp
+from jax import Array
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The static part of a problem.
+
+    A logit is ``scale * q·k``, then soft-capped, then shifted by the bias and by ALiBi.
+    A query at position p sees keys at ``p - left`` to ``p + right``; ``None`` is unbounded, so
+    causal attention is ``right=0``.
+    """
+
+    scale: float
+    left: int | None = None
+    right: int | None = None
+    soft_cap: float | None = None
+    dropout_rate: float = 0.0
+
+
+class Tokens(NamedTuple):
+    """One side's tokens, in any order. The two sides have ``segments`` and ``noise`` or lack them
+    together; either may have ``valid`` alone."""
+
+    positions: Array  # int32 [B or 1, tokens], global, possibly negative
+    segments: Array | None = None  # int32 [B, tokens]: a query sees keys of its own segment
+    valid: Array | None = None  # bool [B or 1, tokens]: False sees nothing and is seen by nothing
+    noise: Array | None = None  # uint32 [B, N, T] for queries, [S] for keys; see `dropout.keep`
+
+
+class Tile(NamedTuple):
+    """Some queries against some keys and values."""
+
+    query: Array  # [B, T, N, H]
+    key: Array  # [B, S, K, H]
+    value: Array  # [B, S, K, V]
+    queries: Tokens
+    keys: Tokens
+    slopes: Array | None = None  # float32 [N]: adds -slope * |query position - key position|
+    bias: Array | None = None  # [B or 1, N or 1, T or 1, S or 1]
+    mask: Array | None = None  # bool, shaped like a bias
+
+
+class Partial(NamedTuple):
+    """Softmax attention over some of the keys. A query that saw none has zeros and -inf."""
+
+    out: Array  # float32 [B, T, N, V], normalised
+    lse: Array  # float32 [B, N, T], natural logarithm, before dropout
+
+
+class Cotangent(NamedTuple):
+    """What a tile's backward needs from the whole softmax."""
+
+    out: Array  # [B, T, N, V] in the inputs' dtype: the gradient of the final output
+    lse: Array  # float32 [B, N, T]: the final log-sum-exp, -inf where a query saw no key
+    delta: Array  # float32 [B, N, T]: rowsum(dO * O) - d(log-sum-exp)
+
+
+class Gradients(NamedTuple):
+    """Float32, shaped like the tile's arrays. As running sums to add to, any may be ``None``
+    (``key`` and ``value`` together), which stands for zero."""
+
+    query: Array | None = None
+    key: Array | None = None
+    value: Array | None = None
+    bias: Array | None = None
+
+
+class Kernel(Protocol):
+    """Hashable, and equal to another kernel that does the same."""
+
+    def refusal(self, tile: Tile, rules: Rules) -> str | None:
+        """Why this kernel can't serve such a tile, or ``None``. Reads shapes and dtypes only."""
+
+    def forward(self, tile: Tile, rules: Rules, carry: Partial | None) -> Partial:
+        """The tile's partial, merged into ``carry``."""
+
+    def backward(
+        self, tile: Tile, rules: Rules, cotangent: Cotangent, carry: Gradients
+    ) -> Gradients:
+        """The tile's gradients, added to ``carry``."""
+
+
+def merge(a: Partial | None, b: Partial) -> Partial:
+    """The softmax over the keys of both, in float32. Either may be empty."""
+    if a is None:
+        return Partial(b.out.astype(jnp.float32), b.lse)
+    peak = jnp.maximum(a.lse, b.lse)
+    peak = jnp.where(jnp.isneginf(peak), 0.0, peak)
+    mass_a, mass_b = jnp.exp(a.lse - peak), jnp.exp(b.lse - peak)
+    total = mass_a + mass_b
+    divisor = jnp.where(total == 0, 1.0, total)
+    out = per_token(mass_a / divisor) * a.out + per_token(mass_b / divisor) * b.out
+    return Partial(out, peak + jnp.log(total))
+
+
+def per_token(statistic: Array) -> Array:
+    """``[B, N, T] -> [B, T, N, 1]``, to scale an output by."""
+    return jnp.swapaxes(statistic, 1, 2)[..., None]
