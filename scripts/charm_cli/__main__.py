@@ -1,0 +1,3 @@
+from charm_cli.main import main
+
+main()

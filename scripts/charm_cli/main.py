@@ -1,0 +1,38 @@
+"""The ``charm-jax`` command."""
+
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from charm_cli.output import Mistake
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def about() -> None:
+    """Sequence-sharded attention and tensor-parallel matmuls for JAX."""
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Runs a command line and gives its exit status."""
+    try:
+        status = app(list(arguments) or ["--help"], prog_name="charm-jax", standalone_mode=False)
+    except Mistake as mistake:
+        return _refuse(str(mistake))
+    except Exception as error:
+        # Typer's usage errors come from click or from its own copy of it, by version.
+        if not hasattr(error, "format_message"):
+            raise
+        return _refuse(f"{error.format_message()} See --help.")
+    return status or 0
+
+
+def _refuse(message: str) -> int:
+    print("error:", " ".join(message.split()), file=sys.stderr)
+    return 2
+
+
+def main() -> None:
+    sys.exit(run(sys.argv[1:]))
