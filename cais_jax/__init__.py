@@ -1,0 +1,21 @@
+"""Tensor-parallel matmuls for JAX, and an emulation of the CAIS switch that would merge them."""
+
+from cais_jax import dataflow
+from cais_jax.counters import Counters, Meter
+from cais_jax.fused import matmul_norm_matmul
+from cais_jax.instructions import ld_cais, red_cais
+from cais_jax.matmuls import all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter
+from cais_jax.switch import Switch
+
+__all__ = [
+    "Counters",
+    "Meter",
+    "Switch",
+    "all_gather_matmul",
+    "dataflow",
+    "ld_cais",
+    "matmul_all_reduce",
+    "matmul_norm_matmul",
+    "matmul_reduce_scatter",
+    "red_cais",
+]

@@ -1,0 +1,115 @@
+"""The dataflow optimiser: from a chain of operators to an order of tiles.
+
+A tile is one operator's work on one band of every device's rows. The order is plain data: the
+fused matmuls run it, and the simulator times it.
+"""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
+
+Traffic = Literal["reduce", "load", "local"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Operator:
+    """One link of a chain, which reads the output of the one before.
+
+    Attributes:
+        name: For people.
+        traffic: ``"reduce"`` sends towards the switch, as a GEMM before a reduce-scatter does;
+            ``"load"`` draws from it, as a GEMM after an all-gather does; ``"local"`` does neither.
+        tiles: The number of bands into which it cuts the rows.
+        mixes_rows: Whether each output row reads every input row, as attention's does.
+    """
+
+    name: str
+    traffic: Traffic
+    tiles: int = 1
+    mixes_rows: bool = False
+
+    def __post_init__(self) -> None:
+        if self.traffic not in ("reduce", "load", "local"):
+            raise ValueError(f"unknown traffic {self.traffic!r}; use 'reduce', 'load' or 'local'")
+        if not isinstance(self.tiles, int) or self.tiles < 1:
+            raise ValueError(f"{self.name} has tiles={self.tiles!r}; use a whole number from 1")
+
+
+class Tile(NamedTuple):
+    """Band ``band`` of the chain's operator number ``operator``."""
+
+    operator: int
+    band: int
+
+
+class Step(NamedTuple):
+    """A reduction and a load that share the links, then the local tiles that they make ready."""
+
+    reduce: Tile | None
+    load: Tile | None
+    local: tuple[Tile, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Order:
+    """The steps that run a chain, and for each tile the tiles whose output it reads."""
+
+    chain: tuple[Operator, ...]
+    needs: Mapping[Tile, tuple[Tile, ...]]
+    steps: tuple[Step, ...]
+
+
+def optimise(chain: Sequence[Operator]) -> Order:
+    """Starts each consumer as soon as its own inputs exist, and pairs reductions with loads."""
+    needs = dependencies(chain)
+    # Later operators first: finishing a band frees its buffers and feeds the other direction.
+    pending = sorted(needs, key=lambda tile: (-tile.operator, tile.band))
+    done: set[Tile] = set()
+
+    def next_ready(traffic: Traffic) -> Tile | None:
+        for tile in pending:
+            if chain[tile.operator].traffic == traffic and done.issuperset(needs[tile]):
+                pending.remove(tile)
+                return tile
+        return None
+
+    steps = []
+    while pending:
+        reduce, load = next_ready("reduce"), next_ready("load")
+        done.update(tile for tile in (reduce, load) if tile)
+        local = []
+        while tile := next_ready("local"):
+            local.append(tile)
+            done.add(tile)
+        steps.append(Step(reduce, load, tuple(local)))
+    return Order(tuple(chain), needs, tuple(steps))
+
+
+def dependencies(chain: Sequence[Operator]) -> dict[Tile, tuple[Tile, ...]]:
+    """For each tile, the tiles of the operator before it whose rows it reads."""
+    needs = {}
+    for index, operator in enumerate(chain):
+        for band in range(operator.tiles):
+            inputs = _bands_read(operator, band, chain[index - 1].tiles) if index else ()
+            needs[Tile(index, band)] = tuple(Tile(index - 1, other) for other in inputs)
+    return needs
+
+
+def _bands_read(operator: Operator, band: int, bands: int) -> range:
+    if operator.mixes_rows:
+        return range(bands)
+    return range(band * bands // operator.tiles, -(-(band + 1) * bands // operator.tiles))
+
+
+def band_rows(band: int, bands: int, rows: int) -> tuple[int, int]:
+    """The first row of a band and the row after its last."""
+    return band * rows // bands, (band + 1) * rows // bands
+
+
+def sublayer(tiles: int) -> tuple[Operator, ...]:
+    """GEMM-RS, residual and norm, AG-GEMM. Its backward pass is the same chain."""
+    return (
+        Operator("gemm-rs", "reduce", tiles),
+        Operator("norm", "local", tiles),
+        Operator("ag-gemm", "load", tiles),
+    )

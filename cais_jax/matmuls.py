@@ -1,0 +1,222 @@
+"""The collective matmuls. Each one's backward pass is its counterpart, in the same mode."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from cais_jax import checks, instructions, steps
+from cais_jax.steps import Arrays, Load, Options, Reduce
+from cais_jax.switch import Switch
+from charm_jax import compat
+from charm_jax.overlap import AxisName
+
+Weights = Array | Sequence[Array]
+DTypes = tuple[jnp.dtype, ...]
+
+
+def all_gather_matmul(
+    x: Array,
+    w: Weights,
+    *,
+    axis_name: AxisName,
+    gather_axis: int,
+    mode: str = "overlap",
+    switch: Switch | None = None,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    partial_dtype: DTypeLike | None = None,
+) -> Any:
+    """``[T/t, K] @ [K, F/t] -> [T, F/t]``: gathers ``x`` over ``t`` devices and multiplies.
+
+    Call it inside ``jax.shard_map``, with ``check_vma`` on or off. Values and reverse-mode
+    gradients are those of ``lax.all_gather(x, axis_name, axis=gather_axis, tiled=True) @ w``.
+
+    Args:
+        x: ``[..., K]``, this device's rows.
+        w: ``[K, F]``, or a tuple of such weights, which share one gather and give a tuple.
+        axis_name: The mesh axis, or a tuple of them.
+        gather_axis: Any axis of ``x`` but the last.
+        mode: ``"barrier"`` runs XLA's collective and a whole matmul in turn. ``"overlap"`` hides
+            ``ppermute``s behind tiles of the matmul. ``"switch"`` sends every remote line through
+            an emulated merge unit, for study rather than speed.
+        switch: The settings of ``mode="switch"``; an error in the other modes.
+        precision: As in ``jnp.matmul``.
+        preferred_element_type: The result's dtype, by default that of ``x @ w``. Products are
+            accumulated in at least float32 whatever it is.
+        partial_dtype: The dtype in which partial sums travel, here in the backward pass. The
+            default is float32; ``jnp.bfloat16`` halves the bytes and rounds each device's term.
+    """
+    x = jnp.asarray(x)
+    axis = checks.leading_axis("gather_axis", gather_axis, x)
+    options = steps.options_for(axis_name, axis, mode, switch, precision, partial_dtype)
+    x, ws, dtypes = _operands(x, w, axis_name, preferred_element_type)
+    products = _gather(options, dtypes, x, ws)
+    return products if checks.is_many(w) else products[0]
+
+
+def matmul_reduce_scatter(
+    x: Array,
+    w: Weights,
+    *,
+    axis_name: AxisName,
+    scatter_axis: int,
+    mode: str = "overlap",
+    switch: Switch | None = None,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    partial_dtype: DTypeLike | None = None,
+) -> Any:
+    """``[T, K/t] @ [K/t, F] -> [T/t, F]``: multiplies, sums over devices and keeps a share.
+
+    Equals ``lax.psum_scatter(x @ w, axis_name, scatter_dimension=scatter_axis, tiled=True)``,
+    summed in float32. ``scatter_axis`` is any axis of ``x`` but the last, and must divide among the
+    devices. A tuple of weights gives a tuple. The other arguments are `all_gather_matmul`'s.
+    """
+    x = jnp.asarray(x)
+    axis = checks.leading_axis("scatter_axis", scatter_axis, x)
+    options = steps.options_for(axis_name, axis, mode, switch, precision, partial_dtype)
+    checks.check_divides(x, axis, axis_name)
+    x, ws, dtypes = _operands(x, w, axis_name, preferred_element_type)
+    sums = _side_by_side(functools.partial(_scatter, options), x, ws, dtypes)
+    return sums if checks.is_many(w) else sums[0]
+
+
+def matmul_all_reduce(
+    x: Array,
+    w: Weights,
+    *,
+    axis_name: AxisName,
+    mode: str = "overlap",
+    switch: Switch | None = None,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    partial_dtype: DTypeLike | None = None,
+) -> Any:
+    """``[..., K/t] @ [K/t, F] -> [..., F]``: multiplies and sums over devices.
+
+    Equals ``lax.psum(x @ w, axis_name)``, summed in float32, and like it is typed as equal on all
+    devices. Any number of rows will do. A tuple of weights gives a tuple. The other arguments are
+    `all_gather_matmul`'s.
+    """
+    x = jnp.asarray(x)
+    if x.ndim == 0:
+        raise ValueError("x is a scalar; make it [..., K]")
+    options = steps.options_for(axis_name, 0, mode, switch, precision, partial_dtype)
+    x, ws, dtypes = _operands(x, w, axis_name, preferred_element_type)
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    typed = bool(checks.checked_axes(axis_name))
+    sums = _side_by_side(functools.partial(_all_reduce, options, typed), rows, ws, dtypes)
+    sums = tuple(y.reshape(*x.shape[:-1], y.shape[-1]) for y in sums)
+    return sums if checks.is_many(w) else sums[0]
+
+
+def _operands(
+    x: Array, w: Weights, axis_name: AxisName, preferred: DTypeLike | None
+) -> tuple[Array, Arrays, DTypes]:
+    ws = checks.weight_tuple("w", w, x.shape[-1])
+    dtypes = tuple(checks.result_dtype(x, weight, preferred) for weight in ws)
+    x, *rest = checks.differentiable((x, *ws), dtypes)
+    x, ws = checks.vary_together((x, tuple(rest)), axis_name)
+    return x, ws, dtypes
+
+
+def _side_by_side(reduction: Any, x: Array, ws: Arrays, dtypes: DTypes) -> Arrays:
+    """Several weights as one wide one, so that they share their transfers."""
+    if len(ws) == 1:
+        return (reduction(dtypes[0], x, ws[0]),)
+    wide = reduction(jnp.result_type(*dtypes), x, jnp.concatenate(ws, axis=1))
+    parts = lax.split(wide, [w.shape[1] for w in ws], axis=wide.ndim - 1)
+    return tuple(part.astype(dtype) for part, dtype in zip(parts, dtypes, strict=True))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _gather(options: Options, dtypes: DTypes, x: Array, ws: Arrays) -> Arrays:
+    return steps.run(options, load=Load(x, ws, dtypes, keep=False)).products
+
+
+def _gather_forward(options: Options, dtypes: DTypes, x: Array, ws: Arrays) -> tuple[Arrays, Any]:
+    result = steps.run(options, load=Load(x, ws, dtypes, keep=True))
+    return result.products, (result.gathered, ws)
+
+
+def _gather_backward(options: Options, _: DTypes, saved: Any, dys: Arrays) -> tuple[Array, Arrays]:
+    gathered, ws = saved
+    dx = steps.run(options, reduce=Reduce(dys, steps.transposed(ws))).total
+    dws = (steps.weight_gradient(options, gathered, dy, w) for dy, w in zip(dys, ws, strict=True))
+    return dx.astype(gathered.dtype), tuple(dws)
+
+
+_gather.defvjp(_gather_forward, _gather_backward)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _scatter(options: Options, dtype: jnp.dtype, x: Array, w: Array) -> Array:
+    return _scatter_forward(options, dtype, x, w)[0]
+
+
+def _scatter_forward(options: Options, dtype: jnp.dtype, x: Array, w: Array) -> tuple[Array, Any]:
+    return steps.run(options, reduce=Reduce((x,), (w,))).total.astype(dtype), (x, w)
+
+
+def _scatter_backward(options: Options, _: jnp.dtype, saved: Any, dy: Array) -> tuple[Array, Array]:
+    x, w = saved
+    result = steps.run(options, load=Load(dy, (w.T,), (x.dtype,), keep=True))
+    return result.products[0], steps.weight_gradient(options, x, result.gathered, w)
+
+
+_scatter.defvjp(_scatter_forward, _scatter_backward)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _all_reduce(options: Options, typed: bool, dtype: jnp.dtype, x: Array, w: Array) -> Array:
+    return _all_reduce_forward(options, typed, dtype, x, w)[0]
+
+
+def _all_reduce_forward(
+    options: Options, typed: bool, dtype: jnp.dtype, x: Array, w: Array
+) -> tuple[Array, Any]:
+    name = options.axis_name
+    if options.mode == "barrier":
+        return lax.psum(steps.partial_sum(options, (x,), (w,)), name).astype(dtype), (x, w)
+    share = steps.run(options, reduce=Reduce((_pad_rows(options, x),), (w,))).total.astype(dtype)
+    if options.switch:
+        y = instructions.ld_cais(share, axis_name=name, axis=0, switch=options.switch)
+        # Every device holds the same rows by now, but only a collective can type them so.
+        y = lax.psum(jnp.where(lax.axis_index(name) == 0, y, 0), name) if typed else y
+    else:
+        y = lax.all_gather(share, name, tiled=True, to="invarying" if typed else "varying")
+    return y[: len(x)], (x, w)
+
+
+def _all_reduce_backward(
+    options: Options, typed: bool, _: jnp.dtype, saved: Any, dy: Array
+) -> tuple[Array, Array]:
+    x, w = saved
+    if typed:
+        dy = compat.vary(dy, compat.varying_axes(x))
+        dx = steps.matmul(options, dy, w.T).astype(x.dtype)
+        return dx, steps.weight_gradient(options, x, dy, w)
+    # Without check_vma each device holds a term of the cotangent, as in the transpose of psum.
+    terms = checks.widen(_pad_rows(options, dy))
+    if options.switch:
+        share = instructions.red_cais(
+            terms, axis_name=options.axis_name, axis=0, switch=options.switch
+        )
+    else:
+        share = lax.psum_scatter(terms, options.axis_name, tiled=True)
+    result = steps.run(options, load=Load(share.astype(dy.dtype), (w.T,), (x.dtype,), keep=True))
+    dx, dy = result.products[0][: len(x)], result.gathered[: len(x)]
+    return dx, steps.weight_gradient(options, x, dy, w)
+
+
+_all_reduce.defvjp(_all_reduce_forward, _all_reduce_backward)
+
+
+def _pad_rows(options: Options, x: Array) -> Array:
+    return jnp.pad(x, ((0, -len(x) % options.devices), (0, 0)))
