@@ -1,0 +1,152 @@
+"""The forward kernel: rows are queries, and keys and values stream past them.
+
+Each step multiplies the queries by its own keys and the previous step's weights by their values,
+so the tensor cores run the second product while the softmax of the first is computed.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from charm_jax.kernels.interface import Partial, Rules, Tile
+from charm_jax.kernels.pallas.launch import quotient_and_remainder
+from charm_jax.kernels.pallas.pending_compat import gpu_transposed
+from charm_jax.kernels.pallas.pipeline import Inputs, Sweep, Warpgroup, accumulator, finished
+from charm_jax.kernels.pallas.scores import LOG2_E, Block, filled, only, spread, token_vectors
+from charm_jax.kernels.pallas.tuning import WARPGROUP_ROWS, Blocks
+from charm_jax.kernels.pallas.work import work_lists
+
+# Weights are 2^(logit - peak + HEADROOM). A carried peak is a whole log-sum-exp, which would
+# leave the weights of a long sequence among float16's subnormals.
+HEADROOM = {jnp.dtype(jnp.float16): 12.0, jnp.dtype(jnp.bfloat16): 0.0}
+
+
+class Softmax(NamedTuple):
+    """Each row's running softmax: its mass is ``total * 2^base``."""
+
+    base: Array
+    total: Array
+
+
+def forward(
+    tile: Tile, rules: Rules, carry: Partial | None, blocks: Blocks, interpret: bool
+) -> Partial:
+    """The tile's lengths and head sizes must be whole blocks."""
+    of_queries, of_keys = token_vectors(tile, rules, rows_are_keys=False)
+    inputs = Inputs(
+        {"query": tile.query, **of_queries},
+        ({"key": tile.key, **of_keys}, {"value": tile.value}),
+        work_lists(tile, rules, blocks, rows_are_keys=False),
+        None if tile.slopes is None else tile.slopes[None],
+    )
+    results = {"out": (tile.value.shape[-1], 0.0), "lse": (None, -jnp.inf)}
+    heads = tile.query.shape[2]
+    sweep = Sweep("charm_forward", _attend, rules, blocks, heads, results, interpret)
+    return Partial(**sweep(inputs, {} if carry is None else carry._asdict()))
+
+
+def _attend(group: Warpgroup) -> None:
+    keys, values = group.scratch.rings
+    query = group.rows["query"]
+    scores_type = accumulator((WARPGROUP_ROWS, group.sweep.blocks.columns))
+
+    def first(scores: Any, softmax: Softmax) -> tuple[Softmax, Array, Array]:
+        columns = keys.wait(0)
+        _wait_for_turn(group)
+        plgpu.wgmma(scores, query, gpu_transposed(columns["key"]))
+        _pass_turn(group)
+        masked = group.boundary_steps is not None
+        return _absorb(group.block(0, columns), finished(scores, 0), softmax, masked)
+
+    def step(index: Array, state: tuple[Array, Softmax, Array], masked: bool) -> Any:
+        out, softmax, weights = state
+        columns = keys.wait(index)
+        value = values.wait(index - 1)["value"]
+
+        def overlapped(refs: tuple[Any, ...]) -> None:
+            def multiply(scores: Any) -> Array:
+                _wait_for_turn(group)
+                plgpu.wgmma(scores, query, gpu_transposed(columns["key"]))
+                plgpu.wgmma(refs[0], weights, value)
+                _pass_turn(group)
+                return finished(scores, 1)
+
+            products = pl.run_scoped(multiply, scores_type)
+            updated, decay, fresh = _absorb(group.block(index, columns), products, softmax, masked)
+            # The barrier keeps the softmax above the wait for the second product.
+            pinned = lax.optimization_barrier((*updated, decay, fresh))
+            for ref, x in zip(refs[1:], pinned, strict=True):
+                ref[...] = x
+            keys.release(index)
+
+        blank = (*softmax, softmax.total, filled(scores_type.shape, 0.0))
+        out, base, total, decay, fresh = pl.run_state(overlapped)((plgpu.ACC.init(out), *blank))
+        out = lax.optimization_barrier(out)
+        values.release(index - 1)
+        return out * spread(decay, out.shape), Softmax(base, total), fresh.astype(query.dtype)
+
+    out, softmax = _start(group)
+    _start_turns(group)
+    group.wait_for_rows()
+    softmax, decay, weights = pl.run_scoped(lambda scores: first(scores, softmax), scores_type)
+    keys.release(0)
+    state = (out * spread(decay, out.shape), softmax, weights.astype(query.dtype))
+    out, softmax, weights = group.loop(step, 1, state)
+    value = values.wait(group.steps - 1)["value"]
+    out = pl.run_state(lambda ref: plgpu.wgmma(ref, weights, value))(plgpu.ACC.init(out))
+    values.release(group.steps - 1)
+    _finish(group, lax.optimization_barrier(out), softmax)
+
+
+def _start(group: Warpgroup) -> tuple[Array, Softmax]:
+    """A carried partial is a softmax already under way, so merging it costs only its load."""
+    rows = (WARPGROUP_ROWS,)
+    if not group.carried:
+        return filled(group.results["out"].shape, 0.0), Softmax(
+            filled(rows, -jnp.inf), filled(rows, 0.0)
+        )
+    out = group.read("out")
+    if rate := group.sweep.rules.dropout_rate:
+        out *= 1 - rate
+    return out, Softmax(group.read("lse") * LOG2_E, filled(rows, 1.0))
+
+
+def _absorb(
+    block: Block, products: Array, softmax: Softmax, masked: bool
+) -> tuple[Softmax, Array, Array]:
+    """The new softmax, the factor by which it shrinks the old one, and the block's weights."""
+    logits, unit, _ = block.logits(products)
+    if masked:
+        logits = only(block.visible(), logits, -jnp.inf)
+    peak = logits.max(axis=1) * unit - HEADROOM[block.columns["key"].dtype]
+    base = jnp.maximum(softmax.base, peak)
+    finite_base = only(base != -jnp.inf, base)
+    decay = jnp.exp2(softmax.base - finite_base)
+    weights = jnp.exp2(logits * unit - spread(finite_base, block.shape))
+    total = softmax.total * decay + weights.sum(axis=1)
+    return Softmax(base, total), decay, only(block.survivors(), weights)
+
+
+def _finish(group: Warpgroup, out: Array, softmax: Softmax) -> None:
+    divisor = only(softmax.total != 0, softmax.total, 1.0) * (1 - group.sweep.rules.dropout_rate)
+    group.write("out", out * spread(1 / divisor, out.shape))
+    group.write("lse", (softmax.base + jnp.log2(softmax.total)) / LOG2_E)
+
+
+# Warpgroups start their products in turn, so that one's softmax runs under another's products.
+
+
+def _start_turns(group: Warpgroup) -> None:
+    pl.when(group.index == group.sweep.blocks.warpgroups - 1)(lambda: _pass_turn(group))
+
+
+def _wait_for_turn(group: Warpgroup) -> None:
+    plgpu.barrier_wait(group.scratch.turns.at[group.index])
+
+
+def _pass_turn(group: Warpgroup) -> None:
+    _, following = quotient_and_remainder(group.index + 1, group.sweep.blocks.warpgroups)
+    plgpu.barrier_arrive(group.scratch.turns.at[following])

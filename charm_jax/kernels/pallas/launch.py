@@ -1,0 +1,106 @@
+"""Calls a Mosaic GPU kernel on trees of arrays: in place, under ``vmap``, in ``shard_map``."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from charm_jax.compat import vary, varying_axes
+from charm_jax.kernels.pallas.pending_compat import gpu_kernel
+
+
+@dataclass(frozen=True)
+class Launch:
+    """``body(thread block, warpgroup, inputs, results, scratch)`` for each example of a batch.
+
+    Every array leads with the batch, or an input with 1. The body gets its example's part.
+    """
+
+    name: str
+    body: Callable[..., None]
+    batch: int
+    thread_blocks: int
+    warpgroups: int
+    results: Mapping[str, tuple[int, ...]]  # float32, shapes without the batch
+    scratch: Any
+    interpret: bool
+
+    def __call__(self, inputs: Any, carry: Mapping[str, Array]) -> dict[str, Array]:
+        """The results named in ``carry`` start with its values, and take its memory."""
+        axes = varying_axes((inputs, carry))
+        return vary(self._mappable(inputs, dict(carry)), axes)
+
+    def _mappable(self, inputs: Any, carry: dict[str, Array]) -> dict[str, Array]:
+        call = jax.custom_batching.custom_vmap(self._run)
+        call.def_vmap(self._run_mapped)
+        return call(inputs, carry)
+
+    def _run_mapped(
+        self, size: int, mapped: Sequence[Any], inputs: Any, carry: dict[str, Array]
+    ) -> tuple[dict[str, Array], dict[str, bool]]:
+        """A mapped axis joins the batch, so that it costs one launch and keeps the aliases."""
+
+        def join(x: Array, is_mapped: bool) -> Array:
+            rest = x.shape[1 + is_mapped :]
+            return jnp.broadcast_to(x, (size, self.batch, *rest)).reshape(-1, *rest)
+
+        def join_unless_shared(x: Array, is_mapped: bool) -> Array:
+            return join(x, is_mapped) if is_mapped or x.shape[0] > 1 else x
+
+        results = replace(self, batch=size * self.batch)._mappable(
+            jax.tree.map(join_unless_shared, inputs, mapped[0]),
+            jax.tree.map(join, carry, mapped[1]),
+        )
+        split = {name: x.reshape(size, self.batch, *x.shape[1:]) for name, x in results.items()}
+        return split, dict.fromkeys(split, True)
+
+    def _run(self, inputs: Any, carry: dict[str, Array]) -> dict[str, Array]:
+        leaves, structure = jax.tree.flatten(inputs)
+        names = list(self.results)
+
+        def kernel(*refs: Any) -> None:
+            index = lax.axis_index("thread_block")
+            example, block = quotient_and_remainder(index, self.thread_blocks)
+            parts = [ref.at[example if ref.shape[0] > 1 else 0] for ref in refs]
+            body = functools.partial(
+                self.body,
+                block,
+                lax.axis_index("warpgroup"),
+                structure.unflatten(parts[: len(leaves)]),
+                dict(zip(names, parts[-len(names) :], strict=True)),
+            )
+            pl.run_scoped(body, self.scratch, collective_axes="warpgroup")
+
+        # One flat grid: thread blocks start in its order, and it has room for 2^31 of them.
+        mesh = plgpu.Mesh(
+            grid=(self.batch * self.thread_blocks,),
+            grid_names=("thread_block",),
+            num_threads=self.warpgroups,
+            thread_name="warpgroup",
+            kernel_name=self.name,
+        )
+        results = gpu_kernel(
+            kernel,
+            mesh,
+            [*leaves, *carry.values()],
+            [jax.ShapeDtypeStruct((self.batch, *x), jnp.float32) for x in self.results.values()],
+            {len(leaves) + i: names.index(name) for i, name in enumerate(carry)},
+            name=self.name,
+            interpret=self.interpret and plgpu.InterpretGPUParams(detect_races=True),
+            compiler_params=plgpu.CompilerParams(
+                approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
+            ),
+        )
+        return dict(zip(names, results, strict=True))
+
+
+def quotient_and_remainder(x: Any, divisor: int) -> tuple[Array, Array]:
+    """Of a natural number, without the sign corrections of ``//`` and ``%``."""
+    x, y = jnp.asarray(x, jnp.int32), jnp.int32(divisor)
+    return lax.div(x, y), lax.rem(x, y)

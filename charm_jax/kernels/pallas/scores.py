@@ -1,0 +1,140 @@
+"""From a block of dot products to logits, masks and dropout, in registers.
+
+What a token contributes reaches a kernel as named vectors. A block's rows are queries and its
+columns keys, or the other way round.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from charm_jax.kernels import dropout
+from charm_jax.kernels.interface import Rules, Tile, Tokens
+from charm_jax.kernels.pallas.pending_compat import gpu_load
+
+LOG2_E = math.log2(math.e)
+LOWEST, HIGHEST = int(np.iinfo(np.int32).min), int(np.iinfo(np.int32).max)
+
+MATRIX: Any = plgpu.Layout.WGMMA
+PER_ROW = MATRIX.reduce(1)
+PER_COLUMN = MATRIX.reduce(0)
+
+Vectors = dict[str, Array]  # each [B or 1, heads or 1, tokens]
+
+
+def token_vectors(tile: Tile, rules: Rules, rows_are_keys: bool) -> tuple[Vectors, Vectors]:
+    """The rows' vectors and the columns'.
+
+    A row sees the columns whose ``place`` is from its ``first`` to its ``last``, which covers the
+    window and both sides' validity. Places run backwards when rows are keys, so that the causal
+    mask is one comparison either way.
+    """
+    rows, columns = (tile.keys, tile.queries) if rows_are_keys else (tile.queries, tile.keys)
+    sign = -1 if rows_are_keys else 1
+    here, there = sign * rows.positions, sign * columns.positions
+    of_rows, of_columns = {}, {}
+    if rules.left is not None:
+        left = min(rules.left, HIGHEST)
+        of_rows["first"] = jnp.maximum(here, LOWEST + max(left, 0)) - left
+    if rules.right is not None or rows.valid is not None or columns.valid is not None:
+        last = jnp.full_like(here, HIGHEST - 1)
+        if rules.right is not None:
+            right = min(rules.right, HIGHEST - 1)
+            last = jnp.minimum(here, HIGHEST - 1 - max(right, 0)) + right
+        of_rows["last"] = _unless_invalid(last, rows, LOWEST)
+    if tile.slopes is not None:
+        of_rows["place"] = here
+    if of_rows:
+        of_columns["place"] = _unless_invalid(there, columns, HIGHEST)
+    for vectors, tokens in ((of_rows, rows), (of_columns, columns)):
+        if tokens.segments is not None:
+            vectors["segment"] = tokens.segments
+        if rules.dropout_rate:
+            assert tokens.noise is not None
+            vectors["noise"] = tokens.noise
+    return _with_three_axes(of_rows), _with_three_axes(of_columns)
+
+
+def _unless_invalid(x: Array, tokens: Tokens, otherwise: int) -> Array:
+    return x if tokens.valid is None else jnp.where(tokens.valid, x, otherwise)
+
+
+def _with_three_axes(vectors: Vectors) -> Vectors:
+    missing = {1: (0, 1), 2: (1,), 3: ()}
+    return {name: jnp.expand_dims(x, missing[x.ndim]) for name, x in vectors.items()}
+
+
+def filled(shape: tuple[int, ...], value: float) -> Array:
+    """A float32 matrix, or a number for each row of one."""
+    layout = MATRIX if len(shape) == 2 else PER_ROW
+    return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
+
+
+def spread(vector: Array, shape: tuple[int, ...], axis: int = 0) -> Array:
+    """Broadcasts a number for each row (axis 0) or column (axis 1) over a matrix."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), MATRIX)
+
+
+class Logits(NamedTuple):
+    """Base-2 logits ``values * unit``. The positive ``unit`` stays apart until it can share an
+    instruction with the subtraction before the exponential."""
+
+    values: Array
+    unit: float
+    squashed: Array | None  # the soft cap's tanh
+
+
+@dataclass(frozen=True)
+class Block:
+    """One warpgroup's rows against one stage's columns."""
+
+    shape: tuple[int, int]
+    rules: Rules
+    rows: Mapping[str, Array]  # in registers
+    columns: Mapping[str, Any]  # in shared memory
+    slope: Callable[[], Array] | None
+
+    def row(self, name: str) -> Array:
+        return spread(self.rows[name], self.shape)
+
+    def column(self, name: str) -> Array:
+        return spread(gpu_load(self.columns[name], PER_COLUMN), self.shape, axis=1)
+
+    def logits(self, products: Array) -> Logits:
+        values, unit, squashed = products, self.rules.scale * LOG2_E, None
+        if self.rules.soft_cap is not None:
+            values = squashed = jnp.tanh(products * (self.rules.scale / self.rules.soft_cap))
+            unit = self.rules.soft_cap * LOG2_E
+        if unit <= 0:
+            values, unit = values * unit, 1.0
+        if self.slope is not None:
+            distance = jnp.abs((self.row("place") - self.column("place")).astype(jnp.float32))
+            values = values - distance * (self.slope() * (LOG2_E / unit))
+        return Logits(values, unit, squashed)
+
+    def visible(self) -> Array:
+        tests = []
+        if "first" in self.rows:
+            tests.append(self.column("place") >= self.row("first"))
+        if "last" in self.rows:
+            tests.append(self.column("place") <= self.row("last"))
+        if "segment" in self.rows:
+            tests.append(self.column("segment") == self.row("segment"))
+        return functools.reduce(operator.and_, tests)
+
+    def survivors(self) -> Array | None:
+        if not self.rules.dropout_rate:
+            return None
+        return dropout.keep(self.row("noise"), self.column("noise"), self.rules.dropout_rate)
+
+
+def only(kept: Array | None, x: Array, otherwise: float = 0.0) -> Array:
+    return x if kept is None else lax.select(kept, x, filled(x.shape, otherwise))
