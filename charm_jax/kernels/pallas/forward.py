@@ -13,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from charm_jax.kernels.interface import Partial, Rules, Tile
 from charm_jax.kernels.pallas.launch import quotient_and_remainder
-from charm_jax.kernels.pallas.pending_compat import gpu_transposed
+from charm_jax.kernels.pallas.pending_compat import gpu_accumulate, gpu_transposed
 from charm_jax.kernels.pallas.pipeline import Inputs, Sweep, Warpgroup, accumulator, finished
 from charm_jax.kernels.pallas.scores import LOG2_E, Block, filled, only, spread, token_vectors
 from charm_jax.kernels.pallas.tuning import WARPGROUP_ROWS, Blocks
@@ -66,27 +66,21 @@ def _attend(group: Warpgroup) -> None:
         columns = keys.wait(index)
         value = values.wait(index - 1)["value"]
 
-        def overlapped(refs: tuple[Any, ...]) -> None:
-            def multiply(scores: Any) -> Array:
-                _wait_for_turn(group)
-                plgpu.wgmma(scores, query, gpu_transposed(columns["key"]))
-                plgpu.wgmma(refs[0], weights, value)
-                _pass_turn(group)
-                return finished(scores, 1)
-
-            products = pl.run_scoped(multiply, scores_type)
-            updated, decay, fresh = _absorb(group.block(index, columns), products, softmax, masked)
-            # The barrier keeps the softmax above the wait for the second product.
-            pinned = lax.optimization_barrier((*updated, decay, fresh))
-            for ref, x in zip(refs[1:], pinned, strict=True):
-                ref[...] = x
+        def overlapped(total: Any, scores: Any) -> tuple[Softmax, Array, Array]:
+            _wait_for_turn(group)
+            plgpu.wgmma(scores, query, gpu_transposed(columns["key"]))
+            plgpu.wgmma(total, weights, value)
+            _pass_turn(group)
+            absorbed = _absorb(group.block(index, columns), finished(scores, 1), softmax, masked)
             keys.release(index)
+            return lax.optimization_barrier(absorbed)  # keeps it above the wait for `total`
 
-        blank = (*softmax, softmax.total, filled(scores_type.shape, 0.0))
-        out, base, total, decay, fresh = pl.run_state(overlapped)((plgpu.ACC.init(out), *blank))
+        out, (softmax, decay, fresh) = gpu_accumulate(
+            overlapped, out, scores_type, interpret=group.sweep.interpret
+        )
         out = lax.optimization_barrier(out)
         values.release(index - 1)
-        return out * spread(decay, out.shape), Softmax(base, total), fresh.astype(query.dtype)
+        return out * spread(decay, out.shape), softmax, fresh.astype(query.dtype)
 
     out, softmax = _start(group)
     _start_turns(group)

@@ -54,3 +54,23 @@ def gpu_store(ref: Any, value: jax.Array) -> None:
 def gpu_transposed(ref: Any) -> Any:
     """A transposed view of a matrix in shared memory."""
     return ref.transpose((1, 0))
+
+
+def gpu_accumulate(
+    body: Callable[..., Any], start: jax.Array, *others: Any, interpret: bool
+) -> tuple[jax.Array, Any]:
+    """Runs ``body(accumulator holding start, *other accumulators)``, then waits for its wgmmas.
+    Returns the first accumulator's value and the body's result.
+
+    The interpreter can't store to an accumulator, so there ``start`` is added afterwards.
+    """
+    from jax.experimental import pallas
+    from jax.experimental.pallas import mosaic_gpu
+
+    def scoped(total: Any, *rest: Any) -> tuple[jax.Array, Any]:
+        if not interpret:
+            total[...] = start
+        result = body(total, *rest)
+        return (total[...] + start if interpret else total[...]), result
+
+    return pallas.run_scoped(scoped, mosaic_gpu.ACC(start.shape, start.dtype), *others)
