@@ -62,8 +62,8 @@ class Meter:
 
     Ports report through a host callback each time that they run, so nothing is threaded through
     the caller's functions: ``jit``, ``scan``, ``shard_map`` and the backward pass of ``grad`` are
-    all counted, and so is whatever ``jax.checkpoint`` runs again. With several processes, each
-    counts the ports of its own devices.
+    all counted, and so is the forward pass that ``jax.checkpoint`` repeats. With several
+    processes, each counts the ports of its own devices.
 
     A meter compares by identity and is compiled into the program: keep one and `reset` it.
     """

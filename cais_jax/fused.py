@@ -192,7 +192,8 @@ def _pipeline(
 ) -> _Piped:
     """Runs the order. ``middle(band, sum)`` gives the rows to gather, and an extra to keep."""
     devices = fused.options.devices
-    sums, shards, extras, loaded = {}, {}, {}, {}
+    shards: dict[int, Array] = {}
+    sums, extras, loaded = {}, {}, {}
     for step in dataflow.optimise(dataflow.sublayer(fused.tiles)).steps:
         reducing = loading = None
         if step.reduce:
@@ -262,7 +263,7 @@ def _backward(fused: _Fused, saved: Any, cotangents: tuple[Arrays, Array]) -> tu
         dx,
         gradient(x, dsum, w_in),
         fused.join(dresiduals),
-        jax.tree.map(lambda v, *terms: sum(terms).astype(v.dtype), vectors, *dvectors),
+        jax.tree.map(lambda v, *terms: jnp.stack(terms).sum(0).astype(v.dtype), vectors, *dvectors),
         tuple(gradient(normed, dy, w) for dy, w in zip(dys, ws_out, strict=True)),
     )
 

@@ -1,0 +1,199 @@
+"""The merge units of one device's switch ports, as a Pallas kernel that carries the real data.
+
+Each turn of its loop handles one event by a row of `rules.RULES`. The turn has no branches, and
+writes a buffer before reading it back, since XLA would otherwise copy the buffer on every turn.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from cais_jax import checks, rules
+from cais_jax.rules import RULES, Event, State
+
+Ref = Any
+NEVER = np.iinfo(np.int32).max
+
+
+class Entry(NamedTuple):
+    """The fields of an entry besides its data."""
+
+    state: Any
+    key: Any  # 2 * address + (0 for loads, 1 for reductions); -1 when free.
+    count_: Any
+    used: Any  # The number of its last request; -1 when free, so that free entries go first.
+    due: Any  # When its data returns, or when it times out.
+
+
+EMPTY = Entry(int(State.FREE), -1, 0, -1, NEVER)
+
+
+class Loads(NamedTuple):
+    memory: Ref  # [lines, width], at the home device
+    cache: Ref  # [entries + 1, width]
+    waiting: Ref  # [entries + 1, devices]
+    answers: Ref  # [lines, devices, width]
+
+
+class Reductions(NamedTuple):
+    terms: Ref  # [devices, lines, width], as the requests carry them
+    sums: Ref  # [entries + 1, width]
+    memory: Ref  # [lines, width], at the home device
+
+
+class Served(NamedTuple):
+    """``sums`` is ``[lines, width]`` and ``answers`` is ``[lines, devices, width]``."""
+
+    sums: Any
+    answers: Any
+    fired: Array
+    peak: Array
+
+
+class _Turn(NamedTuple):
+    """An event, and the entry that it acts on. The entry after the last is the bypass path."""
+
+    event: Array
+    slot: Array
+    entry: Entry
+    time: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Ports:
+    """Serves `arrivals.queued` requests, with a table of ``entries`` for each switch."""
+
+    devices: int
+    entries: int
+    timeout: int
+
+    def __call__(self, queue: Array, ends: Array, terms: Any, memory: Any) -> Served:
+        """``terms`` is every device's lines to reduce, ``memory`` the lines to load; or None."""
+        slots, shape = self.entries + 1, jax.ShapeDtypeStruct
+        inputs = {"queue": queue, "ends": ends, "rules": _rule_memory()}
+        outputs = {
+            "table": shape((len(EMPTY), slots), jnp.int32),
+            "fired": shape((len(RULES),), jnp.int32),
+            "peak": shape((1,), jnp.int32),
+        }
+        if terms is not None:
+            wide = checks.accumulator(terms.dtype)
+            inputs["terms"] = terms
+            outputs["sums"] = shape((slots, terms.shape[2]), wide)
+            outputs["totals"] = shape(terms.shape[1:], wide)
+        if memory is not None:
+            lines, width = memory.shape
+            inputs["memory"] = memory
+            outputs["cache"] = shape((slots, width), memory.dtype)
+            outputs["waiting"] = shape((slots, self.devices), jnp.int32)
+            outputs["answers"] = shape((lines, self.devices, width), memory.dtype)
+        out = pl.pallas_call(self._kernel, outputs, interpret=True, name="merge_unit")(inputs)
+        return Served(out.get("totals"), out.get("answers"), out["fired"], out["peak"][0])
+
+    def _kernel(self, inputs: dict[str, Ref], outputs: dict[str, Ref]) -> None:
+        for ref in outputs.values():
+            ref[...] = jnp.zeros(ref.shape, ref.dtype)
+        table, fired = outputs["table"], outputs["fired"]
+        table[...] = jnp.stack([jnp.full(table.shape[1], value, jnp.int32) for value in EMPTY])
+        loads = reductions = None
+        if "memory" in inputs:
+            loads = Loads(inputs["memory"], *(outputs[k] for k in ("cache", "waiting", "answers")))
+        if "terms" in inputs:
+            reductions = Reductions(inputs["terms"], outputs["sums"], outputs["totals"])
+        queue, ends = inputs["queue"], inputs["ends"]
+
+        def turn(carry: Any) -> Any:
+            position, end, held, peak = carry
+            time, event, source, address, returns = queue[jnp.minimum(position, len(queue) - 1)]
+            key = 2 * address + event
+            now = self._next(table[...], jnp.where(position < end, time, NEVER), event, key)
+            is_request = now.event <= Event.REDUCE
+            key = jnp.where(is_request, key, now.entry.key)
+            count = now.entry.count_ + is_request
+            last = (count == self.devices - 1).astype(jnp.int32)
+            number, becomes, fetch, answer, write = inputs["rules"][
+                now.event, now.entry.state, last
+            ]
+            waits_until = jnp.where(fetch, returns, now.entry.due)
+            entry = Entry(
+                state=becomes,
+                key=key,
+                count_=count,
+                used=jnp.where(is_request, position, now.entry.used),
+                due=jnp.where(becomes == State.LOAD_WAIT, waits_until, now.time + self.timeout),
+            )
+            table[:, now.slot] = jnp.where(
+                becomes == State.FREE, jnp.stack([jnp.int32(x) for x in EMPTY]), jnp.stack(entry)
+            )
+            fired[number] += 1
+            if loads:
+                _move_loads(loads, now, source, key // 2, answer != 0)
+            if reductions:
+                _move_reductions(reductions, now, source, key // 2, write != 0)
+            held += (becomes != State.FREE).astype(jnp.int32) - (now.entry.key >= 0)
+            return position + is_request, end, held, jnp.maximum(peak, held)
+
+        def serve_switch(switch: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            # Timeouts empty the table after the last request, which leaves it for the next switch.
+            position, _, _, peak = lax.while_loop(
+                lambda carry: (carry[0] < carry[1]) | (carry[2] > 0),
+                turn,
+                (carry[0], ends[switch], jnp.int32(0), carry[1]),
+            )
+            return position, peak
+
+        outputs["peak"][0] = lax.fori_loop(0, len(ends), serve_switch, (jnp.int32(0),) * 2)[1]
+
+    def _next(self, table: Array, time: Array, event: Array, key: Array) -> _Turn:
+        """What happens next, if the next request is for ``key`` at ``time``."""
+        entries = Entry(*table[:, : self.entries])
+        soonest = lax.argmin(entries.due, 0, jnp.int32)
+        # One search finds the line's own entry, else a free one, else the least recently used.
+        found = lax.argmin(jnp.where(entries.key == key, -2, entries.used), 0, jnp.int32)
+        is_due = entries.due[soonest] <= jnp.minimum(time, NEVER - 1)
+        slot = jnp.where(is_due, soonest, found)
+        entry = Entry(*table[:, slot])
+        waits = entry.state == State.LOAD_WAIT
+        full = ~is_due & (entry.state != State.FREE) & (entry.key != key)
+        event = jnp.where(full & ~waits, Event.EVICT, event)
+        event = jnp.where(is_due, jnp.where(waits, Event.DATA, Event.TIMEOUT), event)
+        blocked = full & waits
+        bypass = EMPTY._replace(state=int(State.BLOCKED))
+        return _Turn(
+            event,
+            jnp.where(blocked, self.entries, slot),
+            Entry(*(jnp.where(blocked, a, b) for a, b in zip(bypass, entry, strict=True))),
+            jnp.where(is_due, entry.due, time),
+        )
+
+
+def _move_loads(refs: Loads, now: _Turn, source: Array, line: Array, answer: Array) -> None:
+    line = jnp.clip(line, 0, len(refs.memory) - 1)
+    arrives = (now.event == Event.DATA) | (now.entry.state == State.BLOCKED)
+    refs.cache[now.slot] = jnp.where(arrives, refs.memory[line], refs.cache[now.slot])
+    asks = (now.event == Event.LOAD) & (lax.iota(jnp.int32, refs.waiting.shape[1]) == source)
+    still_waiting = (now.entry.state == State.LOAD_WAIT) & (refs.waiting[now.slot] != 0)
+    refs.waiting[now.slot] = (asks | still_waiting).astype(jnp.int32)
+    served = answer & (refs.waiting[now.slot] != 0)
+    refs.answers[line] = jnp.where(served[:, None], refs.cache[now.slot], refs.answers[line])
+
+
+def _move_reductions(
+    refs: Reductions, now: _Turn, source: Array, line: Array, write: Array
+) -> None:
+    line = jnp.clip(line, 0, len(refs.memory) - 1)
+    so_far = jnp.where(now.entry.state == State.REDUCTION, refs.sums[now.slot], 0)
+    term = jnp.where(now.event == Event.REDUCE, refs.terms[source, line], 0)
+    refs.sums[now.slot] = so_far + term.astype(so_far.dtype)
+    refs.memory[line] += jnp.where(write, refs.sums[now.slot], 0)
+
+
+def _rule_memory() -> np.ndarray:
+    """``[event, state, last]`` gives the rule's number, its next state and its three actions."""
+    rows = [(i, r.becomes, r.fetch, r.answer, r.write) for i, r in enumerate(RULES)]
+    return np.array(rows, np.int32)[rules.rule_numbers()]

@@ -1,0 +1,107 @@
+"""One port's merge unit in plain Python, without the data: what the simulator runs."""
+
+import dataclasses
+import heapq
+import itertools
+from collections import OrderedDict
+from collections.abc import Iterable
+
+from cais_jax import rules
+from cais_jax.counters import Counters
+from cais_jax.rules import RULES, Event, Rule, State
+
+_NUMBERS = rules.rule_numbers().tolist()
+
+Key = tuple[int, int]  # The address, and Event.LOAD or Event.REDUCE.
+
+
+@dataclasses.dataclass(slots=True)
+class Entry:
+    """``sources`` have asked and not been answered, or have contributed to the sum."""
+
+    key: Key
+    state: State
+    sources: list[int]
+    count: int = 0
+    touched: int = 0
+
+
+# What the port must now do: the rule, the entry's key and the sources that it concerns.
+Outcome = tuple[Rule, Key, list[int]]
+
+
+class MergeUnit:
+    """Follows `rules.RULES`. The caller keeps the clock, and calls `expire` before a request."""
+
+    def __init__(self, devices: int, entries: int, timeout: int) -> None:
+        self.remote = devices - 1
+        self.entries = entries
+        self.timeout = timeout
+        self.table: OrderedDict[Key, Entry] = OrderedDict()  # Least recently requested first.
+        self.idle: OrderedDict[Key, Entry] = OrderedDict()  # Next to time out first.
+        self.fired = [0] * len(RULES)
+        self.peak = 0
+
+    def request(self, time: int, event: Event, source: int, address: int) -> list[Outcome]:
+        key, outcomes = (address, event), []
+        entry = self.table.get(key)
+        if entry is not None:
+            self.table.move_to_end(key)
+        else:
+            entry = Entry(key, State.FREE, [])
+            if len(self.table) == self.entries:
+                victim = next(iter(self.table.values()))
+                if victim.state == State.LOAD_WAIT:
+                    entry.state = State.BLOCKED
+                else:
+                    outcomes.append(self._fire(time, Event.EVICT, victim))
+        entry.count += 1
+        entry.sources.append(source)
+        outcomes.append(self._fire(time, event, entry))
+        return outcomes
+
+    def data(self, time: int, address: int) -> Outcome:
+        return self._fire(time, Event.DATA, self.table[address, Event.LOAD])
+
+    def next_timeout(self) -> int | None:
+        return next(iter(self.idle.values())).touched + self.timeout if self.idle else None
+
+    def expire(self, time: float) -> list[Outcome]:
+        outcomes = []
+        while (due := self.next_timeout()) is not None and due <= time:
+            outcomes.append(self._fire(due, Event.TIMEOUT, next(iter(self.idle.values()))))
+        return outcomes
+
+    def counters(self, line_bytes: int) -> Counters:
+        return rules.tally(self.fired, self.peak, line_bytes)
+
+    def _fire(self, time: int, event: Event, entry: Entry) -> Outcome:
+        number = _NUMBERS[event][entry.state][entry.count == self.remote]
+        self.fired[number] += 1
+        rule, key, sources = RULES[number], entry.key, entry.sources
+        entry.state, entry.touched = rule.becomes, time
+        if rule.answer:
+            entry.sources = []
+        self.idle.pop(key, None)
+        if rule.becomes == State.FREE:
+            self.table.pop(key, None)
+        else:
+            self.table[key] = entry
+            self.peak = max(self.peak, len(self.table))
+            if rule.becomes != State.LOAD_WAIT:
+                self.idle[key] = entry
+        return rule, key, sources
+
+
+def replay(unit: MergeUnit, queue: Iterable[Iterable[int]]) -> None:
+    """Serves one switch's rows of `arrivals.queued` until the table is empty."""
+    fetches: list[tuple[int, int]] = []
+    for row in itertools.chain(queue, [None]):
+        time, event, source, address, returns = row if row is not None else (2**62, 0, 0, 0, 0)
+        while fetches and fetches[0][0] <= time:
+            unit.data(*heapq.heappop(fetches))
+        unit.expire(time)
+        if row is not None:
+            rule, _, _ = unit.request(time, Event(event), source, address)[-1]
+            if rule.fetch and not rule.answer:
+                heapq.heappush(fetches, (returns, address))
