@@ -1,0 +1,32 @@
+"""Attention over a sharded sequence that keeps the slow links between nodes nearly idle."""
+
+import importlib
+from typing import Any
+
+from charm_jax.attention import dot_product_attention, shard_attention
+from charm_jax.executor.passes import CHECKPOINT_NAMES
+from charm_jax.layouts import positions
+from charm_jax.planner.choose import Estimate
+from charm_jax.planner.estimate import estimate
+from charm_jax.reorder import from_layout, to_layout
+from charm_jax.schedules import Schedule
+from charm_jax.topology import Topology
+
+__all__ = [
+    "CHECKPOINT_NAMES",
+    "Estimate",
+    "Schedule",
+    "Topology",
+    "dot_product_attention",
+    "estimate",
+    "from_layout",
+    "positions",
+    "shard_attention",
+    "to_layout",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "flax":  # Imports Flax, so only on first use.
+        return importlib.import_module("charm_jax.flax")
+    raise AttributeError(f"module 'charm_jax' has no attribute {name!r}")

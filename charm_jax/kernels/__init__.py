@@ -1,0 +1,1 @@
+"""Tile kernels: attention of some queries against some keys, on one device."""

@@ -67,12 +67,14 @@ class Cotangent(NamedTuple):
 
 class Gradients(NamedTuple):
     """Float32, shaped like the tile's arrays. As running sums to add to, any may be ``None``
-    (``key`` and ``value`` together), which stands for zero."""
+    (``key`` and ``value`` together), which stands for zero. ``bias`` and ``slopes`` are computed
+    only where a sum is given for them, and only by the XLA kernel."""
 
     query: Array | None = None
     key: Array | None = None
     value: Array | None = None
     bias: Array | None = None
+    slopes: Array | None = None
 
 
 class Kernel(Protocol):

@@ -1,0 +1,209 @@
+"""The two entry points."""
+
+from typing import Any
+
+import jax
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from charm_jax import arguments, compat, layouts, meshes, sharded
+from charm_jax.arguments import Call
+from charm_jax.checks import flag
+from charm_jax.meshes import AnyMesh, Axes
+from charm_jax.overlap import AxisName
+from charm_jax.schedules import Schedule
+from charm_jax.shard import Setting, attend_shards
+from charm_jax.topology import Placement, Topology
+
+
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    scale: ArrayLike | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    local_window_size: int | tuple[int, int] | None = None,
+    implementation: str | None = None,
+    return_residual: bool = False,
+    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    query_offset: ArrayLike = 0,
+    logits_soft_cap: float | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_rng: Array | None = None,
+    mesh: AnyMesh | None = None,
+    axis_name: AxisName | None = None,
+    batch_axis_name: AxisName | None = None,
+    head_axis_name: AxisName | None = None,
+    schedule: str | Schedule = "auto",
+    layout: str = "contiguous",
+    topology: Topology | None = None,
+) -> Any:
+    """``jax.nn.dot_product_attention`` over a sequence that is sharded across devices.
+
+    Args:
+      query: ``[B, T, N, H]``, global, sharded or not. The batch axis may be left out.
+      key: ``[B, S, K, H]``, with K dividing N.
+      value: ``[B, S, K, V]``.
+      bias: added to the logits; broadcasts to ``[B, N, T, S]``.
+      mask: bool, true where a query may see a key; broadcasts to ``[B, N, T, S]``.
+      scale: multiplies ``q·k``; ``1 / sqrt(H)`` by default.
+      is_causal: a query sees no key at a later position.
+      query_seq_lengths: ``[B]``; later queries see nothing.
+      key_value_seq_lengths: ``[B]``; later keys are hidden.
+      local_window_size: how many keys a query sees to its (left, right), or to both sides.
+      implementation: ``"xla"``, ``"pallas"``, or ``None`` for the fastest that fits.
+      return_residual: also give the log-sum-exp, float32 ``[B, T, N]`` and differentiable.
+      segment_ids: ``[B, T]``, or a (query, key) pair; tokens attend within their segment.
+      query_offset: the position of query 0 among the keys; scalar or ``[B]``, and may be traced.
+      logits_soft_cap: ``cap * tanh(logits / cap)``, after the scale and before bias and ALiBi.
+      alibi_slopes: ``[N]``; adds ``-slope * |query position - key position|``.
+      sinks: ``[N]``; one more logit in each softmax, with no value.
+      dropout_rate: the share of weights to drop.
+      dropout_rng: a key, which gives one mask under every schedule, layout and mesh.
+      mesh: by default that of ``jax.set_mesh``, or of the inputs.
+      axis_name: the mesh axes that shard the sequence; ``"seq"`` by default.
+      batch_axis_name: those that shard the batch. Explicit ones are inferred; ``()`` is none.
+      head_axis_name: those that shard the heads, likewise.
+      schedule: a schedule's name, a `Schedule`, or ``"auto"`` for the cheapest.
+      layout: the order of the tokens: ``"contiguous"``, ``"zigzag"`` or ``"striped"``.
+      topology: which devices share fast links; read from the mesh by default.
+
+    Returns:
+      ``[B, T, N, V]`` in the inputs' dtype and layout, and the residual if asked for. A query
+      that sees no key gives zeros, a residual of -inf and zero gradients.
+    """
+    call = arguments.check(locals())
+    operands, context, options, _ = call
+    names = {
+        "axis_name": axis_name,
+        "batch_axis_name": batch_axis_name,
+        "head_axis_name": head_axis_name,
+    }
+    mesh = meshes.find(mesh, [query, key, value])
+    if mesh is None:
+        for argument, name in names.items():
+            if name:
+                raise ValueError(
+                    f"{argument} is {name!r} and there is no mesh; pass mesh=, or use jax.set_mesh"
+                )
+        axes, shards = Axes((), (), ()), 1
+    else:
+        axes = meshes.resolve_axes(mesh, operands[:3], *names.values())
+        shards = meshes.size(mesh, axes.seq)
+        sharded.check_divisible(operands, mesh, axes)
+
+    queries, keys = operands.query.shape[1], operands.key.shape[1]
+    decoding = sharded.is_decoding(queries, keys, shards)
+    setting = _setting(mesh, axes, shards, topology, decoding, layout, queries, keys)
+    _check_device(call, setting)
+    if mesh is None:
+        return _result(attend_shards(operands, context, options, setting), call)
+    return _result(sharded.attend_global(operands, context, options, setting, mesh), call)
+
+
+def shard_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    scale: ArrayLike | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    local_window_size: int | tuple[int, int] | None = None,
+    implementation: str | None = None,
+    return_residual: bool = False,
+    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    query_offset: ArrayLike = 0,
+    logits_soft_cap: float | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_rng: Array | None = None,
+    mesh: AnyMesh | None = None,
+    axis_name: AxisName | None = None,
+    batch_axis_name: AxisName | None = None,
+    head_axis_name: AxisName | None = None,
+    schedule: str | Schedule = "auto",
+    layout: str = "contiguous",
+    topology: Topology | None = None,
+    replicated_queries: bool | None = None,
+) -> Any:
+    """`dot_product_attention` on local shards, inside the caller's ``shard_map``.
+
+    Arrays hold this device's batch, tokens and heads. Lengths, windows and offsets count global
+    positions, and the key axis of ``bias`` and ``mask`` spans all the shards.
+
+    Args:
+      mesh: only read for its topology.
+      batch_axis_name: with ``head_axis_name``, tells dropout each shard's global coordinates.
+      replicated_queries: every device has all the queries, as in decoding, and gets the whole
+        output. ``bias`` and ``mask`` then span this device's keys alone. By default it is read
+        from the arrays' types, which ``check_vma=False`` erases.
+    """
+    given = dict(locals())
+    axes = meshes.bound_axes(axis_name, batch_axis_name, head_axis_name)
+    shards = lax.axis_size(axes.seq) if axes.seq else 1
+    if replicated_queries is None:
+        replicated_queries = meshes.varies(key, axes.seq) and not meshes.varies(query, axes.seq)
+    decoding = flag("replicated_queries", replicated_queries) and bool(axes.seq)
+    call = arguments.check(given, key_shards=1 if decoding else shards)
+    operands, context, options, _ = call
+
+    unnamed = compat.varying_axes(operands.query) - {name for names in axes for name in names}
+    wide = sorted(name for name in unnamed if lax.axis_size(name) > 1)
+    if context.seeds is not None and wide and batch_axis_name is None and head_axis_name is None:
+        raise ValueError(
+            f"dropout would repeat its mask along {tuple(wide)};"
+            " pass batch_axis_name and head_axis_name"
+        )
+    queries = operands.query.shape[1] * (1 if decoding else shards)
+    keys = operands.key.shape[1] * shards
+    mesh = meshes.find(mesh, [])
+    setting = _setting(mesh, axes, shards, topology, decoding, layout, queries, keys)
+    return _result(attend_shards(operands, context, options, setting), call)
+
+
+def _setting(
+    mesh: AnyMesh | None,
+    axes: Axes,
+    shards: int,
+    topology: Topology | None,
+    decoding: bool,
+    layout: str,
+    queries: int,
+    keys: int,
+) -> Setting:
+    layouts.check_layout(layout, queries, shards, "query length")
+    layouts.check_layout(layout, keys, shards, "key length")
+    if topology is None:
+        topology = meshes.topology_of(mesh, axes.seq, shards)
+    Placement(arguments.checked_topology(topology), shards)
+    return Setting(axes, topology, meshes.device_kind(mesh), decoding)
+
+
+def _check_device(call: Call, setting: Setting) -> None:
+    """A traced call may yet be lowered for another platform, so only an eager one is refused."""
+    from charm_jax.kernels.select import is_hopper
+
+    eager = not isinstance(call.operands.query, jax.core.Tracer)
+    if call.options.implementation == "pallas" and eager and not is_hopper(setting.device_kind):
+        raise ValueError(
+            f'implementation="pallas" needs a Hopper GPU, not {setting.device_kind};'
+            ' use "xla" or None'
+        )
+
+
+def _result(outputs: tuple[Array, Array | None], call: Call) -> Any:
+    if call.unbatched:
+        outputs = jax.tree.map(lambda x: x[0], outputs)
+    return outputs if call.options.return_residual else outputs[0]

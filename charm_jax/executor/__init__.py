@@ -1,0 +1,1 @@
+"""Runs plans on local shards, with ``ppermute`` and a tile kernel."""

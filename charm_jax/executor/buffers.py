@@ -1,0 +1,118 @@
+"""Cuts and joins a piece's arrays.
+
+An array's rank gives its axes: ``[B, T, N, H]``, ``[B, N, T]`` or ``[B, T]``.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from charm_jax.plans.plan import Cut, Span
+
+Tree = TypeVar("Tree")
+Index = Array | int
+
+
+def token_axis(x: Array) -> int:
+    return 2 if x.ndim == 3 else 1
+
+
+def tokens(tree: Any) -> int:
+    first = jax.tree.leaves(tree)[0]
+    return first.shape[token_axis(first)]
+
+
+def part(tree: Tree, span: Span) -> Tree:
+    start, stop = span.bounds(tokens(tree))
+    if stop - start == tokens(tree):
+        return tree
+    return jax.tree.map(lambda x: lax.slice_in_dim(x, start, stop, axis=token_axis(x)), tree)
+
+
+def join(trees: Sequence[Tree]) -> Tree:
+    if len(trees) == 1:
+        return trees[0]
+    return jax.tree.map(lambda *xs: jnp.concatenate(xs, token_axis(xs[0])), *trees)
+
+
+def split(tree: Tree, sizes: Sequence[int]) -> list[Tree]:
+    edges = [0, *accumulate(sizes)]
+    return [part(tree, Span(edges[i], edges[i + 1], edges[-1])) for i in range(len(sizes))]
+
+
+def pick(table: np.ndarray, device: Index) -> Index:
+    """This device's entry of a table."""
+    if (table == table[0]).all():
+        return table[0].item()
+    if np.array_equal(table, np.arange(len(table))):
+        return device
+    return lax.dynamic_index_in_dim(jnp.asarray(table), device, keepdims=False)
+
+
+@dataclass(frozen=True)
+class Window:
+    """A cut as this device applies it: batch block ``row`` of ``rows``, and likewise for heads."""
+
+    chunk: Span
+    row: Index = 0
+    rows: int = 1
+    column: Index = 0
+    columns: int = 1
+
+    @classmethod
+    def of(cls, cut: Cut, slice_by_device: np.ndarray, device: Index, batch: int) -> "Window":
+        rows = math.gcd(cut.slices, batch)
+        columns = cut.slices // rows
+        row, column = (pick(table, device) for table in np.divmod(slice_by_device, columns))
+        return cls(cut.chunk, row, rows, column, columns)
+
+    def box(
+        self, x: Array, batch: int | None, heads: int | None, tokens: int | None
+    ) -> tuple[list[Index], list[int]]:
+        """Starts and sizes in ``x``, given its axes. It broadcasts along those of size 1."""
+        starts: list[Index] = [0] * x.ndim
+        sizes = list(x.shape)
+        for axis, index, count in (
+            (batch, self.row, self.rows),
+            (heads, self.column, self.columns),
+        ):
+            if axis is not None and x.shape[axis] > 1:
+                sizes[axis] //= count
+                starts[axis] = index * sizes[axis]
+        if tokens is not None:
+            starts[tokens] = self.chunk.bounds(x.shape[tokens])[0]
+            sizes[tokens] = self.chunk.size(x.shape[tokens])
+        return starts, sizes
+
+    def take(self, x: Array, batch: int | None = None, heads: int | None = None) -> Array:
+        """Of an array without tokens."""
+        return read_box(x, *self.box(x, batch, heads, None))
+
+    def read(self, tree: Tree) -> Tree:
+        return jax.tree.map(lambda x: read_box(x, *self._box(x)), tree)
+
+    def write(self, tree: Tree, new: Tree) -> Tree:
+        return jax.tree.map(lambda x, y: write_box(x, y, self._box(x)[0]), tree, new)
+
+    def _box(self, x: Array) -> tuple[list[Index], list[int]]:
+        return self.box(x, 0, {4: 2, 3: 1, 2: None}[x.ndim], token_axis(x))
+
+
+def read_box(x: Array, starts: Sequence[Index], sizes: Sequence[int]) -> Array:
+    return x if tuple(sizes) == x.shape else lax.dynamic_slice(x, _indices(starts), sizes)
+
+
+def write_box(x: Array, new: Array, starts: Sequence[Index]) -> Array:
+    return new if new.shape == x.shape else lax.dynamic_update_slice(x, new, _indices(starts))
+
+
+def _indices(starts: Sequence[Index]) -> list[Any]:
+    """Unsigned, which spares the check for negative ones."""
+    return [np.uint32(i) if isinstance(i, int) else i.astype(np.uint32) for i in starts]

@@ -1,0 +1,234 @@
+"""Plays one plan: each step's transfers fly, in one launch, behind its tiles."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from charm_jax import overlap
+from charm_jax.executor import buffers, tokens
+from charm_jax.executor.buffers import Index, Window
+from charm_jax.executor.dense import Dense
+from charm_jax.executor.job import Context, Job, Operands
+from charm_jax.kernels import interface
+from charm_jax.plans.plan import (
+    NOBODY,
+    UNCUT,
+    Piece,
+    Pieces,
+    Plan,
+    Side,
+    Step,
+    Tile,
+    Transfer,
+    pairs,
+    route,
+)
+
+
+class Data(NamedTuple):
+    """What a fetch carries."""
+
+    arrays: tuple[Array, ...]  # (query,) or (key, value)
+    segments: Array | None
+    cotangent: interface.Cotangent | None = None
+
+
+class Message(NamedTuple):
+    payload: Any
+    sender: np.ndarray
+    deliver: Callable[[Any], None]
+
+
+class Run(ABC):
+    """The buffers of one pass. Subclasses say what a tile gives and how results add up."""
+
+    def __init__(
+        self, job: Job, plan: Plan, operands: Operands, context: Context, queries: Data
+    ) -> None:
+        self.job, self.plan, self.operands, self.context = job, plan, operands, context
+        self.device: Index = lax.axis_index(job.axis_name) if plan.devices > 1 else 0
+        arrays = {"bias": operands.bias, "mask": context.mask}
+        self.dense = {
+            name: Dense(x, job.problem, self.device) for name, x in arrays.items() if x is not None
+        }
+        # Each of these is keyed on a piece, or on its side for the shard at home.
+        self.data: dict[Any, Data] = {
+            Side.QUERY: queries,
+            Side.KEY: Data((operands.key, operands.value), context.key_segments),
+        }
+        self.results: dict[Any, Any] = {}
+        self.leaving: dict[Piece, Any] = {}  # Results whose return has begun.
+        self.arrived: dict[Any, list[Any]] = {}  # Parts of unfinished transfers; dense strips.
+        self.mail: list[Message] = []  # For the next launch.
+
+    @abstractmethod
+    def compute(self, tile: Tile, arrays: interface.Tile, queries: Data) -> None:
+        """Runs the kernel, and stores its results with `give`."""
+
+    @abstractmethod
+    def combine(self, total: Any | None, results: Any) -> Any:
+        """Adds results, which may be in the inputs' dtype, to a float32 total."""
+
+    @abstractmethod
+    def nothing(self, side: Side) -> Any:
+        """A home shard's results before any tile."""
+
+    def received(self, results: Any, transfer: Transfer) -> Any:
+        return results
+
+    def play(self) -> None:
+        steps = [*self.plan.steps, Step()]  # A dense gradient may need one more.
+        last_read = {self._key(piece): 0 for piece in self.plan.last_read}
+        for piece, index in self.plan.last_read.items():
+            last_read[self._key(piece)] = max(last_read[self._key(piece)], index)
+        for index, step in enumerate(steps):
+            with jax.named_scope(f"step_{index}"):
+                self._post(step, steps[index + 1].tiles if index + 1 < len(steps) else ())
+                self._step(step, [key for key, last in last_read.items() if last == index])
+
+    def _step(self, step: Step, spent: list[Any]) -> None:
+        mail, self.mail = self.mail, []
+        payloads = [message.payload for message in mail]
+        if mail:
+            payloads = self._fence(payloads)
+            routes = [pairs(message.sender) for message in mail]
+            payloads = overlap.permute_together(payloads, routes, self.job.axis_name)
+        for tile in step.tiles:
+            self._tile(tile)
+        for key in spent:
+            del self.data[key]
+        if mail:
+            for message, payload in zip(mail, self._fence(payloads), strict=True):
+                message.deliver(payload)
+
+    def _fence(self, payloads: list[Any]) -> list[Any]:
+        """Every live buffer goes through. Otherwise XLA runs ahead, and memory grows with it."""
+        stores: list[dict[Any, Any]] = [self.data, self.results, self.leaving, self.arrived]
+        leaves, tree = jax.tree.flatten((payloads, [list(store.values()) for store in stores]))
+        distinct = {id(leaf): leaf for leaf in leaves}
+        fenced = dict(zip(distinct, overlap.fence(list(distinct.values())), strict=True))
+        payloads, contents = tree.unflatten(fenced[id(leaf)] for leaf in leaves)
+        for store, values in zip(stores, contents, strict=True):
+            store.update(zip(list(store), values, strict=True))
+        return payloads
+
+    def _post(self, step: Step, next_tiles: tuple[Tile, ...]) -> None:
+        for transfer in step.fetches:
+            self._send(transfer, self._read(transfer.source), self._fetched)
+        for transfer in step.returns:
+            if transfer.part.start == 0:
+                self.leaving[transfer.source] = self._for_travel(transfer)
+            self._send(transfer, self.leaving[transfer.source], self._returned)
+            if transfer.part.stop == transfer.part.of:
+                del self.leaving[transfer.source]
+        for tile in next_tiles:
+            for name, dense in self.dense.items():
+                for strip in dense.strips(tile):
+                    if strip.piece is not None:
+                        deliver = partial(self._collect, (name, tile))
+                        self.mail.append(
+                            Message(strip.read(dense.array), strip.piece.owner, deliver)
+                        )
+
+    def _for_travel(self, transfer: Transfer) -> Any:
+        results = self.results.pop(transfer.source)
+        dtype = jnp.float32 if transfer.running else self.operands.query.dtype
+        return jax.tree.map(lambda x: x.astype(dtype) if x.ndim == 4 else x, results)
+
+    def _send(
+        self, transfer: Transfer, whole: Any, finish: Callable[[Transfer, Any], None]
+    ) -> None:
+        size = buffers.tokens(whole)
+        start, stop = transfer.part.bounds(size)
+        if start == stop:
+            return
+        key = transfer.source, transfer.target
+
+        def deliver(part: Any) -> None:
+            self._collect(key, part)
+            if stop == size:
+                finish(transfer, buffers.join(self.arrived.pop(key)))
+
+        sender = transfer.sender
+        if not overlap.is_mesh_axis(self.job.axis_name):  # vmap takes only whole permutations.
+            sender = route(transfer.source, transfer.target)
+        self.mail.append(Message(buffers.part(whole, transfer.part), sender, deliver))
+
+    def _collect(self, key: Any, part: Any) -> None:
+        self.arrived.setdefault(key, []).append(part)
+
+    def _fetched(self, transfer: Transfer, data: Data) -> None:
+        self.data[transfer.target] = data
+
+    def _returned(self, transfer: Transfer, results: Any) -> None:
+        self._add(transfer.target, self.received(results, transfer))
+
+    def _tile(self, tile: Tile) -> None:
+        window = self.window(tile.queries[0])
+        queries, keys = (buffers.join([self._read(p) for p in tile.pieces(side)]) for side in Side)
+        described = (
+            tokens.describe(self.job, self.context, pieces, data.segments, window, self.device)
+            for pieces, data in ((tile.queries, queries), (tile.keys, keys))
+        )
+        slopes = self.operands.slopes
+        arrays = interface.Tile(
+            *queries.arrays,
+            *keys.arrays,
+            *described,  # type: ignore[arg-type]
+            **{name: self._dense_block(name, tile) for name in self.dense},
+        )._replace(slopes=None if slopes is None else window.take(slopes, heads=0))
+        self.compute(tile, arrays, queries)
+
+    def _dense_block(self, name: str, tile: Tile) -> Array:
+        dense, arrived = self.dense[name], iter(self.arrived.pop((name, tile), ()))
+        strips = dense.strips(tile)
+        return jnp.concatenate(
+            [next(arrived) if strip.piece else strip.read(dense.array) for strip in strips], axis=2
+        )
+
+    @staticmethod
+    def _key(piece: Piece) -> Any:
+        return piece.side if piece.at_home else piece
+
+    @staticmethod
+    def _is_view(piece: Piece) -> bool:
+        return piece.at_home and piece.cut is not UNCUT
+
+    def window(self, piece: Piece) -> Window:
+        return Window.of(piece.cut, piece.slice, self.device, self.job.problem.batch)
+
+    def _read(self, piece: Piece) -> Data:
+        data = self.data[self._key(piece)]
+        return self.window(piece).read(data) if self._is_view(piece) else data
+
+    def total(self, side: Side) -> Any:
+        return self.results[side] if side in self.results else self.nothing(side)
+
+    def _add(self, piece: Piece, results: Any) -> None:
+        key = self._key(piece)
+        if self._is_view(piece):
+            window, total = self.window(piece), self.total(piece.side)
+            self.results[key] = window.write(total, self.combine(window.read(total), results))
+        else:
+            self.results[key] = self.combine(self.results.get(key), results)
+
+    def take(self, pieces: Pieces) -> Any | None:
+        """The running total, where the kernel can add to it in place. `give` puts it back."""
+        if len(pieces) > 1 or self._is_view(pieces[0]):
+            return None
+        return self.results.pop(self._key(pieces[0]), None)
+
+    def give(self, pieces: Pieces, results: Any) -> None:
+        whole = self.job.problem.tokens(pieces[0].side)
+        parts = buffers.split(results, [piece.cut.chunk.size(whole) for piece in pieces])
+        for piece, part in zip(pieces, parts, strict=True):
+            self._add(piece, part)
+
+    def is_receiver(self, transfer: Transfer) -> Index:
+        return buffers.pick(transfer.sender != NOBODY, self.device)

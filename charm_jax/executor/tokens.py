@@ -1,0 +1,60 @@
+"""Positions, validity and dropout noise of a piece. They are computed, so they never travel."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from charm_jax import layouts
+from charm_jax.executor.buffers import Index, Window, pick
+from charm_jax.executor.job import Context, Job
+from charm_jax.kernels import dropout
+from charm_jax.kernels.interface import Tokens
+from charm_jax.plans.plan import Piece, Side, Span
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def shard_positions(shard: Index, layout: str, shards: int, tokens: int, chunk: Span) -> Array:
+    starts, length, stride = layouts.runs(layout, shard, shards, tokens)
+    run = stride * jnp.arange(length, dtype=jnp.int32)
+    whole = jnp.concatenate([run + jnp.int32(start) for start in starts])
+    return lax.slice_in_dim(whole, *chunk.bounds(tokens))
+
+
+def positions(job: Job, side: Side, owner: Index, chunk: Span) -> Array:
+    """int32 ``[tokens]``, before any offset."""
+    tokens = job.problem.tokens(side)
+    if job.decoding:
+        if side is Side.QUERY:
+            return jnp.asarray(layouts.positions(tokens, job.layout, job.shards))
+        owner = lax.axis_index(job.axis_name)
+    return shard_positions(owner, job.layout, job.shards, tokens, chunk)
+
+
+def describe(
+    job: Job,
+    context: Context,
+    pieces: Sequence[Piece],
+    segments: Array | None,
+    window: Window,
+    device: Index,
+) -> Tokens:
+    """One side of a tile."""
+    side = pieces[0].side
+    where = jnp.concatenate(
+        [positions(job, side, pick(piece.owner, device), piece.cut.chunk) for piece in pieces]
+    )[None]
+    lengths = context.query_lengths if side is Side.QUERY else context.key_lengths
+    valid = None if lengths is None else where < window.take(lengths, batch=0)[:, None]
+    if side is Side.QUERY and context.offset is not None:
+        where = where + window.take(context.offset, batch=0)[:, None]
+    noise = None
+    if context.seeds is not None and context.head_noise is not None:
+        if side is Side.QUERY:
+            per_head = window.take(context.head_noise, batch=0, heads=1)
+            noise = dropout.noise(per_head[:, :, None], where[:, None, :])
+        else:
+            noise = dropout.noise(context.seeds[1], where[0])
+    return Tokens(where, segments, valid, noise)

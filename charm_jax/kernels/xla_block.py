@@ -1,0 +1,130 @@
+"""The arithmetic of one block of the XLA kernel.
+
+Scores are ``[B, K, G, T, S]``, G being the query heads of one key head. ``masked=False`` promises
+that every pair is visible. A masked block keeps NaN and inf out of the rows that don't see them,
+which weights of zero alone would not.
+"""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from charm_jax.kernels import blocks, dropout
+from charm_jax.kernels.interface import Cotangent, Gradients, Partial, Rules, Tile, per_token
+
+
+def forward(tile: Tile, rules: Rules, masked: bool) -> Partial:
+    logits, _ = _logits(tile, rules)
+    value, seen = tile.value, _seen(tile, rules) if masked else None
+    if seen is not None:
+        logits = jnp.where(seen, logits + _taint(value)[:, :, None, None, :], -jnp.inf)
+        value = _finite(value)
+    peak = logits.max(-1, keepdims=True)
+    peak = jnp.where(jnp.isneginf(peak), 0.0, peak)
+    weights = jnp.exp(logits - peak)
+    mass = _ungroup(weights.sum(-1))
+    out = _dot("bkgts,bskv->btkgv", _drop(weights, tile, rules), value)
+    out = out.reshape(*tile.query.shape[:3], -1) / per_token(jnp.where(mass == 0, 1.0, mass))
+    return Partial(out, _ungroup(peak[..., 0]) + jnp.log(mass))
+
+
+def backward(
+    tile: Tile, rules: Rules, cotangent: Cotangent, sums: Gradients, masked: bool
+) -> Gradients:
+    logits, cap_slope = _logits(tile, rules)
+    query, key, d_out = _by_key_head(tile.query, tile), tile.key, _by_key_head(cotangent.out, tile)
+    lse = jnp.where(jnp.isneginf(cotangent.lse), 0.0, cotangent.lse)
+    seen = _seen(tile, rules) if masked else None
+    if seen is not None:
+        lse += _taint(cotangent.out)
+        query, key, d_out = _finite(query), _finite(key), _finite(d_out)
+
+    def hide(x: Array) -> Array:
+        return x if seen is None else jnp.where(seen, x, 0.0)
+
+    weights = hide(jnp.exp(logits - _group(lse[..., None], tile)))
+    d_weights = _drop(_dot("btkgv,bskv->bkgts", d_out, tile.value), tile, rules)
+    d_logits = hide(weights * (d_weights - _group(cotangent.delta[..., None], tile)))
+    d_scores = d_logits if cap_slope is None else hide(d_logits * cap_slope)
+    d_query = _dot("bkgts,bskh->btkgh", d_scores, key).reshape(tile.query.shape)
+
+    assert sums.query is not None and sums.key is not None and sums.value is not None
+    bias, slopes = sums.bias, sums.slopes
+    if bias is not None:
+        broadcast = tuple(axis for axis, size in enumerate(bias.shape) if size == 1)
+        bias += _ungroup(d_logits).sum(broadcast, keepdims=True)
+    if slopes is not None:
+        slopes -= _ungroup(d_logits * _distance(tile)).sum((0, 2, 3))
+    return Gradients(
+        sums.query + rules.scale * d_query,
+        sums.key + rules.scale * _dot("bkgts,btkgh->bskh", d_scores, query),
+        sums.value + _dot("bkgts,btkgv->bskv", _drop(weights, tile, rules), d_out),
+        bias,
+        slopes,
+    )
+
+
+def _logits(tile: Tile, rules: Rules) -> tuple[Array, Array | None]:
+    """The logits, and the soft cap's derivative."""
+    logits = rules.scale * _dot("btkgh,bskh->bkgts", _by_key_head(tile.query, tile), tile.key)
+    cap_slope = None
+    if rules.soft_cap is not None:
+        squashed = jnp.tanh(logits / rules.soft_cap)
+        logits, cap_slope = rules.soft_cap * squashed, 1 - squashed**2
+    if tile.bias is not None:
+        logits += _group(tile.bias.astype(jnp.float32), tile)
+    if tile.slopes is not None:
+        logits -= _group(tile.slopes[None, :, None, None], tile) * _distance(tile)
+    return logits, cap_slope
+
+
+def _distance(tile: Tile) -> Array:
+    behind = tile.queries.positions[:, :, None] - tile.keys.positions[:, None, :]
+    return jnp.abs(behind).astype(jnp.float32)[:, None, None]
+
+
+def _seen(tile: Tile, rules: Rules) -> Array | None:
+    seen = None if tile.mask is None else _group(tile.mask, tile)
+    if blocks.is_masked(tile.queries, tile.keys, rules):
+        allowed = blocks.visible(tile.queries, tile.keys, rules)[:, None, None]
+        seen = allowed if seen is None else seen & allowed
+    return seen
+
+
+def _drop(x: Array, tile: Tile, rules: Rules) -> Array:
+    if not rules.dropout_rate:
+        return x
+    assert tile.queries.noise is not None and tile.keys.noise is not None
+    rows = _group(tile.queries.noise[..., None], tile)
+    kept = dropout.keep(rows, tile.keys.noise[None, None, None, None], rules.dropout_rate)
+    return jnp.where(kept, x / (1 - rules.dropout_rate), 0.0)
+
+
+def _dot(subscripts: str, a: Array, b: Array) -> Array:
+    """In ``b``'s dtype, summed in float32. Float32 means float32: not TF32, as on GPUs by default."""
+    precision = lax.Precision.HIGHEST if b.dtype == jnp.float32 else lax.Precision.DEFAULT
+    return jnp.einsum(
+        subscripts, a.astype(b.dtype), b, precision=precision, preferred_element_type=jnp.float32
+    )
+
+
+def _finite(x: Array) -> Array:
+    return jnp.where(jnp.isfinite(x), x, 0)
+
+
+def _taint(x: Array) -> Array:
+    """``[B, T, N, H] -> [B, N, T]``: NaN for a token that `_finite` changes, else zero."""
+    return jnp.where(jnp.isfinite(x).all(-1), 0.0, jnp.nan).astype(jnp.float32).swapaxes(1, 2)
+
+
+def _by_key_head(x: Array, tile: Tile) -> Array:
+    """``[B, T, N, H] -> [B, T, K, G, H]``."""
+    return x.reshape(*x.shape[:2], tile.key.shape[2], -1, x.shape[3])
+
+
+def _group(x: Array, tile: Tile) -> Array:
+    """``[B, N or 1, ...] -> [B, K or 1, G or 1, ...]``."""
+    return x.reshape(x.shape[0], min(x.shape[1], tile.key.shape[2]), -1, *x.shape[2:])
+
+
+def _ungroup(x: Array) -> Array:
+    return x.reshape(x.shape[0], -1, *x.shape[3:])

@@ -1,0 +1,187 @@
+"""Finds the mesh of a call, and what each of its axes shards."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array, lax
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+from charm_jax import compat
+from charm_jax.overlap import AxisName, axis_tuple
+from charm_jax.topology import Topology
+
+AnyMesh = Mesh | AbstractMesh
+Names = tuple[str, ...]
+DEFAULT_AXIS = "seq"
+
+
+class Axes(NamedTuple):
+    batch: Names
+    seq: Names
+    heads: Names
+
+
+def size(mesh: AnyMesh, names: Names) -> int:
+    return math.prod(mesh.shape[name] for name in names)
+
+
+def find(mesh: AnyMesh | None, arrays: Sequence[Any]) -> AnyMesh | None:
+    """The given mesh, else the ambient one, else the inputs': with its devices, if they show."""
+    if mesh is not None and not isinstance(mesh, AnyMesh):
+        raise ValueError(f"mesh is {mesh!r}; give a jax.sharding.Mesh")
+    shardings = [sharding for x in arrays if (sharding := _sharding(x)) is not None]
+    candidates = [mesh, jax.sharding.get_abstract_mesh(), compat.ambient_concrete_mesh()]
+    meshes = [m for m in candidates + [s.mesh for s in shardings] if m is not None and not m.empty]
+    if not meshes:
+        return None
+    same = (m for m in meshes if isinstance(m, Mesh) and m.shape_tuple == meshes[0].shape_tuple)
+    return next(same, meshes[0])
+
+
+def topology_of(mesh: AnyMesh | None, names: Names, shards: int) -> Topology:
+    if isinstance(mesh, Mesh) and set(names) <= set(mesh.axis_names):
+        return Topology.from_mesh(mesh, names)
+    if shards > 1 and jax.process_count() > 1:
+        raise ValueError(
+            "the mesh's devices can't be seen here, and they span several processes;"
+            " pass topology=charm_jax.Topology.from_mesh(mesh, axis_name)"
+        )
+    return Topology.from_nodes([0] * shards, device_kind(mesh))
+
+
+def device_kind(mesh: AnyMesh | None) -> str:
+    device = None if mesh is None else mesh.abstract_mesh.abstract_device
+    return device.device_kind if device else jax.devices()[0].device_kind
+
+
+def resolve_axes(
+    mesh: AnyMesh,
+    arrays: Sequence[Array],
+    seq: AxisName | None,
+    batch: AxisName | None,
+    heads: AxisName | None,
+) -> Axes:
+    """The axes that shard batch, tokens and heads of ``[B, T, N, H]`` arrays."""
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    named: dict[str, Names] = {}
+    arguments = {
+        "axis_name": DEFAULT_AXIS if seq is None else seq,
+        "batch_axis_name": batch,
+        "head_axis_name": heads,
+    }
+    for argument, value in arguments.items():
+        named[argument] = names = () if value is None else checked_names(argument, value)
+        for name in names:
+            if name not in mesh.axis_names:
+                raise ValueError(
+                    f"{argument} {name!r} is not an axis of the mesh; use one of {mesh.axis_names},"
+                    " or () for none"
+                )
+            if name in manual:
+                raise ValueError(
+                    f"{argument} {name!r} is already mapped by a shard_map; call shard_attention"
+                )
+    taken = [name for names in named.values() for name in names]
+    if len(set(taken)) < len(taken):
+        raise ValueError(f"an axis is named twice in {arguments}; give each axis one job")
+    hidden = [n for n in mesh.auto_axes if mesh.shape[n] > 1 and n not in (*taken, *manual)]
+    if hidden and batch is None and heads is None:
+        raise ValueError(
+            f"the mesh has the Auto axes {tuple(hidden)}, and jit hides what they shard;"
+            " pass batch_axis_name and head_axis_name, with () for replicated"
+        )
+
+    def inferred(given: AxisName | None, dimension: int) -> Names:
+        if given is not None:
+            return axis_tuple(given)
+        found = next(filter(None, (_spec(jax.typeof(x), dimension) for x in arrays)), ())
+        free = tuple(name for name in found if name not in taken)
+        taken.extend(free)
+        return free
+
+    return Axes(inferred(batch, 0), named["axis_name"], inferred(heads, 2))
+
+
+def bound_axes(seq: AxisName | None, batch: AxisName | None, heads: AxisName | None) -> Axes:
+    """The named axes, each of which a surrounding ``shard_map`` or ``vmap`` must bind."""
+
+    def bound(argument: str, value: AxisName) -> Names:
+        names = checked_names(argument, value)
+        for name in names:
+            try:
+                lax.axis_size(name)
+            except NameError:
+                manual = jax.sharding.get_abstract_mesh().manual_axes
+                fix = (
+                    f"use one of {manual}" if manual else "outside one, call dot_product_attention"
+                )
+                raise ValueError(
+                    f"{argument} {name!r} is not mapped by a shard_map; {fix}"
+                ) from None
+        return names
+
+    return Axes(
+        bound("batch_axis_name", batch or ()),
+        bound("axis_name", DEFAULT_AXIS if seq is None else seq),
+        bound("head_axis_name", heads or ()),
+    )
+
+
+def varies(x: Any, names: Names) -> bool:
+    return isinstance(x, Array) and not compat.varying_axes(x).isdisjoint(names)
+
+
+def checked_names(argument: str, value: Any) -> Names:
+    names = (value,) if isinstance(value, str) else value
+    if not isinstance(names, tuple | list) or not all(isinstance(name, str) for name in names):
+        raise ValueError(f"{argument} is {value!r}; give an axis's name, or a tuple of names")
+    return tuple(names)
+
+
+def reshard(x: Array, mesh: AnyMesh, spec: PartitionSpec) -> Array:
+    """Gives ``x`` the Explicit part of ``spec``; XLA sees to the Auto part."""
+    if not mesh.explicit_axes:
+        return x
+    explicit = (
+        tuple(name for name in axis_tuple(names or ()) if name in mesh.explicit_axes) or None
+        for names in spec
+    )
+    ambient = jax.sharding.get_abstract_mesh()
+    return jax.sharding.reshard(
+        x, NamedSharding(mesh if ambient.empty else ambient, PartitionSpec(*explicit))
+    )
+
+
+def unshard(x: Array, dimensions: Sequence[int]) -> Array:
+    """Takes Explicit axes off some dimensions, as changing their sizes requires."""
+    sharding = jax.typeof(x).sharding
+    if not any(_spec(jax.typeof(x), dimension) for dimension in dimensions):
+        return x
+    spec = (None if i in dimensions else names for i, names in enumerate(sharding.spec))
+    return jax.sharding.reshard(x, NamedSharding(sharding.mesh, PartitionSpec(*spec)))
+
+
+def sharded_over(x: Array, dimension: int, shards: int) -> tuple[AnyMesh, Names] | None:
+    """The axes that shard a dimension. ``jit`` hides Auto ones: there, a ``seq`` of that size."""
+    mesh = find(None, [x])
+    if mesh is None:
+        return None
+    ambient = jax.sharding.get_abstract_mesh()
+    traced = isinstance(x, jax.core.Tracer)
+    names = _spec(jax.typeof(x) if traced else x, dimension)
+    if not names and traced and DEFAULT_AXIS in set(mesh.auto_axes) - set(ambient.manual_axes):
+        names = (DEFAULT_AXIS,) if mesh.shape[DEFAULT_AXIS] == shards else ()
+    return (ambient if ambient.manual_axes else mesh, names) if names else None
+
+
+def _sharding(x: Any) -> NamedSharding | None:
+    sharding = getattr(jax.typeof(x) if isinstance(x, jax.core.Tracer) else x, "sharding", None)
+    return sharding if isinstance(sharding, NamedSharding) else None
+
+
+def _spec(x: Any, dimension: int) -> Names:
+    sharding = _sharding(x)
+    spec = () if sharding is None else tuple(sharding.spec)
+    return axis_tuple(spec[dimension] or ()) if dimension < len(spec) else ()

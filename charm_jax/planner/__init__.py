@@ -1,0 +1,1 @@
+"""Chooses a schedule by playing plans against a topology. It needs no device."""

@@ -1,0 +1,124 @@
+"""Costs schedules, and picks the cheapest. It times nothing, so every process picks the same."""
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from charm_jax.planner import cost
+from charm_jax.planner.cost import Cost
+from charm_jax.planner.links import Links
+from charm_jax.planner.plans import backward_plan, forward_plan
+from charm_jax.planner.problem import Problem
+from charm_jax.schedules import Schedule
+from charm_jax.topology import Placement, Topology
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The modelled cost of one attention call. Pass ``schedule`` to the call to pin it."""
+
+    schedule: Schedule
+    forward: Cost
+    backward: Cost
+
+    @property
+    def forward_seconds(self) -> float:
+        return self.forward.seconds
+
+    @property
+    def backward_seconds(self) -> float:
+        return self.backward.seconds
+
+    @property
+    def seconds(self) -> float:
+        return self.forward.seconds + self.backward.seconds
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(self.forward.peak_bytes, self.backward.peak_bytes)
+
+
+def planned(problem: Problem, schedule: Schedule) -> Problem:
+    """The problem as the schedule's plans see it."""
+    if not schedule.rebalance:
+        return problem
+    if not problem.may_rebalance:
+        raise ValueError(
+            f"schedule {str(schedule)!r} rebalances, which needs the contiguous layout and several"
+            f" shards of even length, not {problem.devices} {problem.layout} shards of"
+            f" {problem.query_tokens} queries and {problem.key_tokens} keys; drop the rebalancing"
+        )
+    return replace(problem, layout="zigzag")
+
+
+def evaluate(
+    schedule: Schedule, problem: Problem, topology: Topology, links: Links | None = None
+) -> Estimate:
+    links = links or Links(Placement(topology, problem.devices))
+    problem = planned(problem, schedule)
+    forward = forward_plan(schedule.forward, problem, topology)
+    backward = backward_plan(schedule.backward, problem, topology)
+    return Estimate(
+        schedule,
+        cost.play(forward, problem, links, backward=False, rebalance=schedule.rebalance),
+        cost.play(backward, problem, links, backward=True, rebalance=schedule.rebalance),
+    )
+
+
+def candidates(problem: Problem, topology: Topology) -> list[str]:
+    """Every schedule worth a look, once. The list shortens as plans grow costly to play."""
+    devices, inside = problem.devices, topology.group_size
+    groups, slices = devices // inside, problem.batch * problem.kv_heads
+    names = ["charm", "ring", "double_ring", "all_to_all", "all_gather", "remerge", "merge", "tasp"]
+    between_moves = ["keys", "queries"] + ["slices"] * (math.gcd(groups, slices) > 1)
+    inside_moves = ["keys", "queries", "ring", "remerge"]
+    inside_moves += ["slices"] * (math.gcd(inside, slices) > 1)
+    if groups == 1 or inside == 1:
+        names += ["keys/keys", "queries/queries"]
+    else:
+        names += [f"{a}/{b}" for a in between_moves for b in inside_moves]
+    sides = [side for side in range(2, devices) if devices % side == 0]
+    names += [f"{devices // b}{far}{b}{near}" for b in sides for far, near in ("qk", "kq")]
+    aliases = {"queries/remerge", "keys/ring", "slices/slices"}
+    return [name for name in names if name not in aliases]
+
+
+def survey(problem: Problem, topology: Topology) -> Iterator[Estimate]:
+    links = Links(Placement(topology, problem.devices))
+    unbalanced = problem.may_rebalance and problem.masked
+    for rebalance in (False, True) if unbalanced else (False,):
+        for name in candidates(problem, topology):
+            yield evaluate(Schedule(name, name, rebalance), problem, topology, links)
+
+
+@functools.lru_cache(maxsize=256)
+def choose(problem: Problem, topology: Topology, memory_limit: float | None = None) -> Schedule:
+    """The cheapest forward and the cheapest backward that fit in memory.
+
+    ``memory_limit`` is strict. Without one, the topology's applies, or else the leanest plan runs.
+    """
+    if problem.devices == 1:
+        return Schedule("charm", "charm")
+    options = [
+        (e.schedule, [(c.seconds, c.peak_bytes) for c in (e.forward, e.backward)])
+        for e in survey(problem, topology)
+    ]
+    leanest = min(max(peak for _, peak in passes) for _, passes in options)
+    if memory_limit is not None and memory_limit < leanest:
+        raise ValueError(
+            f"no schedule fits memory_limit={memory_limit:,.0f}; the leanest needs {leanest:,} bytes"
+            " a device, so raise the limit or use more devices"
+        )
+    limit = memory_limit or max(topology.memory_limit, leanest)
+
+    def best(rebalance: bool, which: int) -> tuple[float, str]:
+        fitting = [
+            (passes[which][0], schedule.forward)
+            for schedule, passes in options
+            if schedule.rebalance == rebalance and passes[which][1] <= limit
+        ]
+        return min(fitting, key=lambda option: option[0], default=(math.inf, ""))
+
+    rebalance = min((False, True), key=lambda r: best(r, 0)[0] + best(r, 1)[0])
+    return Schedule(best(rebalance, 0)[1], best(rebalance, 1)[1], rebalance)

@@ -1,0 +1,95 @@
+"""The planner's entry point."""
+
+import math
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from charm_jax import arguments, layouts, schedules
+from charm_jax.checks import positive_number, whole_number
+from charm_jax.planner.choose import Estimate, choose, evaluate
+from charm_jax.planner.problem import Problem
+from charm_jax.schedules import Schedule
+from charm_jax.topology import MOST_DEVICES, Placement, Topology
+
+LONGEST = 2**31 - 1  # Positions are int32.
+
+
+def estimate(
+    schedule: str | Schedule,
+    topology: Topology,
+    *,
+    devices: int,
+    batch: int,
+    length: int,
+    heads: int,
+    head_dim: int,
+    kv_heads: int | None = None,
+    dtype: DTypeLike = jnp.bfloat16,
+    is_causal: bool = False,
+    local_window_size: int | tuple[int, int] | None = None,
+    layout: str = "contiguous",
+    memory_limit: float | None = None,
+) -> Estimate:
+    """Models self-attention over ``length`` tokens on ``devices`` devices, without any device.
+
+    ``batch`` and ``heads`` are those that one device holds. ``memory_limit`` is in bytes a device:
+    ``"auto"`` chooses within it, and any other schedule that exceeds it raises.
+    """
+    pinned = schedules.parse(schedule)
+    problem = describe(
+        devices,
+        batch,
+        length,
+        heads,
+        head_dim,
+        kv_heads,
+        dtype,
+        is_causal,
+        local_window_size,
+        layout,
+    )
+    Placement(arguments.checked_topology(topology), problem.devices)
+    if memory_limit is not None:
+        memory_limit = positive_number("memory_limit", memory_limit)
+    result = evaluate(pinned or choose(problem, topology, memory_limit), problem, topology)
+    if memory_limit is not None and result.peak_bytes > memory_limit:
+        raise ValueError(
+            f"schedule {str(result.schedule)!r} needs {result.peak_bytes:,} bytes a device, over"
+            f' memory_limit={memory_limit:,.0f}; raise the limit or use "auto"'
+        )
+    return result
+
+
+def describe(
+    devices: int,
+    batch: int,
+    length: int,
+    heads: int,
+    head_dim: int,
+    kv_heads: int | None,
+    dtype: DTypeLike,
+    is_causal: bool,
+    local_window_size: int | tuple[int, int] | None,
+    layout: str,
+) -> Problem:
+    devices = whole_number("devices", devices, most=MOST_DEVICES)
+    length = whole_number("length", length, most=LONGEST)
+    heads, head_dim = whole_number("heads", heads), whole_number("head_dim", head_dim)
+    kv_heads = heads if kv_heads is None else whole_number("kv_heads", kv_heads)
+    arguments.check_head_groups(heads, kv_heads)
+    layouts.check_layout(layout, length, devices)
+    tokens = math.ceil(length / devices)
+    return Problem(
+        devices,
+        whole_number("batch", batch),
+        tokens,
+        tokens,
+        heads,
+        kv_heads,
+        head_dim,
+        head_dim,
+        arguments.checked_dtype("dtype", dtype).itemsize,
+        layout,
+        *arguments.window(is_causal, local_window_size),
+    )

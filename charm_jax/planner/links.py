@@ -1,0 +1,66 @@
+"""How long transfers take on a topology's links."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from charm_jax.plans.plan import NOBODY
+from charm_jax.topology import Placement
+
+Traffic = Iterable[tuple[np.ndarray, int]]  # Each transfer's route, and the bytes of each sender.
+
+
+class Links:
+    """Every link has a direction: each device's link into its group, each bus, and each uplink.
+
+    A load is an array with the bytes on every link.
+    """
+
+    def __init__(self, placement: Placement) -> None:
+        self.topology = topology = placement.topology
+        self.devices = devices = placement.devices
+        self.group = placement.sharing(topology.group_size)
+        self.uplink = placement.sharing(topology.devices_per_uplink)
+        self.bus = placement.sharing(topology.devices_per_bus)
+        self.inside, self.between, self.buses = (
+            slice(2 * devices * tier, 2 * devices * (tier + 1)) for tier in range(3)
+        )
+        self.tiers = 3 if topology.devices_per_bus > 1 else 2
+        self._unit_loads: dict[bytes, np.ndarray] = {}
+
+    def load(self, traffic: Traffic) -> np.ndarray:
+        total = np.zeros(2 * self.devices * self.tiers)
+        for sender, size in traffic:
+            key = sender.tobytes()
+            if key not in self._unit_loads:
+                self._unit_loads[key] = self._unit_load(sender)
+            total += self._unit_loads[key] * float(size)
+        return total
+
+    def seconds(self, load: np.ndarray) -> tuple[float, float]:
+        """Until the busiest link is done: (inside groups, between them)."""
+        topology = self.topology
+        inside = load[self.inside].max() / topology.inside_rate
+        if self.tiers == 3:
+            bus_rate = topology.bus_rate or topology.inside_rate
+            inside = max(inside, load[self.buses].max() / bus_rate)
+        between = load[self.between].max() / topology.between_rate
+        return (
+            float(inside and inside + topology.inside_latency),
+            float(between and between + topology.between_latency),
+        )
+
+    def _unit_load(self, sender: np.ndarray) -> np.ndarray:
+        devices = np.arange(self.devices)
+        targets = devices[(sender != NOBODY) & (sender != devices)]
+        sources = sender[targets]
+        leaves = self.group[sources] != self.group[targets]
+        tiers = [(devices, ~leaves), (self.uplink, leaves)]
+        if self.tiers == 3:
+            tiers.append((self.bus, self.bus[sources] != self.bus[targets]))
+        counts = [
+            np.bincount(link[ends[crossing]], minlength=self.devices)
+            for link, crossing in tiers
+            for ends in (sources, targets)
+        ]
+        return np.concatenate(counts).astype(np.int16)

@@ -1,0 +1,33 @@
+"""From a schedule's name to the plans that run."""
+
+import functools
+
+from charm_jax import schedules
+from charm_jax.planner.problem import Problem
+from charm_jax.plans.plan import Plan
+from charm_jax.plans.prune import prune
+from charm_jax.plans.transpose import transpose, with_outputs
+from charm_jax.schedules.grid import Grid
+from charm_jax.topology import Placement, Topology
+
+
+@functools.lru_cache(maxsize=2)  # For the two passes; a large cluster's plans are large.
+def _fetches_and_tiles(name: str, problem: Problem, topology: Topology) -> Plan:
+    order = Placement(topology, problem.devices).order
+    grid = Grid(
+        tuple(order.tolist()),
+        topology.group_size,
+        slices=problem.batch * problem.kv_heads,
+        key_tokens=problem.key_tokens,
+        may_swap=problem.left is None or problem.layout != "contiguous",
+    )
+    plan = schedules.build(name, grid)
+    return prune(plan, problem.pairs() > 0) if problem.masked else plan
+
+
+def forward_plan(name: str, problem: Problem, topology: Topology) -> Plan:
+    return with_outputs(_fetches_and_tiles(name, problem, topology))
+
+
+def backward_plan(name: str, problem: Problem, topology: Topology) -> Plan:
+    return transpose(_fetches_and_tiles(name, problem, topology))

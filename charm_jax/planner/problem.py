@@ -1,0 +1,85 @@
+"""The shape of an attention call on one device, and the bytes and work that follow from it."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from charm_jax import layouts
+from charm_jax.plans.plan import Piece, Side, Transfer
+
+FLOAT32 = 4
+
+
+@dataclass(frozen=True)
+class Problem:
+    devices: int
+    batch: int
+    query_tokens: int  # In a shard.
+    key_tokens: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    value_dim: int
+    itemsize: int
+    layout: str = "contiguous"
+    # The part of the mask that is known before the call runs: see `Rules`.
+    left: int | None = None
+    right: int | None = None
+    segmented: bool = False
+
+    def tokens(self, side: Side) -> int:
+        return self.query_tokens if side is Side.QUERY else self.key_tokens
+
+    @property
+    def masked(self) -> bool:
+        return self.left is not None or self.right is not None
+
+    @property
+    def may_rebalance(self) -> bool:
+        even = self.query_tokens % 2 == 0 and self.key_tokens % 2 == 0
+        return self.layout == "contiguous" and self.devices > 1 and even
+
+    def pairs(self, margin: int = 0) -> np.ndarray:
+        """The (query, key) pairs of each tile within the mask, widened by ``margin`` tokens."""
+        margin *= self.devices if self.layout == "striped" else 1
+        left, right = (None if x is None else x + margin for x in (self.left, self.right))
+        return _pairs(self.layout, self.devices, self.query_tokens, self.key_tokens, left, right)
+
+    def data_bytes(self, side: Side, backward: bool, slices: int = 1) -> int:
+        """What a fetch carries for each token."""
+        if side is Side.KEY:
+            per_row = self.kv_heads * (self.head_dim + self.value_dim) * self.itemsize
+        else:
+            cotangent = self.value_dim * self.itemsize + 2 * FLOAT32 if backward else 0
+            per_row = self.heads * (self.head_dim * self.itemsize + cotangent)
+        segments = 4 * self.batch // math.gcd(slices, self.batch) if self.segmented else 0
+        return self.batch * per_row // slices + segments
+
+    def result_bytes(
+        self, side: Side, backward: bool, slices: int = 1, itemsize: int = FLOAT32
+    ) -> int:
+        """A token's partial output, or its gradients."""
+        if not backward:
+            per_row = self.heads * (self.value_dim * itemsize + FLOAT32) * (side is Side.QUERY)
+        elif side is Side.QUERY:
+            per_row = self.heads * self.head_dim * itemsize
+        else:
+            per_row = self.kv_heads * (self.head_dim + self.value_dim) * itemsize
+        return self.batch * per_row // slices
+
+    def size(self, piece: Piece) -> int:
+        return piece.cut.chunk.size(self.tokens(piece.side))
+
+    def transfer_bytes(self, transfer: Transfer, backward: bool, is_return: bool) -> int:
+        """What each sender sends."""
+        side, slices = transfer.source.side, transfer.source.cut.slices
+        tokens = transfer.part.size(self.size(transfer.source))
+        if not is_return:
+            return tokens * self.data_bytes(side, backward, slices)
+        itemsize = FLOAT32 if transfer.running else self.itemsize
+        return tokens * self.result_bytes(side, backward, slices, itemsize)
+
+
+_pairs = functools.lru_cache(maxsize=8)(layouts.visible_pairs)

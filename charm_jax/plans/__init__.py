@@ -1,0 +1,1 @@
+"""Plans: schedules as data, and what can be derived from them without a device."""

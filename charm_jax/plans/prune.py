@@ -1,0 +1,122 @@
+"""Drops the tiles and transfers that a static mask makes useless."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+import numpy as np
+
+from charm_jax.plans.plan import (
+    NOBODY,
+    Piece,
+    Pieces,
+    Plan,
+    Span,
+    Step,
+    Tile,
+    Transfer,
+    route,
+)
+
+Wanted = dict[Piece, np.ndarray]  # On which devices each piece is of use.
+
+
+def prune(plan: Plan, needed: np.ndarray) -> Plan:
+    """``needed[i, j]`` says whether any query of shard i sees a key of shard j.
+
+    Takes and gives a plan without returns.
+    """
+    if needed.all():
+        return plan
+    wanted: Wanted = {}
+    steps = [
+        Step(tuple(filter(None, (_trim(t, needed, wanted) for t in step.tiles))), step.fetches)
+        for step in plan.steps
+    ]
+    fetched = list(dict.fromkeys(t.target for step in steps for t in step.fetches))
+    skipped = _want_sources(fetched, wanted)
+    return Plan(plan.devices, _close_gaps(_rewire(steps, fetched, wanted, skipped)), needed)
+
+
+def _want(wanted: Wanted, piece: Piece, devices: np.ndarray) -> None:
+    wanted[piece] = wanted[piece] | devices if piece in wanted else devices
+
+
+def _trim(tile: Tile, needed: np.ndarray, wanted: Wanted) -> Tile | None:
+    """The tile without the pieces that no device needs in it."""
+
+    def keep(pieces: Pieces, others: Pieces, needs: np.ndarray) -> Pieces:
+        if len(others) == 1:
+            uses = [needs[piece.owner, others[0].owner] for piece in pieces]
+        else:
+            devices = np.arange(len(needs))
+            present = np.zeros(needs.shape, np.float32)
+            present[devices, np.array([other.owner for other in others])] = 1
+            meets = present @ needs.T.astype(np.float32) > 0  # [device, owner]
+            uses = [meets[devices, piece.owner] for piece in pieces]
+        kept = {piece: use for piece, use in zip(pieces, uses, strict=True) if use.any()}
+        for piece, use in kept.items():
+            _want(wanted, piece, use)
+        return tuple(kept)
+
+    queries = keep(tile.queries, tile.keys, needed)
+    return Tile(queries, keep(tile.keys, tile.queries, needed.T)) if queries else None
+
+
+def _want_sources(fetched: list[Piece], wanted: Wanted) -> set[Piece]:
+    """Marks the pieces that wanted ones come from. Gives those that only pass one piece on."""
+    in_tiles = set(wanted)
+    children: dict[Piece, int] = defaultdict(int)
+    for piece in reversed(fetched):
+        if piece in wanted and piece.parent is not None:
+            _want(wanted, piece.parent, wanted[piece][route(piece, piece.parent)])
+            children[piece.parent] += 1
+    return {piece for piece in fetched if piece not in in_tiles and children[piece] == 1}
+
+
+def _rewire(
+    steps: list[Step], fetched: list[Piece], wanted: Wanted, skipped: set[Piece]
+) -> list[Step]:
+    """Fetches each wanted piece from its nearest ancestor that is not skipped."""
+    new: dict[Piece, Piece] = {}
+    for piece in filter(wanted.__contains__, fetched):
+        assert piece.parent is not None
+        parent = new.get(piece.parent, piece.parent)
+        if piece.parent in skipped:
+            new[piece] = replace(parent, owner=piece.owner)
+        else:
+            new[piece] = replace(piece, parent=parent)
+
+    def refetch(transfer: Transfer) -> Transfer:
+        piece = new[transfer.target]
+        assert piece.parent is not None
+        sender = np.where(wanted[transfer.target], route(piece.parent, piece), NOBODY)
+        return Transfer(piece.parent, piece, sender, transfer.part)
+
+    def renamed(pieces: Pieces) -> Pieces:
+        return tuple(new.get(piece, piece) for piece in pieces)
+
+    return [
+        Step(
+            tuple(Tile(renamed(tile.queries), renamed(tile.keys)) for tile in step.tiles),
+            tuple(refetch(t) for t in step.fetches if t.target in new and t.target not in skipped),
+        )
+        for step in steps
+    ]
+
+
+def _close_gaps(steps: list[Step]) -> tuple[Step, ...]:
+    """Moves the fetches of a step without tiles into the step before, where they can start."""
+    closed: list[Step] = []
+    for step in steps:
+        if closed and not step.tiles:
+            earlier = {transfer.target: transfer for transfer in closed[-1].fetches}
+            if not any(transfer.source in earlier for transfer in step.fetches):
+                for transfer in step.fetches:
+                    start = earlier.get(transfer.target, transfer).part.start
+                    part = Span(start, transfer.part.stop, transfer.part.of)
+                    earlier[transfer.target] = replace(transfer, part=part)
+                closed[-1] = Step(closed[-1].tiles, tuple(earlier.values()))
+                continue
+        if step.tiles or step.fetches:
+            closed.append(step)
+    return tuple(closed)

@@ -1,0 +1,75 @@
+"""Derives the routes that take results home, so that a schedule only says what to fetch.
+
+The forward pass brings home the outputs of queries that travelled. The backward pass replays the
+same fetches and tiles, and brings home the gradients of both sides.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+
+from charm_jax.plans.plan import NOBODY, Piece, Plan, Side, Step, Transfer, route, shares
+
+
+def with_outputs(plan: Plan) -> Plan:
+    """The forward plan."""
+    return _with_returns(plan, {Side.QUERY})
+
+
+def transpose(plan: Plan) -> Plan:
+    """The backward plan."""
+    return _with_returns(plan, set(Side))
+
+
+def _with_returns(plan: Plan, sides: Collection[Side]) -> Plan:
+    """Each piece's results leave in the step after the last tile or return that adds to them."""
+    steps = [Step(step.tiles, step.fetches) for step in plan.steps if step.tiles or step.fetches]
+    fetches = [t for step in steps for t in step.fetches if t.target.side in sides]
+    # Which devices have results to send: at first, those that the piece reached.
+    holding = {transfer.target: transfer.sender != NOBODY for transfer in fetches}
+    relays = {t.source: t.target for t in reversed(fetches) if t.target.relayed}
+    destinations = {piece: _destination(piece, relays) for piece in holding}
+
+    finished: dict[Piece, int] = defaultdict(int)
+    for index, step in enumerate(steps):
+        for tile in step.tiles:
+            finished.update(dict.fromkeys(tile.queries + tile.keys, index))
+
+    returns: dict[int, list[Transfer]] = defaultdict(list)
+    awaited = Counter(target for target, _ in destinations.values())
+    ready = [piece for piece in holding if not awaited[piece]]
+    while ready:
+        piece = ready.pop()
+        target, pace = destinations[piece]
+        sender = route(piece, target)
+        sender = np.where(holding[piece][sender], sender, NOBODY)
+        running = relays.get(piece) is target
+        first = finished[piece] + 1
+        for index, part in enumerate(shares(steps[first : first + pace] or [Step()]), first):
+            if part.start < part.stop:
+                returns[index].append(Transfer(piece, target, sender, part, running))
+                finished[target] = max(finished[target], index)
+        if not target.at_home:
+            holding[target] = holding[target] | (sender != NOBODY)
+            awaited[target] -= 1
+            if not awaited[target]:
+                ready.append(target)
+
+    steps += [Step()] * (max(returns, default=0) + 1 - len(steps))
+    return replace(
+        plan, steps=tuple(Step(s.tiles, s.fetches, tuple(returns[i])) for i, s in enumerate(steps))
+    )
+
+
+def _destination(piece: Piece, relays: dict[Piece, Piece]) -> tuple[Piece, int]:
+    """Where a piece's results go next, and over how many steps."""
+    if piece in relays:
+        return relays[piece], 1
+    # The end of a relay holds the sums of all of it, and goes back to where the relay came from.
+    assert piece.parent is not None
+    while piece.relayed and piece.parent.parent is not None:
+        piece = piece.parent
+        assert piece.parent is not None
+    return piece.parent, piece.pace

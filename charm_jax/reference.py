@@ -1,0 +1,102 @@
+"""Plain float64 attention and its gradients in NumPy. It shares no code with what it checks."""
+
+from typing import Any
+
+import numpy as np
+
+
+def attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    d_out: Any = None,
+    d_residual: Any = None,
+    *,
+    bias: Any = None,
+    mask: Any = None,
+    scale: float | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: Any = None,
+    key_value_seq_lengths: Any = None,
+    local_window_size: tuple[int, int] | None = None,
+    segment_ids: Any = None,
+    query_offset: Any = 0,
+    logits_soft_cap: float | None = None,
+    alibi_slopes: Any = None,
+    sinks: Any = None,
+    dropout_scale: Any = 1.0,
+) -> dict[str, np.ndarray]:
+    """``out`` and ``residual`` and, given ``d_out``, each input's gradient under its name.
+
+    Tokens are in natural order. ``dropout_scale`` multiplies the weights, ``[B, N, T, S]``.
+    """
+    q, k, v = (np.asarray(x, np.float64).swapaxes(1, 2) for x in (query, key, value))
+    (batch, heads, queries, size), (_, kv_heads, keys, _) = q.shape, k.shape
+    k, v = (np.repeat(x, heads // kv_heads, 1) for x in (k, v))
+    scale = size**-0.5 if scale is None else scale
+    row, column = np.arange(queries)[:, None], np.arange(keys)
+    behind = row + np.reshape(query_offset, (-1, 1, 1, 1)) - column
+
+    seen = np.ones((batch, heads, queries, keys), bool) & (True if mask is None else np.array(mask))
+    if is_causal:
+        seen &= behind >= 0
+    if local_window_size is not None:
+        seen &= (behind <= local_window_size[0]) & (-behind <= local_window_size[1])
+    for index, lengths in ((row, query_seq_lengths), (column, key_value_seq_lengths)):
+        if lengths is not None:
+            seen &= index < np.reshape(lengths, (-1, 1, 1, 1))
+    if segment_ids is not None:
+        of_rows, of_columns = segment_ids if isinstance(segment_ids, tuple) else [segment_ids] * 2
+        seen &= np.array(of_rows)[:, None, :, None] == np.array(of_columns)[:, None, None, :]
+
+    logits, cap_slope = scale * q @ k.swapaxes(2, 3), 1.0
+    if logits_soft_cap is not None:
+        logits = logits_soft_cap * np.tanh(logits / logits_soft_cap)
+        cap_slope = 1 - (logits / logits_soft_cap) ** 2
+    if bias is not None:
+        logits = logits + np.asarray(bias, np.float64)
+    if alibi_slopes is not None:
+        logits = logits - np.asarray(alibi_slopes, np.float64)[:, None, None] * np.abs(behind)
+    logits = np.where(seen, logits, -np.inf)
+    sink = -np.inf if sinks is None else np.asarray(sinks, np.float64)[:, None, None]
+    residual = np.logaddexp(np.logaddexp.reduce(logits, 3, keepdims=True), sink)
+    shift = np.where(np.isneginf(residual), 0, residual)
+    weights = np.exp(logits - shift)
+    results = {
+        "out": ((weights * dropout_scale) @ v).swapaxes(1, 2),
+        "residual": residual[..., 0].swapaxes(1, 2),
+    }
+    if d_out is None:
+        return results
+
+    def shared(x: np.ndarray) -> np.ndarray:
+        return x.reshape(batch, kv_heads, -1, *x.shape[2:]).sum(2).swapaxes(1, 2)
+
+    d_o = np.asarray(d_out, np.float64).swapaxes(1, 2)
+    d_weights = d_o @ v.swapaxes(2, 3) * dropout_scale
+    pull = -(weights * d_weights).sum(3, keepdims=True)
+    if d_residual is not None:
+        pull += np.asarray(d_residual, np.float64).swapaxes(1, 2)[..., None]
+    d_logits = weights * (d_weights + pull)
+    d_scores = scale * d_logits * cap_slope
+    results["query"] = (d_scores @ k).swapaxes(1, 2)
+    results["key"] = shared(d_scores.swapaxes(2, 3) @ q)
+    results["value"] = shared((weights * dropout_scale).swapaxes(2, 3) @ d_o)
+    if bias is not None:
+        broadcast = tuple(axis for axis, n in enumerate(np.shape(bias)) if n == 1)
+        results["bias"] = d_logits.sum(broadcast, keepdims=True)
+    if alibi_slopes is not None:
+        results["alibi_slopes"] = -(d_logits * np.abs(behind)).sum((0, 2, 3))
+    if sinks is not None:
+        results["sinks"] = (np.exp(sink - shift) * pull).sum((0, 2, 3))
+    return results
+
+
+def error(found: Any, expected: np.ndarray) -> float:
+    """The largest difference, relative to the largest expected value. NaN counts as infinite."""
+    found, finite = np.asarray(found, np.float64), np.isfinite(expected)
+    if found.shape != expected.shape or not np.array_equal(found[~finite], expected[~finite]):
+        return np.inf
+    worst = np.abs(found[finite] - expected[finite]).max(initial=0)
+    largest = np.abs(expected[finite]).max(initial=0)
+    return np.inf if np.isnan(worst) else float(worst / (largest or 1))

@@ -1,0 +1,85 @@
+"""Moves tokens between layouts, with permutes where indexing would gather the sequence."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from charm_jax import layouts, meshes, overlap
+from charm_jax.overlap import AxisName
+from charm_jax.plans.plan import invert, pairs
+
+AnyArray = TypeVar("AnyArray", Array, np.ndarray)
+
+
+def to_layout(x: AnyArray, layout: str, shards: int, axis: int = 1) -> AnyArray:
+    """Reorders ``axis`` from natural order to ``layout``. A sharded array stays sharded."""
+    return _reorder(x, layout, shards, axis, back=False)
+
+
+def from_layout(x: AnyArray, layout: str, shards: int, axis: int = 1) -> AnyArray:
+    """Reorders ``axis`` from ``layout`` to natural order. A sharded array stays sharded."""
+    return _reorder(x, layout, shards, axis, back=True)
+
+
+def zigzag_shards(
+    arrays: Sequence[Array], axes: Sequence[int], axis_name: AxisName, back: bool = False
+) -> list[Array]:
+    """Inside ``shard_map``: contiguous shards to zigzag ones or back, in one launch."""
+    routes = layouts.zigzag_routes(lax.axis_size(axis_name))
+    odd_first = lax.axis_index(axis_name) % 2 == 1
+
+    def swap(a: Array, b: Array) -> tuple[Array, Array]:
+        return jnp.where(odd_first, b, a), jnp.where(odd_first, a, b)
+
+    halves = [jnp.split(x, 2, axis) for x, axis in zip(arrays, axes, strict=True)]
+    evens, odds = overlap.permute_together(
+        list(zip(*(swap(*pair) if back else pair for pair in halves), strict=True)),
+        [pairs(invert(route) if back else route) for route in routes],
+        axis_name,
+    )
+    return [
+        jnp.concatenate((even, odd) if back else swap(even, odd), axis)
+        for even, odd, axis in zip(evens, odds, axes, strict=True)
+    ]
+
+
+def _stripe_shard(x: Array, axis: int, axis_name: AxisName, back: bool) -> Array:
+    shards = lax.axis_size(axis_name)
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    dealt = x.reshape(*before, *((shards, -1) if back else (-1, shards)), *after)
+    split, concat = (axis, axis + 1) if back else (axis + 1, axis)
+    return lax.all_to_all(dealt, axis_name, split, concat, tiled=True).reshape(x.shape)
+
+
+def _reorder(x: Any, layout: str, shards: int, axis: int, back: bool) -> Any:
+    if not isinstance(x, Array):
+        x = np.asarray(x)
+    if not -x.ndim <= axis < x.ndim:
+        raise ValueError(f"axis {axis} is outside shape {x.shape}; name the tokens' axis")
+    axis %= x.ndim
+    order = layouts.positions(x.shape[axis], layout, shards)
+    order = invert(order) if back else order
+    if layout == "contiguous" or shards == 1:
+        return x
+    found = meshes.sharded_over(x, axis, shards) if isinstance(x, Array) else None
+    if found is None:
+        return x.take(order, axis)
+    mesh, names = found
+    shards_match = meshes.size(mesh, names) == shards
+
+    def on_shard(shard: Array) -> Array:
+        if shards_match and layout == "zigzag":
+            return zigzag_shards([shard], [axis], names, back)[0]
+        if shards_match and shard.shape[axis] % shards == 0:
+            return _stripe_shard(shard, axis, names, back)
+        own = jnp.asarray(order).reshape(-1, shard.shape[axis])[lax.axis_index(names)]
+        return lax.all_gather(shard, names, axis=axis, tiled=True).take(own, axis)
+
+    spec = jax.P(*[None] * axis, names)
+    return jax.jit(
+        jax.shard_map(on_shard, mesh=mesh, in_specs=spec, out_specs=spec, axis_names=set(names))
+    )(x)

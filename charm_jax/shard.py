@@ -1,0 +1,180 @@
+"""Attention on local shards: chooses the plan and kernel, and runs them."""
+
+import functools
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from charm_jax import compat, layouts, overlap
+from charm_jax.arguments import Options
+from charm_jax.executor import tokens
+from charm_jax.executor.job import Context, Job, Operands
+from charm_jax.executor.passes import attend
+from charm_jax.kernels import dropout
+from charm_jax.kernels.interface import Tile, Tokens, per_token
+from charm_jax.kernels.select import select
+from charm_jax.kernels.xla import XlaKernel
+from charm_jax.meshes import Axes
+from charm_jax.planner.choose import choose, planned
+from charm_jax.planner.problem import Problem
+from charm_jax.plans.plan import WHOLE, Side
+from charm_jax.reorder import zigzag_shards
+from charm_jax.schedules import Schedule
+from charm_jax.topology import Topology
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Where a call runs."""
+
+    axes: Axes
+    topology: Topology
+    device_kind: str
+    decoding: bool
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def attend_shards(
+    operands: Operands, context: Context, options: Options, setting: Setting
+) -> tuple[Array, Array | None]:
+    """``(out [B, T, N, V], residual [B, T, N] if asked for)``."""
+    job = _job(operands, context, options, setting)
+    context = _with_head_noise(context, operands, setting.axes)
+    # Replicated inputs become varying out here, so that their gradients are summed.
+    axes = compat.varying_axes((operands, context))
+    if overlap.is_mesh_axis(job.axis_name):
+        axes |= set(job.axis_name)
+    operands, context = compat.vary((operands, context), axes)
+
+    if job.schedule.rebalance:
+        operands, context = _to_zigzag(operands, context, job)
+    out, lse = (_decode if job.decoding else _attend)(job, operands, context)
+    outputs = [out, lse.swapaxes(1, 2)] if options.return_residual else [out]
+    if job.schedule.rebalance:
+        outputs = zigzag_shards(outputs, [1] * len(outputs), job.axis_name, back=True)
+    return outputs[0], outputs[1] if options.return_residual else None
+
+
+def _job(operands: Operands, context: Context, options: Options, setting: Setting) -> Job:
+    query, key, value = operands[:3]
+    rules, axis_name, offset = options.rules, setting.axes.seq, options.static_offset
+    shards = lax.axis_size(axis_name) if axis_name else 1
+    unplanned = offset is None or setting.decoding
+    problem = Problem(
+        1 if setting.decoding else shards,
+        query.shape[0],
+        query.shape[1],
+        key.shape[1],
+        query.shape[2],
+        key.shape[2],
+        query.shape[3],
+        value.shape[3],
+        query.dtype.itemsize,
+        options.layout,
+        None if unplanned or rules.left is None else rules.left - (offset or 0),
+        None if unplanned or rules.right is None else rules.right + (offset or 0),
+        segmented=context.query_segments is not None,
+    )
+    topology, schedule = setting.topology, options.schedule
+    if problem.devices == 1:  # There is one tile, whatever the schedule.
+        topology, schedule = Topology(1), Schedule("ring", "ring")
+    schedule = schedule or choose(problem, topology)
+    problem = planned(problem, schedule)
+
+    def described(x: Array, segments: Array | None) -> Tokens:
+        return Tokens(jnp.zeros((1, x.shape[1]), jnp.int32), segments)
+
+    sides = described(query, context.query_segments), described(key, context.key_segments)
+    tile = Tile(query, key, value, *sides, operands.slopes, operands.bias, context.mask)
+    kernel = select(options.implementation, setting.device_kind, tile, rules)
+    return Job(
+        problem,
+        topology,
+        schedule,
+        rules,
+        kernel,
+        axis_name,
+        problem.layout,
+        shards,
+        setting.decoding,
+    )
+
+
+def _with_head_noise(context: Context, operands: Operands, axes: Axes) -> Context:
+    if context.seeds is None:
+        return context
+
+    def global_indices(count: int, names: tuple[str, ...]) -> Array:
+        return jnp.arange(count) + (lax.axis_index(names) * count if names else 0)
+
+    batch, _, heads, _ = operands.query.shape
+    rows, columns = global_indices(batch, axes.batch), global_indices(heads, axes.heads)
+    return context._replace(
+        head_noise=dropout.noise(context.seeds[0], rows[:, None], columns[None])
+    )
+
+
+def _attend(job: Job, operands: Operands, context: Context) -> tuple[Array, Array]:
+    if isinstance(job.kernel, XlaKernel):  # It keeps masked values out of results by itself.
+        return attend(job, operands, context)
+    queries, keys = _slots_in_use(job, context)
+
+    def clean(x: Array, used: Array | None) -> Array:
+        return x if used is None else jnp.where(used[:, :, None, None], x, 0)
+
+    query, key, value = map(clean, operands[:3], (queries, keys, keys))
+    out, lse = attend(job, operands._replace(query=query, key=key, value=value), context)
+    return clean(out, queries), lse
+
+
+def _slots_in_use(job: Job, context: Context) -> tuple[Array | None, Array | None]:
+    """``[B or 1, tokens]``: false for padding, and for keys beyond the reach of every query."""
+    shard = lax.axis_index(job.axis_name) if job.shards > 1 else 0
+    rows, columns = (tokens.positions(job, side, shard, WHOLE)[None] for side in Side)
+    count: Array | int = job.problem.query_tokens * job.problem.devices
+    queries, tests = None, []
+    if context.query_lengths is not None:
+        count = jnp.minimum(context.query_lengths[:, None], count)
+        queries = rows < count
+    if context.key_lengths is not None:
+        tests.append(columns < context.key_lengths[:, None])
+    aligned = job.problem.query_tokens * job.problem.devices == job.problem.key_tokens * job.shards
+    if context.offset is not None or queries is not None or not aligned:
+        ahead = columns - (0 if context.offset is None else context.offset[:, None])
+        if job.rules.left is not None:
+            tests.append(ahead >= -job.rules.left)
+        if job.rules.right is not None:
+            tests.append(ahead < count + job.rules.right)
+    return queries, functools.reduce(jnp.logical_and, tests) if tests else None
+
+
+def _decode(job: Job, operands: Operands, context: Context) -> tuple[Array, Array]:
+    """Each device attends all the queries to its own keys, and only the partials travel."""
+    if operands.sinks is not None:
+        first = lax.axis_index(job.axis_name) == 0
+        operands = operands._replace(sinks=jnp.where(first, operands.sinks, -jnp.inf))
+    out, lse = _attend(job, operands, context)
+    peak = lax.pmax(lax.stop_gradient(lse), job.axis_name)
+    empty = jnp.isneginf(peak)
+    peak = jnp.where(empty, 0.0, peak)
+    mass = jnp.exp(lse - peak)
+    out, mass = lax.psum((out * per_token(mass), mass), job.axis_name)
+    mass = jnp.where(empty, 1.0, mass)
+    out = (out / per_token(mass)).astype(operands.query.dtype)
+    return out, jnp.where(empty, -jnp.inf, peak + jnp.log(mass))
+
+
+def _to_zigzag(operands: Operands, context: Context, job: Job) -> tuple[Operands, Context]:
+    order = layouts.positions(job.problem.key_tokens * job.shards, "zigzag", job.shards)
+    arrays = operands._asdict() | context._asdict()
+    axes = dict.fromkeys(("query", "key", "value", "query_segments", "key_segments"), 1)
+    for name in ("bias", "mask"):
+        if (x := arrays[name]) is not None:
+            arrays[name] = x.take(order, 3) if x.shape[3] > 1 else x
+            axes |= {name: 2} if x.shape[2] > 1 else {}
+    names = [name for name in axes if arrays[name] is not None]
+    moved = zigzag_shards([arrays[n] for n in names], [axes[n] for n in names], job.axis_name)
+    arrays.update(zip(names, moved, strict=True))
+    return Operands(*map(arrays.get, Operands._fields)), Context(*map(arrays.get, Context._fields))  # type: ignore[arg-type]

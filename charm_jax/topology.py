@@ -1,0 +1,207 @@
+"""A cluster as the planner sees it: which devices share fast links, and how fast things are."""
+
+import dataclasses
+import math
+import os
+from collections import Counter
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from jax.sharding import Mesh
+
+from charm_jax import topology_file
+from charm_jax.checks import positive_number, whole_number
+from charm_jax.overlap import AxisName, axis_tuple
+
+MOST_DEVICES = 4096
+
+# Each differs from the defaults, which describe an H100 cluster. docs/planner.md gives the sources.
+PRESETS: dict[str, dict[str, Any]] = {
+    "h100": {"group_size": 8},
+    "h100-paper": {"group_size": 8},
+    "h20": {
+        "group_size": 8,
+        "devices_per_uplink": 2,
+        "inside_rate": 297.2e9,
+        "between_rate": 42.6e9,
+        "forward_flops": 89e12,
+        "backward_flops": 77e12,
+        "memory_limit": 24e9,
+    },
+    "l20": {
+        "group_size": 4,
+        "devices_per_uplink": 2,
+        "devices_per_bus": 2,
+        "inside_rate": 24.0e9,
+        "bus_rate": 43e9,
+        "between_rate": 14.7e9,
+        "forward_flops": 72e12,
+        "backward_flops": 62e12,
+        "memory_rate": 0.7e12,
+        "memory_limit": 12e9,
+    },
+}
+
+
+@dataclass(frozen=True)
+class Topology:
+    """``group_size`` consecutive devices of the sequence axis share fast links.
+
+    Rates are effective, in bytes a second each way, and times are in seconds. A topology
+    changes how fast attention runs, never what it gives.
+    """
+
+    group_size: int
+    _: KW_ONLY
+    inside_rate: float = 365.1e9  # Of each device's link into its group.
+    between_rate: float = 42.5e9  # Of each uplink out of a group.
+    inside_latency: float = 10e-6
+    between_latency: float = 25e-6
+    devices_per_uplink: int = 1
+    devices_per_bus: int = 1  # On PCIe: neighbours whose traffic to all others shares one link,
+    bus_rate: float | None = None  # at this rate, or else at `inside_rate`.
+    forward_flops: float = 595e12  # The kernel's rate on a large tile.
+    backward_flops: float = 516e12
+    memory_rate: float = 2.7e12
+    launch_seconds: float = 10e-6
+    interference: float = 0.2  # The share of overlapped time that is lost all the same.
+    memory_limit: float = 20e9  # What schedule="auto" lets a call use, where any plan fits in it.
+    groups: tuple[int, ...] | None = None  # Each device's group, where they aren't consecutive.
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            name, value = field.name, getattr(self, field.name)
+            if field.type is int:
+                value = whole_number(name, value, most=MOST_DEVICES)
+            elif name == "groups":
+                value = self._checked_groups()
+            elif value is not None or name != "bus_rate":
+                may_be_zero = name.endswith(("latency", "seconds", "interference"))
+                value = positive_number(name, value, or_zero=may_be_zero)
+            object.__setattr__(self, name, value)
+        if self.interference > 1:
+            raise ValueError(f"interference is {self.interference}; give a share from 0 to 1")
+
+    def _checked_groups(self) -> tuple[int, ...] | None:
+        if self.groups is None:
+            return None
+        if not isinstance(self.groups, list | tuple | np.ndarray):
+            raise ValueError(f"groups is {self.groups!r}; give a list with each device's group")
+        groups = tuple(whole_number("each of groups", group, least=0) for group in self.groups)
+        if set(Counter(groups).values()) != {self.group_size}:
+            raise ValueError(
+                f"groups is {groups}; name each group group_size={self.group_size} times"
+            )
+        return groups
+
+    @classmethod
+    def preset(cls, name: str, /, **overrides: Any) -> "Topology":
+        """``"h100"``, ``"h100-paper"``, ``"h20"`` or ``"l20"``, with any field overridden."""
+        if not isinstance(name, str) or name not in PRESETS:
+            raise ValueError(f"unknown preset {name!r}; use one of {', '.join(PRESETS)}")
+        return cls._from_fields(PRESETS[name] | overrides)
+
+    @classmethod
+    def from_mesh(cls, mesh: Mesh, axis_name: AxisName = "seq") -> "Topology":
+        """Groups the axis's devices by node. Rates are those of the devices' preset, if any."""
+        if not isinstance(mesh, Mesh):
+            raise ValueError("an abstract mesh has no devices to group; pass the mesh itself")
+        names = axis_tuple(axis_name)
+        if not names or not set(names) <= set(mesh.axis_names):
+            raise ValueError(
+                f"axis_name {axis_name!r} is not in the mesh; use one of {mesh.axis_names}"
+            )
+        axes = [mesh.axis_names.index(name) for name in names]
+        line = np.moveaxis(_nodes(mesh), axes, range(len(axes)))
+        line = line.reshape(math.prod(line.shape[: len(axes)]), -1)
+        # Devices are together if they are in every copy of the axis.
+        return cls.from_nodes(
+            [tuple(row) for row in line.tolist()], mesh.devices.flat[0].device_kind
+        )
+
+    @classmethod
+    def from_nodes(cls, nodes: list[Any], device_kind: str = "") -> "Topology":
+        """From a label of each device's node. Unequal nodes are cut into equal groups."""
+        known = [name for name in PRESETS if name.upper() in device_kind.replace("-", " ").split()]
+        fields = PRESETS[known[0]] if known else {}
+        size = math.gcd(*Counter(nodes).values())
+        if known == ["l20"]:  # Its groups are NUMA domains, which JAX does not report.
+            size = math.gcd(size, fields["group_size"])
+        seen: Counter[Any] = Counter()
+        numbers: dict[Any, int] = {}
+        groups = []
+        for node in nodes:
+            groups.append(numbers.setdefault((node, seen[node] // size), len(numbers)))
+            seen[node] += 1
+        scattered = None if groups == sorted(groups) else tuple(groups)
+        return cls(**fields | {"group_size": size, "groups": scattered})
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Topology":
+        """Reads a TOML file of fields, which may start from a ``preset``."""
+        fields = topology_file.read(path)
+        try:
+            if "preset" in fields:
+                return cls.preset(fields.pop("preset"), **fields)
+            return cls._from_fields(fields)
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        topology_file.write(path, dataclasses.asdict(self))
+
+    @classmethod
+    def _from_fields(cls, fields: dict[str, Any]) -> "Topology":
+        names = [field.name for field in dataclasses.fields(cls)]
+        if unknown := [name for name in fields if name not in names]:
+            raise ValueError(f"unknown key {unknown[0]!r}; the keys are {', '.join(names)}")
+        if "group_size" not in fields:
+            raise ValueError("group_size is missing; give it, or a preset to start from")
+        return cls(**fields)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a topology puts each of the axis's devices."""
+
+    topology: Topology
+    devices: int
+
+    def __post_init__(self) -> None:
+        size, groups = self.topology.group_size, self.topology.groups
+        if self.devices % size:
+            fits = [n for n in range(1, self.devices + 1) if self.devices % n == 0]
+            raise ValueError(
+                f"group_size {size} does not divide the {self.devices} devices of the sequence"
+                f" axis; use a group_size among {fits}"
+            )
+        if groups is not None and len(groups) != self.devices:
+            raise ValueError(
+                f"the topology's groups name {len(groups)} devices and the axis has"
+                f" {self.devices}; name one group for each"
+            )
+
+    @cached_property
+    def order(self) -> np.ndarray:
+        """The devices, group by group."""
+        return np.argsort(self.topology.groups or [0] * self.devices, kind="stable")
+
+    def sharing(self, neighbours: int) -> np.ndarray:
+        """Numbers each device's set of ``neighbours``, which never spans two groups."""
+        group, place = np.divmod(np.argsort(self.order), self.topology.group_size)
+        return group * math.ceil(self.topology.group_size / neighbours) + place // neighbours
+
+
+def _nodes(mesh: Mesh) -> np.ndarray:
+    """A label of each device's node.
+
+    GPUs that share fast links share a ``slice_index``, even with a process for each. Where that
+    tells nothing, a process with several devices is taken to be a node.
+    """
+    devices = list(mesh.devices.flat)
+    processes = [device.process_index for device in devices]
+    slices = [getattr(device, "slice_index", 0) for device in devices]
+    one_each = len(set(processes)) == len(devices) and devices[0].platform != "cpu"
+    return np.reshape(slices if len(set(slices)) > 1 or one_each else processes, mesh.devices.shape)

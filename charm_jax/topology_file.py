@@ -1,0 +1,40 @@
+"""The topology file: flat TOML, with a format version."""
+
+import codecs
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+FORMAT = 1
+_LARGEST = 1 << 20
+
+
+def read(path: str | os.PathLike[str]) -> dict[str, Any]:
+    with Path(path).open("rb") as file:
+        data = file.read(_LARGEST + 1)
+    if len(data) > _LARGEST:
+        raise ValueError(f"{path} is over 1 MiB, so it is no topology file; check the path")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    # Only comments can hold more than ASCII, so their encoding doesn't matter.
+    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    try:
+        fields = tomllib.loads("\n".join(text.splitlines()))
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(f"{path} is not TOML: {error}; write lines like group_size = 8") from None
+    if (version := fields.pop("format", FORMAT)) != FORMAT:
+        raise ValueError(
+            f"{path} has format {version!r}, and this release reads format {FORMAT};"
+            " upgrade charm-jax"
+        )
+    return fields
+
+
+def write(path: str | os.PathLike[str], fields: Mapping[str, Any]) -> None:
+    lines = [f"format = {FORMAT}"] + [
+        f"{name} = {list(value) if isinstance(value, tuple) else value!r}"
+        for name, value in fields.items()
+        if value is not None
+    ]
+    Path(path).write_text("\n".join(lines) + "\n", encoding="utf-8")

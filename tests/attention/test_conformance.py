@@ -1,0 +1,105 @@
+"""Every registered schedule, with seeded draws of features, against the float64 reference."""
+
+import os
+import random
+
+import cases
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from charm_jax import Topology, schedules
+from charm_jax.layouts import LAYOUTS
+
+DRAWS = int(os.environ.get("CHARM_DRAWS", "2"))
+COMPOSED = [f"{between}/{inside}" for between in schedules.BETWEEN for inside in schedules.INSIDE]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("schedule", schedules.NAMED)
+def test_causal_under_every_schedule_and_layout(schedule, layout):
+    shards, group = {"contiguous": (4, 4), "zigzag": (4, 2), "striped": (3, 3)}[layout]
+    cases.check(
+        cases.qkv(24, batch=3, heads=8, kv_heads=4) | {"is_causal": True},
+        shards,
+        layout,
+        mesh=cases.mesh(seq=shards),
+        schedule=schedule,
+        topology=Topology(group),
+    )
+
+
+@pytest.mark.parametrize(("shards", "group"), [(6, 3), (8, 8), (12, 6)])
+def test_charm_on_larger_meshes(shards, group):
+    mesh = cases.mesh(seq=shards)
+    cases.check(cases.qkv(24), shards, mesh=mesh, schedule="charm", topology=Topology(group))
+
+
+def draw_features(pick, rng, batch, heads, queries, keys):
+    def dense_shape():
+        return [size if pick.random() < 0.7 else 1 for size in (batch, heads, queries, keys)]
+
+    def segments(tokens):
+        return np.sort(rng.integers(-1, 2, (batch, tokens)), axis=1)
+
+    features = {
+        "is_causal": True,
+        "scale": 0.2,
+        "local_window_size": (pick.randrange(keys), pick.randrange(4)),
+        "bias": rng.standard_normal(dense_shape()).astype(np.float32),
+        "mask": rng.random(dense_shape()) < 0.8,
+        "query_seq_lengths": rng.integers(queries // 2, queries + 1, batch),
+        "key_value_seq_lengths": rng.integers(keys // 2, keys + 1, batch),
+        "segment_ids": segments(keys) if queries == keys else (segments(queries), segments(keys)),
+        "query_offset": pick.choice([pick.randrange(-2, 6), rng.integers(0, 6, batch)]),
+        "logits_soft_cap": 2.0,
+        "alibi_slopes": rng.random(heads).astype(np.float32) / 8,
+        "sinks": rng.standard_normal(heads).astype(np.float32),
+    }
+    return {name: value for name, value in features.items() if pick.random() < 0.4}
+
+
+def check_draw(schedule, seed):
+    pick = random.Random(f"{schedule} {seed}")
+    rng = np.random.default_rng(pick.randrange(2**32))
+    shards, group = pick.choice([(2, 1), (3, 3), (4, 2), (4, 2), (4, 4), (5, 5), (6, 2), (6, 3)])
+    if "/" in schedule or schedule[0].isdigit():
+        shards, group = pick.choice([(4, 2), (6, 2), (6, 3)] if "/" in schedule else [(6, 3)])
+    layout = "contiguous" if "rebalance" in schedule else pick.choice(LAYOUTS)
+    multiple = 1 if layout == "contiguous" else 2 * shards
+    keys = multiple * pick.randint(-(-2 * shards // multiple), 36 // multiple)
+    queries = pick.choice([keys, keys, multiple * pick.randint(1, 36 // multiple)])
+    batch, (heads, kv_heads) = pick.choice([2, 6]), pick.choice([(2, 2), (4, 2), (6, 6), (2, 1)])
+    dtype, tolerance = pick.choice(
+        [(jnp.float32, 1e-5)] * 4 + [(jnp.bfloat16, 3e-2), (jnp.float16, 4e-3)]
+    )
+    arguments = cases.qkv(queries, keys, batch, heads, kv_heads, 8, pick.choice([8, 5]), dtype)
+    arguments |= draw_features(pick, rng, batch, heads, queries, keys)
+
+    how = {"schedule": schedule, "topology": Topology(group)}
+    if pick.random() < 0.2:
+        how["topology"] = Topology(
+            group, groups=tuple(i % (shards // group) for i in range(shards))
+        )
+    if pick.random() < 0.4:
+        how |= {"dropout_rate": 0.3, "dropout_rng": jax.random.key(seed)}
+    other = pick.choice([None, "batch_axis_name", "head_axis_name"])
+    sizes = {"other": 2, "seq": shards} if other else {"seq": shards}
+    how |= {other: "other"} if other else {}
+    explicit = pick.random() < 0.5
+    mesh = cases.mesh(explicit, **sizes)
+
+    cases.check(arguments, shards, layout, tolerance=tolerance, mesh=mesh, **how)
+
+
+@pytest.mark.parametrize("seed", range(DRAWS))
+@pytest.mark.parametrize("schedule", [*schedules.NAMED, "auto", "ring,charm,rebalance"])
+def test_drawn_features(schedule, seed):
+    check_draw(schedule, seed)
+
+
+@pytest.mark.parametrize("seed", range(DRAWS // 2))
+@pytest.mark.parametrize("schedule", [*COMPOSED, "2q3k", "3k2q"])
+def test_drawn_features_under_compositions(schedule, seed):
+    check_draw(schedule, seed)
