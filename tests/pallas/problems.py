@@ -41,7 +41,7 @@ class Problem:
         return Rules(scale, self.left, self.right, self.soft_cap, self.dropout_rate)
 
     def arrays(self, seed=0):
-        """A tile, the partial and the gradients so far, and the output's and residual's cotangents."""
+        """A tile, the partial and the gradients so far, and the cotangents of out and lse."""
         random = np.random.default_rng(seed)
         value_size = self.value_size or self.head_size
         rows = (self.batch, self.queries, self.heads)
@@ -165,3 +165,15 @@ def both_passes(kernel, problem, sharding=None):
     return run, jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arguments
     )
+
+
+EVERY_FEATURE = {
+    "left": 150,
+    "right": 10,
+    "soft_cap": 2.0,
+    "dropout_rate": 0.25,
+    "segments": True,
+    "valid": True,
+    "alibi": True,
+    "carry": True,
+}

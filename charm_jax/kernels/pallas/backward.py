@@ -16,14 +16,8 @@ from charm_jax.kernels.interface import Cotangent, Gradients, Rules, Tile
 from charm_jax.kernels.pallas.pending_compat import gpu_transposed
 from charm_jax.kernels.pallas.pipeline import Inputs, Sweep, Warpgroup, accumulator, finished
 from charm_jax.kernels.pallas.scores import LOG2_E, Block, filled, only, token_vectors
-from charm_jax.kernels.pallas.tuning import Blocks, Tuning
+from charm_jax.kernels.pallas.tuning import Tuning
 from charm_jax.kernels.pallas.work import work_lists
-
-# dK and dV share a kernel while their sums leave a thread enough registers for a block.
-JOINT_HEAD_SIZES = 256
-
-# Two waves of an H100's 132 multiprocessors.
-ENOUGH_THREAD_BLOCKS = 264
 
 
 def backward(
@@ -36,15 +30,13 @@ def backward(
 ) -> Gradients:
     """The tile's lengths and head sizes must be whole blocks."""
 
-    def gradients(names: tuple[str, ...], blocks: Blocks) -> dict[str, Array]:
+    def gradients(*names: str) -> dict[str, Array]:
         sums = {name: x for name in names if (x := getattr(carry, name)) is not None}
-        return _gradients(tile, rules, cotangent, names, sums, blocks, interpret)
+        return _gradients(tile, rules, cotangent, names, sums, tuning, interpret)
 
-    results = gradients(("query",), tuning.query_gradient)
-    joint = tile.key.shape[-1] + tile.value.shape[-1] <= JOINT_HEAD_SIZES
-    for names in [("key", "value")] if joint else [("key",), ("value",)]:
-        results |= gradients(names, tuning.key_gradient)
-    return Gradients(**results)
+    if tuning.joint:
+        return Gradients(**gradients("query"), **gradients("key", "value"))
+    return Gradients(**gradients("query"), **gradients("key"), **gradients("value"))
 
 
 def _gradients(
@@ -53,10 +45,11 @@ def _gradients(
     cotangent: Cotangent,
     names: tuple[str, ...],
     carry: Mapping[str, Array],
-    blocks: Blocks,
+    tuning: Tuning,
     interpret: bool,
 ) -> dict[str, Array]:
     rows_are_keys = "query" not in names
+    blocks = tuning.key_gradient if rows_are_keys else tuning.query_gradient
     # The two sides' "inner" matrices multiply to the logits, and their "outer" ones to dP.
     queries = {"inner": tile.query, "outer": cotangent.out, "lse": cotangent.lse * LOG2_E}
     keys = {"inner": tile.key}
@@ -71,11 +64,13 @@ def _gradients(
         work_lists(tile, rules, blocks, rows_are_keys),
         None if tile.slopes is None else tile.slopes[None],
     )
-    splits = _splits(tile, blocks) if rows_are_keys else 1
+    splits = _splits(tile, tuning) if rows_are_keys else 1
     heads = rows["inner"].shape[2] * splits
     results = {name: (getattr(tile, name).shape[-1], 0.0) for name in names}
     title = f"charm_{'_'.join(names)}_gradient"
-    sweep = Sweep(title, _differentiate, rules, blocks, heads, results, interpret)
+    sweep = Sweep(
+        title, _differentiate, rules, blocks, heads, results, interpret, reads_carry_last=True
+    )
     if splits == 1:
         return sweep(inputs, carry)
     return {
@@ -84,14 +79,14 @@ def _gradients(
     }
 
 
-def _splits(tile: Tile, blocks: Blocks) -> int:
+def _splits(tile: Tile, tuning: Tuning) -> int:
     """Among how many thread blocks to share a key head's query heads, when there are too few
     key heads and keys to fill the GPU."""
     batch, length, key_heads, _ = tile.key.shape
     group = tile.query.shape[2] // key_heads
-    thread_blocks = batch * key_heads * (length // blocks.rows)
+    thread_blocks = batch * key_heads * (length // tuning.key_gradient.rows)
     divisors = (n for n in range(1, group + 1) if group % n == 0)
-    return next((n for n in divisors if n * thread_blocks >= ENOUGH_THREAD_BLOCKS), group)
+    return next((n for n in divisors if n * thread_blocks >= tuning.thread_blocks), group)
 
 
 def _differentiate(group: Warpgroup) -> None:
@@ -115,7 +110,7 @@ def _differentiate(group: Warpgroup) -> None:
     sums = group.loop(step, 0, {name: filled(x.shape, 0.0) for name, x in group.results.items()})
     for name, total in lax.optimization_barrier(sums).items():
         total *= 1 / (1 - rules.dropout_rate) if name == "value" else rules.scale
-        group.write(name, total + group.read(name) if name in group.carried else total)
+        group.add(name, total)
 
 
 def _factors(block: Block, masked: bool, with_weights: bool) -> dict[str, Array]:
@@ -130,23 +125,20 @@ def _factors(block: Block, masked: bool, with_weights: bool) -> dict[str, Array]
         for product, side in zip(products, sides, strict=True):
             plgpu.wgmma(product, block.rows[side], gpu_transposed(block.columns[side]))
         logits, unit, squashed = block.logits(finished(products[0], len(sides) - 1))
-        visible = block.visible() if masked else None
+        weights = jnp.exp2(logits * unit - of_queries("lse"))
         survivors = block.survivors()
-        # Hidden pairs are selected away, not multiplied by zero: they may hold inf or NaN.
-        weights = only(visible, jnp.exp2(logits * unit - of_queries("lse")))
-        factors = {}
-        if with_weights:
-            factors["outer"] = only(survivors, weights).astype(dtype)
+        factors = {"outer": only(survivors, weights)} if with_weights else {}
         if "outer" in sides:
             if squashed is not None:
                 weights *= 1 - squashed * squashed
-            weights = lax.optimization_barrier(weights)  # computed while dP is in flight
             upstream = finished(products[1], 0)
             if survivors is not None:
                 upstream = only(survivors, upstream * (1 / (1 - block.rules.dropout_rate)))
-            factors["inner"] = only(visible, weights * (upstream - of_queries("delta"))).astype(
-                dtype
-            )
-        return factors
+            factors["inner"] = weights * (upstream - of_queries("delta"))
+        if masked:  # selected away, not multiplied by zero: a hidden pair may hold inf or NaN
+            visible = block.visible()
+            factors = {side: only(visible, x) for side, x in factors.items()}
+        # Without the barrier LLVM selects after rounding, on halves of registers.
+        return {side: x.astype(dtype) for side, x in lax.optimization_barrier(factors).items()}
 
     return pl.run_scoped(compute, *(accumulator(block.shape) for _ in sides))

@@ -31,6 +31,10 @@ class Softmax(NamedTuple):
     total: Array
 
 
+# The new softmax, the factor by which it shrinks the old one, and a block's weights.
+Absorbed = tuple[Softmax, Array, Array]
+
+
 def forward(
     tile: Tile, rules: Rules, carry: Partial | None, blocks: Blocks, interpret: bool
 ) -> Partial:
@@ -50,31 +54,38 @@ def forward(
 
 def _attend(group: Warpgroup) -> None:
     keys, values = group.scratch.rings
-    query = group.rows["query"]
+    query = group.scratch.rows["query"].at[group.index]
     scores_type = accumulator((WARPGROUP_ROWS, group.sweep.blocks.columns))
 
-    def first(scores: Any, softmax: Softmax) -> tuple[Softmax, Array, Array]:
-        columns = keys.wait(0)
-        _wait_for_turn(group)
-        plgpu.wgmma(scores, query, gpu_transposed(columns["key"]))
+    def absorb(index: Any, products: Array, softmax: Softmax, masked: bool) -> Absorbed:
+        block = group.block(index, keys.view(index))
+        absorbed = lax.optimization_barrier(_absorb(block, products, softmax, masked))
+        keys.release(index)
+
+        # Waiting here ends the basic block. Otherwise ptxas moves the wait for the second product
+        # above the softmax, and the two no longer overlap.
+        @pl.when(index + 1 < group.steps)
+        def _() -> None:
+            keys.wait(index + 1)
+
+        return absorbed
+
+    def first(scores: Any, softmax: Softmax) -> Absorbed:
+        plgpu.wgmma(scores, query, gpu_transposed(keys.view(0)["key"]))
         _pass_turn(group)
-        masked = group.boundary_steps is not None
-        return _absorb(group.block(0, columns), finished(scores, 0), softmax, masked)
+        return absorb(0, finished(scores, 0), softmax, group.boundary_steps is not None)
 
     def step(index: Array, state: tuple[Array, Softmax, Array], masked: bool) -> Any:
         out, softmax, weights = state
-        columns = keys.wait(index)
-        value = values.wait(index - 1)["value"]
+        columns = keys.view(index)
 
-        def overlapped(total: Any, scores: Any) -> tuple[Softmax, Array, Array]:
-            _wait_for_turn(group)
+        def overlapped(total: Any, scores: Any) -> Absorbed:
             plgpu.wgmma(scores, query, gpu_transposed(columns["key"]))
-            plgpu.wgmma(total, weights, value)
+            plgpu.wgmma(total, weights, values.wait(index - 1)["value"])
             _pass_turn(group)
-            absorbed = _absorb(group.block(index, columns), finished(scores, 1), softmax, masked)
-            keys.release(index)
-            return lax.optimization_barrier(absorbed)  # keeps it above the wait for `total`
+            return absorb(index, finished(scores, 1), softmax, masked)
 
+        _wait_for_turn(group)
         out, (softmax, decay, fresh) = gpu_accumulate(
             overlapped, out, scores_type, interpret=group.sweep.interpret
         )
@@ -85,8 +96,9 @@ def _attend(group: Warpgroup) -> None:
     out, softmax = _start(group)
     _start_turns(group)
     group.wait_for_rows()
+    keys.wait(0)
+    _wait_for_turn(group)
     softmax, decay, weights = pl.run_scoped(lambda scores: first(scores, softmax), scores_type)
-    keys.release(0)
     state = (out * spread(decay, out.shape), softmax, weights.astype(query.dtype))
     out, softmax, weights = group.loop(step, 1, state)
     value = values.wait(group.steps - 1)["value"]
@@ -102,16 +114,12 @@ def _start(group: Warpgroup) -> tuple[Array, Softmax]:
         return filled(group.results["out"].shape, 0.0), Softmax(
             filled(rows, -jnp.inf), filled(rows, 0.0)
         )
-    out = group.read("out")
-    if rate := group.sweep.rules.dropout_rate:
-        out *= 1 - rate
-    return out, Softmax(group.read("lse") * LOG2_E, filled(rows, 1.0))
+    headroom = HEADROOM[group.scratch.rows["query"].dtype]
+    out = group.read("out") * (2**headroom * (1 - group.sweep.rules.dropout_rate))
+    return out, Softmax(group.read("lse") * LOG2_E - headroom, filled(rows, 2**headroom))
 
 
-def _absorb(
-    block: Block, products: Array, softmax: Softmax, masked: bool
-) -> tuple[Softmax, Array, Array]:
-    """The new softmax, the factor by which it shrinks the old one, and the block's weights."""
+def _absorb(block: Block, products: Array, softmax: Softmax, masked: bool) -> Absorbed:
     logits, unit, _ = block.logits(products)
     if masked:
         logits = only(block.visible(), logits, -jnp.inf)

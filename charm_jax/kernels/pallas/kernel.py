@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from charm_jax.compat import JAX_VERSION
 from charm_jax.kernels.interface import Cotangent, Gradients, Partial, Rules, Tile
 from charm_jax.kernels.pallas import operands
-from charm_jax.kernels.pallas.tuning import HEAD_SIZES, Tuning, default
+from charm_jax.kernels.pallas.tuning import HEAD_SIZES, Tuning, with_room
 
 
 @dataclass(frozen=True)
@@ -46,12 +46,18 @@ class PallasKernel:
     def backward(
         self, tile: Tile, rules: Rules, cotangent: Cotangent, carry: Gradients
     ) -> Gradients:
+        if carry.bias is not None or carry.slopes is not None:
+            raise ValueError(
+                "the pallas kernel has no gradient for a bias or for ALiBi's slopes;"
+                ' use the "xla" kernel'
+            )
         return _backward(tile, cotangent, carry, rules, self._tuning(tile, rules), self.interpret)
 
     def _tuning(self, tile: Tile, rules: Rules) -> Tuning:
         if reason := self.refusal(tile, rules):
             raise ValueError(f'the pallas kernel can\'t serve this: {reason}; use the "xla" kernel')
-        return self.tuning or default(_head_size(tile))
+        extras = (rules.soft_cap is not None) + (tile.slopes is not None) + (rules.dropout_rate > 0)
+        return self.tuning or with_room(_head_size(tile), extras)
 
 
 def _head_size(tile: Tile) -> int:

@@ -5,6 +5,7 @@ loads: it streams the other side's blocks, the columns, through rings of buffers
 the other warpgroups computes on 64 of the rows.
 """
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -76,7 +77,7 @@ class Warpgroup:
 
     sweep: "Sweep"
     index: Array
-    rows: Arrays  # matrices in shared memory, vectors in registers
+    vectors: Arrays  # of its rows, in registers
     results: Arrays  # its part of each, in global memory
     carried: frozenset[str]  # the results that already hold a value
     boundary_steps: Any  # the first so many steps need the mask
@@ -88,9 +89,12 @@ class Warpgroup:
         plgpu.barrier_wait(self.scratch.rows_loaded.at[self.index])
 
     def block(self, step: Any, columns: Arrays) -> Block:
+        # The barrier stops LLVM from keeping every wgmma's descriptor in registers between steps.
+        index = lax.optimization_barrier(self.index)
+        rows = {name: x.at[index] for name, x in self.scratch.rows.items()} | dict(self.vectors)
         slope = self.slope
         shape = (WARPGROUP_ROWS, self.sweep.blocks.columns)
-        return Block(shape, self.sweep.rules, self.rows, columns, slope and (lambda: slope(step)))
+        return Block(shape, self.sweep.rules, rows, columns, slope and (lambda: slope(step)))
 
     def loop(self, body: Callable[[Any, Any, bool], Any], start: int, state: Any) -> Any:
         """``state = body(step, state, masked)`` from ``start``, as two loops without a branch."""
@@ -107,6 +111,15 @@ class Warpgroup:
 
     def write(self, name: str, value: Array) -> None:
         gpu_store(self.results[name], value)
+
+    def add(self, name: str, matrix: Array) -> None:
+        """Adds to a carried result, in strips: a wide matrix does not fit the registers twice."""
+        if name not in self.carried:
+            return self.write(name, matrix)
+        for start in range(0, matrix.shape[1], 128):
+            strip = matrix[:, start : start + 128]
+            ref = self.results[name].at[:, pl.ds(start, strip.shape[1])]
+            gpu_store(ref, gpu_load(ref, MATRIX) + strip)
 
 
 class Task(NamedTuple):
@@ -134,6 +147,7 @@ class Sweep:
     heads: int
     results: Mapping[str, tuple[int | None, float]]  # size (None: a vector), value if no work
     interpret: bool
+    reads_carry_last: bool = False
 
     def __call__(self, inputs: Inputs, carry: Mapping[str, Array]) -> dict[str, Array]:
         batch, length = _a_matrix(inputs.rows).shape[:2]
@@ -180,18 +194,21 @@ class Sweep:
         results: Arrays,
         scratch: Scratch,
     ) -> None:
-        task = self._task(thread_block, inputs)
         registers = REGISTERS.get(self.blocks.warpgroups)
 
         def compute() -> None:
             if registers:
                 plgpu.set_max_registers(registers[0], action="increase")
+            task = self._task(thread_block, inputs)
             self._compute(task, warpgroup, inputs, results, carried, scratch)
 
         def load() -> None:
             if registers:
                 plgpu.set_max_registers(registers[1], action="decrease")
+            task = self._task(thread_block, inputs)
             self._load(task, inputs, scratch)
+            if self.reads_carry_last:
+                self._prefetch(task, [results[name] for name in sorted(carried)])
 
         lax.cond(warpgroup < self.blocks.warpgroups, compute, load)
 
@@ -232,14 +249,30 @@ class Sweep:
         return entry, task.head * visits + visit, self.heads * visits
 
     def _load(self, task: Task, inputs: Inputs, scratch: Scratch) -> None:
-        def load(step: Array, _: None) -> None:
+        """Each ring runs one step behind the one before it, which is the order of their use."""
+
+        def load(ring: int, step: Array) -> None:
             entry, head, heads = self._step(task, inputs, step)
             block = entry if task.work is None else task.work[work.COLUMN_BLOCKS + entry]
             tokens = pl.ds(block * self.blocks.columns, self.blocks.columns)
-            for ring, arrays in zip(scratch.rings, inputs.columns, strict=True):
-                _refill(ring, step, {n: _part(x, tokens, head, heads) for n, x in arrays.items()})
+            arrays = inputs.columns[ring]
+            sources = {name: _part(x, tokens, head, heads) for name, x in arrays.items()}
+            _refill(scratch.rings[ring], step, sources)
 
-        lax.fori_loop(jnp.int32(0), jnp.asarray(task.steps, jnp.int32), load, None)
+        @pl.loop(jnp.int32(0), jnp.asarray(task.steps + len(scratch.rings) - 1, jnp.int32))
+        def _(tick: Array) -> None:
+            for ring in range(len(scratch.rings)):
+                step = tick - ring
+                pl.when((step >= 0) & (step < task.steps))(functools.partial(load, ring, step))
+
+    def _prefetch(self, task: Task, results: list[Any]) -> None:
+        """Brings the rows' results into L2 while the last few steps are computed."""
+        tokens = pl.ds(task.first_row, self.blocks.rows)
+
+        @pl.when(task.steps > 0)
+        def _() -> None:
+            for result in results:
+                plgpu.async_prefetch(_part(result, tokens, task.head, self.heads))
 
     def _compute(
         self,
@@ -261,8 +294,8 @@ class Sweep:
             for name, array in inputs.rows.items():
                 source = _part(array, tokens, task.head, self.heads)
                 if name in scratch.rows:
-                    rows[name] = scratch.rows[name].at[index]
-                    plgpu.copy_gmem_to_smem(source, rows[name], scratch.rows_loaded.at[index])
+                    buffer = scratch.rows[name].at[index]
+                    plgpu.copy_gmem_to_smem(source, buffer, scratch.rows_loaded.at[index])
                 else:
                     rows[name] = gpu_load(source, PER_ROW)
             slopes = None if inputs.slopes is None else slope

@@ -1,0 +1,115 @@
+"""The kernels lowered for CUDA and compiled for H100."""
+
+import re
+from dataclasses import replace
+
+import h100
+import jax
+import pytest
+import sass
+from pallas.problems import EVERY_FEATURE, Problem, both_passes
+
+from charm_jax.compat import varying_axes
+from charm_jax.kernels.pallas import Blocks, PallasKernel, Tuning, tuning
+
+# Enough key heads that the kernel for dK and dV visits two query heads and adds in place.
+CAUSAL = Problem(queries=512, keys=512, heads=128, key_heads=64, right=0, carry=True)
+SMALL = Problem(heads=2, **EVERY_FEATURE)
+
+
+def for_cuda(function, *arguments):
+    return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def on_h100(problem, kernel=None, select=lambda results: results):
+    sharding = jax.NamedSharding(h100.mesh(1, 1), jax.P())
+    run, arguments = both_passes(kernel or PallasKernel(), problem, sharding)
+    return sass.compile(
+        jax.jit(lambda *x: select(run(*x)), donate_argnums=(1, 3)).lower(*arguments)
+    )
+
+
+@pytest.mark.lowering
+@pytest.mark.parametrize("head_size", tuning.HEAD_SIZES)
+def test_lowers(head_size):
+    run, arguments = both_passes(PallasKernel(), replace(CAUSAL, head_size=head_size))
+    assert for_cuda(run, *arguments).count("@mosaic_gpu") == (3 if head_size <= 128 else 4)
+
+
+@pytest.mark.parametrize("check_vma", [True, pytest.param(False, marks=pytest.mark.lowering)])
+def test_every_feature_lowers_in_shard_map(check_vma):
+    run, (tile, *rest) = both_passes(PallasKernel(), SMALL)
+    mesh = jax.make_mesh((2,), ("seq",), axis_types=(jax.sharding.AxisType.Auto,))
+
+    def shard(tile, *rest):
+        positions = tile.keys.positions + jax.lax.axis_index("seq")
+        results = run(tile._replace(keys=tile.keys._replace(positions=positions)), *rest)
+        for result in jax.tree.leaves(results):
+            assert varying_axes(result) == ({"seq"} if check_vma else set())
+        return results
+
+    mapped = jax.shard_map(
+        shard, mesh=mesh, in_specs=jax.P(), out_specs=jax.P("seq"), check_vma=check_vma
+    )
+    assert for_cuda(mapped, tile, *rest).count("@mosaic_gpu") == 3
+
+
+@pytest.mark.lowering
+def test_lowers_under_nested_vmap_with_64_bit_types():
+    run, arguments = both_passes(PallasKernel(), SMALL)
+    stacked = jax.tree.map(lambda x: x.update(shape=(2, 3, *x.shape)), arguments)
+    with jax.enable_x64(True):
+        text = for_cuda(jax.vmap(jax.vmap(run)), *stacked)
+    assert text.count("@mosaic_gpu") == 3
+    assert "stablehlo.while" not in text
+
+
+@pytest.mark.lowering
+def test_repeated_tiles_lower_once():
+    _, (tile, carry, *_) = both_passes(PallasKernel(), CAUSAL)
+
+    def thrice(tile, carry):
+        for _ in range(3):
+            carry = PallasKernel().forward(tile, CAUSAL.rules, carry)
+        return carry
+
+    assert for_cuda(thrice, tile, carry).count("@mosaic_gpu") == 1
+
+
+@pytest.mark.h100
+@pytest.mark.parametrize("features", [{}, EVERY_FEATURE], ids=["causal", "every feature"])
+@pytest.mark.parametrize("head_size", tuning.HEAD_SIZES)
+def test_compiles_without_spills_or_serialised_wgmma(head_size, features):
+    _, kernels = on_h100(replace(CAUSAL, head_size=head_size, **features))
+    sass.assert_at_full_speed(kernels)
+    assert len(kernels) >= 3
+    for kernel in kernels:
+        assert kernel.count("UTMALDG"), "no TMA"
+        # A warpgroup waits for ever if `setmaxnreg` asks for registers that the block lacks.
+        assert kernel.registers == 168 or not kernel.count("USETMAXREG")
+    [forward] = (kernel for kernel in kernels if kernel.name == "charm_forward")
+    weights = tuning.default(head_size).forward.columns // 2  # a thread's share of a block
+    in_each_loop = forward.overlapped("MUFU.EX2")
+    assert len(in_each_loop) == 2
+    assert min(in_each_loop) >= weights, "the softmax does not run under the second product"
+
+
+@pytest.mark.h100
+def test_carries_are_updated_in_place():
+    problem = replace(CAUSAL, head_size=128, right=None, dtype="float16")
+    compiled, kernels = on_h100(problem)
+    sass.assert_at_full_speed(kernels)
+    entry = compiled.as_text().split("\nENTRY ")[1]
+    producers = re.findall(r"= \(?f\d+\[1,512,\d+,128\][^=]*? ([\w-]+)\(", entry)
+    assert set(producers) == {"parameter", "custom-call", "get-tuple-element", "tuple"}
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**20
+
+
+@pytest.mark.h100
+@pytest.mark.filterwarnings("ignore:Some donated buffers")
+def test_spills_are_noticed_each_time():
+    greedy = PallasKernel(tuning=Tuning(*[Blocks(192, 128, 1)] * 3))
+    for _ in range(2):
+        _, kernels = on_h100(CAUSAL, greedy, select=lambda results: results[1].query)
+        with pytest.raises(AssertionError, match="spill"):
+            sass.assert_at_full_speed(kernels)

@@ -1,0 +1,73 @@
+"""What happens outside the GPU kernels: refusals, work lists and the table of block sizes."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from pallas.problems import Problem
+
+from charm_jax.kernels.interface import Cotangent, Gradients
+from charm_jax.kernels.pallas import Blocks, PallasKernel, tuning
+from charm_jax.kernels.pallas.work import work_lists
+
+
+@pytest.mark.parametrize(
+    ("problem", "changes", "reason"),
+    [
+        (Problem(dtype="float32"), {}, "not float32"),
+        (Problem(), {"value": np.zeros((1, 256, 1, 64), np.float16)}, "bfloat16 and float16"),
+        (Problem(value_size=320), {}, "not 320"),
+        (Problem(), {"bias": np.zeros((1, 1, 1, 1))}, "dense bias"),
+        (Problem(), {"mask": np.ones((1, 1, 1, 1), bool)}, "dense mask"),
+        (Problem(keys=0), {}, "empty"),
+    ],
+)
+def test_refuses(problem, changes, reason):
+    tile = problem.arrays()[0]._replace(**changes)
+    assert reason in PallasKernel().refusal(tile, problem.rules)
+    with pytest.raises(ValueError, match=f"{reason}.*xla"):
+        PallasKernel().forward(tile, problem.rules, None)
+
+
+def test_a_gradient_that_it_lacks_is_an_error():
+    problem = Problem(alibi=True)
+    tile, _, _, d_out, d_lse = problem.arrays()
+    cotangent, sums = Cotangent(d_out, d_lse, d_lse), Gradients(slopes=tile.slopes)
+    with pytest.raises(ValueError, match="slopes"):
+        PallasKernel().backward(tile, problem.rules, cotangent, sums)
+
+
+@pytest.mark.parametrize(
+    ("rows_are_keys", "expected"),
+    [
+        (False, [[2, 1, 3, 2, 0, 1], [1, 1, 2, 1, 0], [0, 1, 1, 0]]),
+        (True, [[0, 1, 3, 0, 1, 2], [1, 1, 2, 1, 2], [2, 1, 1, 2]]),
+    ],
+)
+def test_causal_work_lists_are_longest_first_with_the_diagonal_first(rows_are_keys, expected):
+    problem = Problem(queries=384, keys=384, right=0)
+    [lists] = work_lists(problem.arrays()[0], problem.rules, Blocks(128, 128, 2), rows_are_keys)
+    assert [entries[: 3 + entries[2]] for entries in lists.tolist()] == expected
+
+
+@pytest.mark.parametrize("head_size", tuning.HEAD_SIZES)
+def test_the_table_is_among_the_candidates(head_size):
+    for choices in tuning.candidates(head_size).values():
+        assert tuning.default(head_size) in choices
+
+
+def test_the_table_can_be_regenerated():
+    assert tuning.table_text({}) == tuning.TABLE.read_text()
+    faster = replace(tuning.default(128), forward=Blocks(192, 64, 3))
+    table = json.loads(tuning.table_text({96: faster}))
+    assert table["128"]["forward"] == {"rows": 192, "columns": 64, "stages": 3}
+
+
+@pytest.mark.parametrize(
+    ("blocks", "value"),
+    [((100, 64, 2), "rows=100"), ((64, 32, 2), "columns=32"), ((64, 64, 0), "stages=0")],
+)
+def test_impossible_blocks_are_named(blocks, value):
+    with pytest.raises(ValueError, match=value):
+        Blocks(*blocks)
