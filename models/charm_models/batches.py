@@ -1,0 +1,149 @@
+"""From a corpus to batches on the mesh.
+
+Targets, positions and segments are worked out in natural order, on the host, and only then put in
+zigzag order. Sequence n of a run depends on the corpus, the length and the seed alone.
+"""
+
+import dataclasses
+from collections.abc import Generator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+import charm_jax
+from charm_models.corpus import Corpus
+from charm_models.loss import NO_TARGET
+from charm_models.parallel import Parallelism
+
+LAYOUT = "zigzag"
+
+
+class Batch(NamedTuple):
+    """``[B, T]`` each. ``segments`` is ``None`` when no sequence holds two documents."""
+
+    tokens: Any
+    targets: Any
+    positions: Any
+    segments: Any
+
+
+Batches = Generator[Batch, None, None]
+
+
+def batch_specs(parallel: Parallelism, packed: bool) -> Batch:
+    tokens, sequence = parallel.token_spec, parallel.sequence_spec
+    return Batch(tokens, tokens, sequence, sequence if packed else None)
+
+
+def abstract_batch(parallel: Parallelism, size: int, length: int, packed: bool = False) -> Batch:
+    shape = size, parallel.padded_length(length)
+    return Batch(
+        *(
+            None
+            if spec is None
+            else jax.ShapeDtypeStruct(shape, np.int32, sharding=parallel.sharding(spec))
+            for spec in batch_specs(parallel, packed)
+        )
+    )
+
+
+def example(tokens: np.ndarray, starts: np.ndarray, length: int) -> Batch:
+    """One sequence, padded to ``length``. The last token given is only a target."""
+    count = len(tokens) - 1
+    slots = np.arange(count)
+    inputs = Batch(
+        tokens[:-1],
+        np.where(starts[1:], NO_TARGET, tokens[1:]),
+        slots - np.maximum.accumulate(np.where(starts[:-1], slots, 0)),
+        np.cumsum(starts[:-1]),
+    )
+    fills = Batch(0, NO_TARGET, 0, inputs.segments[-1] + 1)
+    return Batch(
+        *(
+            np.pad(values.astype(np.int32), (0, length - count), constant_values=fill)
+            for values, fill in zip(inputs, fills, strict=True)
+        )
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Sequences:
+    """A corpus cut into consecutive sequences, as a Grain source. Past its end they are blank."""
+
+    corpus: Corpus
+    length: int
+    padded_length: int
+
+    def __len__(self) -> int:
+        return -(-(len(self.corpus) - 1) // self.length)
+
+    def __getitem__(self, index: int) -> Batch:
+        if index >= len(self):
+            return example(np.zeros(2, np.int32), np.ones(2, bool), self.padded_length)
+        return example(*self.corpus.read(index * self.length, self.length + 1), self.padded_length)
+
+
+def training_batches(
+    corpus: Corpus, parallel: Parallelism, size: int, length: int, seed: int, position: int = 0
+) -> Batches:
+    """Batches without end from sequence ``position`` on, shuffled anew in each epoch."""
+    import grain
+
+    source = Sequences(corpus, length, parallel.padded_length(length))
+    sequences = grain.MapDataset.source(source).shuffle(seed).repeat()
+    steps = (len(sequences) - position) // size
+    return _batches(sequences, range(position, position + steps * size, size), source, parallel)
+
+
+def evaluation_batches(
+    corpus: Corpus, parallel: Parallelism, size: int, length: int, most: int
+) -> Batches:
+    """The corpus once, in order, or its first ``most`` batches."""
+    source = Sequences(corpus, length, parallel.padded_length(length))
+    return _batches(source, range(0, min(len(source), most * size), size), source, parallel)
+
+
+def _batches(sequences: Any, starts: range, source: Sequences, parallel: Parallelism) -> Batches:
+    import grain
+
+    shapes = abstract_batch(parallel, starts.step, source.length, source.corpus.packed)
+    mine = _local_rows(shapes.tokens)
+    loaded = grain.MapDataset.range(len(starts)).map(
+        lambda step: {row: sequences[starts[step] + row] for row in mine}
+    )
+    ahead = iter(loaded.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=2)))
+    try:
+        for rows in ahead:
+            yield to_devices(rows, shapes, parallel)
+    finally:
+        ahead.close()
+
+
+def _local_rows(array: jax.ShapeDtypeStruct) -> list[int]:
+    """The rows of a batch of which this process's devices hold a part."""
+    indices = array.sharding.addressable_devices_indices_map(array.shape).values()
+    return sorted({row for index in indices for row in range(array.shape[0])[index[0]]})
+
+
+def to_devices(rows: dict[int, Batch], shapes: Batch, parallel: Parallelism) -> Batch:
+    """Sends each local device its tokens of sequences that are in natural order."""
+    size, length = shapes.tokens.shape
+    order = np.asarray(charm_jax.positions(length, LAYOUT, parallel.size("seq")))
+
+    def place(field: int, shape: jax.ShapeDtypeStruct) -> jax.Array:
+        def shard(index: Any) -> np.ndarray:
+            return np.stack([rows[row][field][order[index[1]]] for row in range(size)[index[0]]])
+
+        return jax.make_array_from_callback(shape.shape, shape.sharding, shard)
+
+    return Batch(*(None if shape is None else place(i, shape) for i, shape in enumerate(shapes)))
+
+
+def random_batch(shapes: Batch, parallel: Parallelism, length: int, vocab_size: int) -> Batch:
+    """With ``segments``, a sequence has about four documents."""
+    (size, padded), random = shapes.tokens.shape, np.random.default_rng(0)
+    tokens = random.integers(vocab_size, size=(size, length + 1))
+    starts = random.random(tokens.shape) < (0 if shapes.segments is None else 3 / length)
+    rows = {row: example(tokens[row], starts[row], padded) for row in range(size)}
+    return to_devices(rows, shapes, parallel)

@@ -1,0 +1,50 @@
+"""Finds a model's files, in a folder or on the Hugging Face hub."""
+
+import importlib
+import json
+import re
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from charm_models.config import PRESETS
+
+
+def require(package: str) -> ModuleType:
+    """Imports a package of the ``hf`` extra."""
+    try:
+        return importlib.import_module(package)
+    except ImportError as error:
+        raise ValueError(
+            f"pretrained models and tokenizers need {package}; pip install 'charm-jax[hf]'"
+        ) from error
+
+
+def fetch(source: str | Path, *patterns: str) -> Path:
+    """A folder that has those of the source's files that match ``patterns``."""
+    if Path(source).expanduser().is_dir():
+        return Path(source).expanduser()
+    advice = f"give a folder, a hub name such as owner/model, or a preset ({', '.join(PRESETS)})"
+    if Path(source).exists() or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", str(source)):
+        raise ValueError(f"{source} is not a folder; {advice}")
+    hub = require("huggingface_hub")
+    try:
+        return Path(hub.snapshot_download(str(source), allow_patterns=list(patterns)))
+    except Exception as error:  # Its errors have no common base but this.
+        reason = str(error).strip().partition("\n")[0]
+        raise ValueError(
+            f"{source} is not a folder, and the Hugging Face hub did not give it ({reason});"
+            f" {advice}"
+        ) from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise ValueError(f"{path.parent} has no {path.name}; give a folder that holds a model")
+    try:
+        document = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON ({error}); fix or download it again") from error
+    if not isinstance(document, dict):
+        raise ValueError(f"{path} is not a JSON object; fix or download it again")
+    return document

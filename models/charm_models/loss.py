@@ -1,0 +1,55 @@
+"""Cross-entropy that holds the logits of only a few tokens at a time."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from charm_jax import compat
+
+NO_TARGET = -1
+LOGITS_AT_ONCE = 1 << 27
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def cross_entropy_sum(hidden: Array, table: Array, targets: Array, most_logits: int) -> Array:
+    """Of ``hidden [..., D] @ table [V, D]ᵀ``, summed over the tokens that have a target."""
+    return _forward(hidden, table, targets, most_logits)[0]
+
+
+def _forward(
+    hidden: Array, table: Array, targets: Array, most_logits: int
+) -> tuple[Array, tuple[Array, Array]]:
+    # The result is a scalar, so its gradients can be taken while each chunk's logits exist.
+    # That spares the backward pass their matmul; XLA drops the work where nothing reads it.
+    tokens, (vocab, width) = targets.size, table.shape
+    chunks = -(-tokens // max(most_logits // vocab, 1))
+    spare = -tokens % chunks
+    rows = jnp.pad(hidden.reshape(tokens, width), ((0, spare), (0, 0)))
+    labels = jnp.pad(targets.reshape(tokens), (0, spare), constant_values=NO_TARGET)
+    matrix = table.astype(hidden.dtype)
+    product = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
+
+    def chunk(d_table: Array, inputs: tuple[Array, Array]) -> tuple[Array, Any]:
+        x, label = inputs
+        log_p = jax.nn.log_softmax(product(x, matrix.T))
+        hit = label[:, None] == jnp.arange(vocab)
+        d_logits = jnp.where(label[:, None] == NO_TARGET, 0, jnp.exp(log_p) - hit).astype(x.dtype)
+        loss = -jnp.sum(log_p, where=hit)
+        return d_table + product(d_logits.T, x), (loss, product(d_logits, matrix).astype(x.dtype))
+
+    zeros = compat.vary(jnp.zeros(table.shape, jnp.float32), compat.varying_axes((rows, labels)))
+    inputs = rows.reshape(chunks, -1, width), labels.reshape(chunks, -1)
+    d_table, (losses, d_rows) = lax.scan(chunk, zeros, inputs)
+    d_hidden = d_rows.reshape(-1, width)[:tokens].reshape(hidden.shape)
+    return losses.sum(), (d_hidden, d_table.astype(table.dtype))
+
+
+def _backward(_: int, gradients: tuple[Array, Array], scale: Array) -> tuple[Array, Array, None]:
+    d_hidden, d_table = ((scale * gradient).astype(gradient.dtype) for gradient in gradients)
+    return d_hidden, d_table, None
+
+
+cross_entropy_sum.defvjp(_forward, _backward)

@@ -1,0 +1,100 @@
+"""How a model is spread over devices, and how it computes there."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from jax.typing import DTypeLike
+
+import cais_jax
+import charm_jax
+from charm_jax import compat
+
+AXES = ("data", "seq", "tensor")
+TENSOR_MODES = ("barrier", "overlap", "switch")
+DTYPES = ("float32", "bfloat16")
+
+
+@dataclasses.dataclass(frozen=True)
+class Parallelism:
+    """A mesh with any of the axes ``data``, ``seq`` and ``tensor``, and the options on it.
+
+    ``schedule``, ``topology`` and ``implementation`` go to ``charm_jax``'s attention, and
+    ``tensor_mode`` and ``switch`` to ``cais_jax``'s matmuls. ``dtype`` is that of the arithmetic:
+    weights stay float32. With ``remat``, the backward pass recomputes each layer but its attention.
+    """
+
+    mesh: Mesh
+    dtype: DTypeLike = "float32"
+    schedule: Any = "auto"
+    topology: charm_jax.Topology | None = None
+    implementation: str | None = None
+    tensor_mode: str = "overlap"
+    switch: cais_jax.Switch | None = None
+    remat: bool = True
+
+    def __post_init__(self) -> None:
+        if unknown := set(self.mesh.axis_names) - set(AXES):
+            raise ValueError(f"the mesh has an axis {unknown.pop()!r}; use only {', '.join(AXES)}")
+        if len(set(self.mesh.axis_types)) > 1:
+            raise ValueError("the mesh mixes Explicit and Auto axes; make them all of one type")
+        if not any(self.dtype == name or self.dtype == jnp.dtype(name) for name in DTYPES):
+            raise ValueError(f"can't compute in {self.dtype}; choose {' or '.join(DTYPES)}")
+        if self.tensor_mode not in TENSOR_MODES:
+            raise ValueError(
+                f"unknown tensor mode {self.tensor_mode!r}; choose from {', '.join(TENSOR_MODES)}"
+            )
+        if self.switch is not None and self.tensor_mode != "switch":
+            raise ValueError(f'a switch has no use in {self.tensor_mode} mode; use mode "switch"')
+        if self.topology is None and "seq" in self.mesh.axis_names:
+            # Only here can the devices be seen: inside `jit` the mesh is abstract.
+            object.__setattr__(self, "topology", charm_jax.Topology.from_mesh(self.mesh, "seq"))
+
+    def size(self, *axes: str) -> int:
+        return math.prod(self.mesh.shape.get(axis, 1) for axis in axes)
+
+    def axes(self, *names: str) -> tuple[str, ...]:
+        """Those of ``names`` that the mesh has."""
+        return tuple(name for name in names if name in self.mesh.axis_names)
+
+    def sharding(self, spec: P) -> NamedSharding:
+        return NamedSharding(self.mesh, spec)
+
+    def place(self, x: Array, spec: P) -> Array:
+        """Reshards under ``jit``, on Explicit axes or Auto ones."""
+        move = jax.sharding.reshard if self.mesh.explicit_axes else lax.with_sharding_constraint
+        return move(x, self.sharding(spec))
+
+    @property
+    def token_spec(self) -> P:
+        """``[B/d, T/(s·t)]``: outside the matmuls, ``tensor`` splits the sequence further."""
+        return P(self.axes("data") or None, self.axes("seq", "tensor") or None)
+
+    @property
+    def sequence_spec(self) -> P:
+        """``[B/d, T/s]``, as attention sees the tokens."""
+        return P(self.axes("data") or None, self.axes("seq") or None)
+
+    def padded_length(self, length: int) -> int:
+        """The least length from ``length`` that the layouts and the mesh divide."""
+        unit = self.size("seq") * math.lcm(2, self.size("tensor"))
+        return -(-length // unit) * unit
+
+
+def parallelism(mesh: Mesh | None = None, **options: Any) -> Parallelism:
+    """With no mesh given, that of ``jax.set_mesh``, or else one device."""
+    if mesh is None:
+        mesh = compat.ambient_concrete_mesh()
+    if mesh is None:
+        mesh = Mesh(np.array(jax.local_devices()[:1]), ("seq",))
+    return Parallelism(mesh, **options)
+
+
+def usual_dtype(mesh: Mesh) -> str:
+    return "float32" if mesh.devices.flat[0].platform == "cpu" else "bfloat16"

@@ -1,0 +1,55 @@
+"""``charm-jax train``"""
+
+import inspect
+import math
+import os
+import sys
+import traceback
+from typing import Any, NoReturn
+
+import typer
+
+from charm_cli import devices
+from charm_cli.output import Mistake
+from charm_cli.train_options import PEER_TIMEOUT, Options
+
+
+def train(**flags: Any) -> None:
+    """Train or fine-tune the GPT. With no flags, a small one on Python's own documentation."""
+    options = Options(**flags)
+    sizes = devices.parse_mesh(options.mesh)
+    devices.start(
+        math.prod(sizes.values()) if sizes else None,
+        options.coordinator,
+        options.processes,
+        options.process_id,
+        options.slurm,
+        heartbeat_timeout_seconds=options.peer_timeout or PEER_TIMEOUT,
+    )
+    import jax
+
+    from charm_cli.train_run import run
+
+    several = jax.process_count() > 1
+    try:
+        status = run(options)
+    except BaseException as error:
+        if several:
+            _abandon(error)
+        raise
+    raise typer.Exit(status)
+
+
+def _abandon(error: BaseException) -> NoReturn:
+    """An ordinary exit would wait minutes for processes that are dead, or waiting for this one."""
+    mistake = isinstance(error, Mistake)
+    if not mistake:
+        traceback.print_exception(error)
+    message = error if mistake else "this process or another failed; the same command resumes"
+    print(f"error: {message}", file=sys.stderr, flush=True)
+    os._exit(2 if mistake else 1)
+
+
+# Typer reads the flags from the signature.
+train.__signature__ = inspect.signature(Options)  # type: ignore[attr-defined]
+train.__annotations__ = Options.__annotations__

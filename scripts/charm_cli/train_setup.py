@@ -1,0 +1,199 @@
+"""Turns the options of ``charm-jax train`` into a model, data and a mesh, checking all of them."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+from charm_models import checkpoints, corpus, pretrained, readers, step
+from charm_models.config import PRESETS, ModelConfig, preset
+from charm_models.parallel import Parallelism, usual_dtype
+from charm_models.tokenizer import Tokenizer
+from charm_models.training import Loop
+
+import cais_jax
+import charm_jax
+from charm_cli import devices
+from charm_cli.output import Mistake
+from charm_cli.train_options import CHECKPOINT_EVERY, EVAL_BATCHES, SIZES, Options, flag
+
+# What a resumed run must share with the saved one, or its data position means nothing.
+IDENTITY = ("data", "length", "seed")
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """``record`` describes the run at step 0."""
+
+    record: checkpoints.Record
+    parallel: Parallelism
+    optimizer: step.AdamW
+    loop: Loop
+
+
+def set_up(options: Options) -> Setup:
+    parallel = _parallelism(options)
+    step.check_batch(parallel, options.batch, options.accumulate)
+    optimizer = _optimizer(options)
+    config, tokenizer = _model(options)
+    if options.export:
+        pretrained.check_export(config, options.export)
+    if options.checkpoint_dir:
+        _check_writable(options)
+    loop = _loop(options, config, tokenizer)
+    settings = {
+        "model": options.model,
+        "origin": "random" if options.model in PRESETS else pretrained.fingerprint(options.model),
+        "data": loop.corpus.fingerprint,
+        "length": loop.length,
+        "seed": loop.seed,
+        "batch": loop.batch,
+        "dtype": parallel.dtype,
+        **dataclasses.asdict(optimizer),
+    }
+    return Setup(checkpoints.Record(0, 0, config, tokenizer, settings), parallel, optimizer, loop)
+
+
+def check_same_run(folder: Path, saved: checkpoints.Record, new: checkpoints.Record) -> list[str]:
+    """Refuses another model or other data. Returns the harmless changes, in words."""
+    old_config, new_config = vars(saved.config), vars(new.config)
+    differences = [
+        _change(k, old_config, new_config) for k in new_config if old_config[k] != new_config[k]
+    ]
+    if saved.tokenizer.fingerprint != new.tokenizer.fingerprint:
+        differences.append("another tokenizer")
+    if saved.settings["origin"] != new.settings["origin"]:
+        differences.insert(0, f"it began from --model {saved.settings['model']}")
+    if differences:
+        raise Mistake(
+            f"{folder} holds a different model ({'; '.join(differences[:3])});"
+            " repeat that run's options, or give a new --checkpoint-dir"
+        )
+    changed = [name for name in new.settings if saved.settings.get(name) != new.settings[name]]
+    for name in (name for name in changed if name in IDENTITY):
+        was = "other --data" if name == "data" else f"{flag(name)} {saved.settings[name]}"
+        raise Mistake(
+            f"{folder} holds a run with {was}; repeat that to resume, or go on from its weights"
+            f" with --model {folder} and a new --checkpoint-dir"
+        )
+    return [_change(name, saved.settings, new.settings) for name in changed if name != "model"]
+
+
+def _change(name: str, old: Any, new: Any) -> str:
+    return f"{name} was {old.get(name)} and is now {new[name]}"
+
+
+def _parallelism(options: Options) -> Parallelism:
+    mesh = devices.make_mesh(devices.parse_mesh(options.mesh))
+    topology = charm_jax.Topology.from_mesh(mesh, "seq")
+    if group_size := options.group_size or devices.default_group_size(mesh):
+        if mesh.shape["seq"] % group_size:
+            raise Mistake(
+                f"--group-size {group_size} does not divide the {mesh.shape['seq']} devices along"
+                " seq; give one that does"
+            )
+        topology = dataclasses.replace(topology, group_size=group_size)
+    switch = None
+    if options.tensor_mode == "switch":
+        given: dict[str, Any] = {
+            "entries": options.switch_entries,
+            "line_bytes": options.switch_line_bytes,
+        }
+        settings = {name: value for name, value in given.items() if value is not None}
+        switch = cais_jax.Switch(seed=options.seed, meter=cais_jax.Meter(), **settings)
+    return Parallelism(
+        mesh,
+        dtype=options.dtype or usual_dtype(mesh),
+        schedule=options.schedule,
+        topology=topology,
+        implementation=options.implementation,
+        tensor_mode=options.tensor_mode or "overlap",
+        switch=switch,
+        remat=options.remat,
+    )
+
+
+def _optimizer(options: Options) -> step.AdamW:
+    usual = 3e-3 if options.model == "tiny" else 3e-4 if options.model in PRESETS else 3e-5
+    return step.AdamW(
+        learning_rate=usual if options.learning_rate is None else options.learning_rate,
+        warmup_steps=options.warmup_steps,
+        decay_steps=options.decay_steps or options.steps,
+        weight_decay=options.weight_decay,
+        clip=options.clip,
+    )
+
+
+def _model(options: Options) -> tuple[ModelConfig, Tokenizer]:
+    sizes = {name: getattr(options, name) for name in SIZES if getattr(options, name)}
+    if options.model in PRESETS:
+        tokenizer = pretrained.load_tokenizer(options.tokenizer or "bytes")
+        config = preset(options.model, options.length)
+        sizes.setdefault("vocab_size", max(config.vocab_size, tokenizer.vocab_size))
+        if config.kv_heads == config.heads or sizes.get("heads", 0) % config.kv_heads:
+            sizes.setdefault("kv_heads", sizes.get("heads", config.heads))
+        config = dataclasses.replace(config, **sizes)
+    else:
+        if sizes:
+            raise Mistake(f"{flag(next(iter(sizes)))} can't resize {options.model}; drop it")
+        config = pretrained.load_config(options.model)
+        tokenizer = pretrained.load_tokenizer(options.tokenizer or options.model)
+    if tokenizer.vocab_size > config.vocab_size:
+        raise Mistake(
+            f"the tokenizer has {tokenizer.vocab_size} tokens and the model {config.vocab_size};"
+            " give a --tokenizer that fits, or a preset a larger --vocab-size"
+        )
+    config.check_length(options.length)
+    return config, tokenizer
+
+
+def _loop(options: Options, config: ModelConfig, tokenizer: Tokenizer) -> Loop:
+    def load(paths: list[Path]) -> corpus.Corpus:
+        return corpus.load_corpus(
+            paths, tokenizer, config.vocab_size, field=options.field, cache_dir=options.cache_dir
+        )
+
+    _check_data_paths(options)
+    training = load(options.data or [])
+    held_out = load(options.eval_data) if options.eval_data else None
+    if options.holdout:
+        training, held_out = training.split(options.holdout)
+    return Loop(
+        corpus=training,
+        steps=options.steps,
+        batch=options.batch,
+        length=options.length,
+        seed=options.seed,
+        accumulate=options.accumulate,
+        held_out=held_out,
+        eval_every=options.eval_every,
+        eval_batches=options.eval_batches or EVAL_BATCHES,
+        checkpoint_every=options.checkpoint_every or CHECKPOINT_EVERY,
+    )
+
+
+def _check_data_paths(options: Options) -> None:
+    sources = [*(options.data or []), *(options.eval_data or [])]
+    for name in ("checkpoint_dir", "metrics", "export", "cache_dir"):
+        output = getattr(options, name)
+        for source in sources:
+            if output and output.resolve().is_relative_to(source.resolve()):
+                raise Mistake(
+                    f"{flag(name)} {output} would become part of {source}; put it elsewhere"
+                )
+    if options.field and not any(map(readers.is_json, readers.find_files(sources))):
+        raise Mistake(
+            "--field does nothing without JSON Lines; name such files *.jsonl, or drop it"
+        )
+
+
+def _check_writable(options: Options) -> None:
+    assert options.checkpoint_dir is not None
+    folder = options.checkpoint_dir.resolve()
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise Mistake(f"--checkpoint-dir: {existing} is not a folder that can be written; give one")
+    if (folder / "record").is_dir():
+        raise Mistake(f"--checkpoint-dir {folder} is one checkpoint; give its parent folder")
+    if options.export and folder.is_relative_to(options.export.resolve()):
+        raise Mistake(f"--export {options.export} would hold the checkpoints; give another folder")

@@ -1,0 +1,80 @@
+"""An unsharded GPT that shares no code with the real one, and small models to compare with it."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from charm_models import ModelConfig, weights
+
+LLAMA = ModelConfig("llama", 37, 2, 24, 20, heads=4, kv_heads=2, head_dim=6, tied_embeddings=False)
+GPT2 = ModelConfig("gpt2", 37, 2, 24, 20, heads=3, kv_heads=3, head_dim=8, max_length=23)
+
+
+def mesh(explicit=False, **sizes):
+    devices = np.array(jax.devices()[: math.prod(sizes.values())]).reshape(tuple(sizes.values()))
+    kind = jax.sharding.AxisType.Explicit if explicit else jax.sharding.AxisType.Auto
+    return jax.sharding.Mesh(devices, tuple(sizes), axis_types=(kind,) * len(sizes))
+
+
+def random_weights(config, seed=0):
+    """Large enough that attention is far from uniform, and no bias or scale is neutral."""
+    random = np.random.default_rng(seed)
+    return {
+        name: (name.endswith("scale") + 0.3 * random.standard_normal(shape)).astype(np.float32)
+        for name, shape in weights.shapes(config).items()
+    }
+
+
+def random_tokens(*shape):
+    return np.random.default_rng(1).integers(37, size=shape)
+
+
+def logits(config, w, tokens):
+    length, half = tokens.shape[1], config.head_dim // 2
+    gpt2 = config.family == "gpt2"
+
+    def norm(x, w, name):
+        x = x - gpt2 * x.mean(-1, keepdims=True)
+        x = x / jnp.sqrt((x * x).mean(-1, keepdims=True) + config.norm_epsilon)
+        return x * w[f"{name}_scale"] + w.get(f"{name}_bias", 0)
+
+    def project(x, w, name, axes=1):
+        return jnp.tensordot(x, w[name], axes) + w.get(f"{name}_bias", 0)
+
+    def rotate(x):
+        angles = np.outer(np.arange(length), config.rotary_base ** (-np.arange(half) / half))
+        turned = (x[..., :half] + 1j * x[..., half:]) * np.exp(1j * angles)[:, None]
+        return x if gpt2 else jnp.concatenate([turned.real, turned.imag], -1)
+
+    x = jnp.asarray(w["embedding"])[tokens] + (w["positions"][:length] if gpt2 else 0)
+    for number in range(config.layers):
+        layer = {name: value[number] for name, value in w.items()}
+        q, k, v = (
+            project(norm(x, layer, "attention"), layer, n) for n in ("query", "key", "value")
+        )
+        k, v = (jnp.repeat(y, config.heads // config.kv_heads, 2) for y in (k, v))
+        scores = jnp.einsum("bqnh,bknh->bnqk", rotate(q), rotate(k)) / math.sqrt(config.head_dim)
+        chances = jax.nn.softmax(jnp.where(np.tri(length, dtype=bool), scores, -jnp.inf))
+        x = x + project(jnp.einsum("bnqk,bknh->bqnh", chances, v), layer, "out", 2)
+        y = norm(x, layer, "mlp")
+        up = project(y, layer, "up")
+        y = jax.nn.gelu(up) if gpt2 else up * jax.nn.silu(project(y, layer, "gate"))
+        x = x + project(y, layer, "down")
+    return norm(x, w, "final") @ w.get("unembedding", w["embedding"]).T
+
+
+def losses(config, w, tokens):
+    """`[B, T - 1]`: of each token but the first."""
+    log_p = jax.nn.log_softmax(logits(config, w, tokens[:, :-1]))
+    return -jnp.take_along_axis(log_p, tokens[:, 1:, None], -1)[..., 0]
+
+
+def assert_close(actual, expected, tolerance=2e-5):
+    """Relative to each tree's largest value: some gradients are zero but for rounding."""
+    largest = max(np.abs(leaf).max() for leaf in jax.tree.leaves(expected))
+    jax.tree.map(
+        lambda a, b: np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * largest),
+        actual,
+        expected,
+    )

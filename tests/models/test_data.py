@@ -1,0 +1,177 @@
+import bz2
+import gzip
+import io
+import lzma
+import tracemalloc
+
+import numpy as np
+import pytest
+from charm_models import Tokenizer, batches, corpus, readers
+from charm_models.parallel import Parallelism
+from models.plain_gpt import mesh
+
+TEXT = "A naïve line.\n\nΩ and 🙂 follow.\n"
+LINES = '{"text": "one\\ntwo"}\n{"id": 2, "text": "thrée"}\n'
+SAVED = {
+    "mark": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16-be without a mark": lambda text: text.encode("utf-16-be"),
+    "utf-16-le without a mark": lambda text: text.encode("utf-16-le"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "gzip": lambda text: gzip.compress(text.encode()),
+    "gzip of utf-16": lambda text: gzip.compress(text.replace("\n", "\r\n").encode("utf-16")),
+    "bzip2": lambda text: bz2.compress(text.encode()),
+    "xz": lambda text: lzma.compress(text.encode()),
+}
+
+
+def load(folder, name, content, **options):
+    (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return corpus.load_corpus([folder / name], Tokenizer(), 257, **options)
+
+
+def documents(loaded):
+    tokens, starts = loaded.read(0, len(loaded))
+    return [part.tolist() for part in np.split(tokens, np.flatnonzero(starts)[1:])]
+
+
+def encoded(*texts):
+    return [[*text.encode(), 256] for text in texts]
+
+
+def npy(array):
+    np.save(file := io.BytesIO(), array)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("save", SAVED.values(), ids=SAVED)
+def test_files_read_the_same_however_they_are_saved(tmp_path, save):
+    assert documents(load(tmp_path, "a.txt", save(TEXT))) == encoded(TEXT)
+    assert documents(load(tmp_path, "a.jsonl.gz", save(LINES))) == encoded("one\ntwo", "thrée")
+
+
+def test_json_lines_skip_blanks_and_take_another_field(tmp_path):
+    content = '\n{"body": "a"}\n  \n\ufeff{"body": ""}\n{"body": [1, 2]}\n{"body": "b"}'
+    loaded = load(tmp_path, "a.jsonl", content, field="body")
+    assert documents(loaded) == [[97, 256], [1, 2], [98, 256]]
+
+
+def test_a_long_text_is_one_document(tmp_path, monkeypatch):
+    monkeypatch.setattr(readers, "PIECE", 7)
+    text = TEXT * 3 + "x" * 30
+    loaded = load(tmp_path, "a.txt", text.replace("\n", "\r\n"))
+    assert documents(loaded) == encoded(text)
+    assert not loaded.packed
+
+
+def test_folders_are_read_in_order_without_hidden_files(tmp_path):
+    (tmp_path / "b").mkdir()
+    for name in ("c.txt", "b/x.md", "a", ".DS_Store"):
+        (tmp_path / name).write_text(name)
+    assert documents(corpus.load_corpus([tmp_path], Tokenizer(), 257)) == encoded(
+        "a", "b/x.md", "c.txt"
+    )
+
+
+def test_token_arrays_are_taken_as_they_are(tmp_path):
+    assert documents(load(tmp_path, "a.npy", npy(np.arange(5, dtype=">u2")))) == [[0, 1, 2, 3, 4]]
+    rows = gzip.compress(npy(np.array([[1, 2], [3, 4]])))
+    assert documents(load(tmp_path, "a.npy.gz", rows)) == [[1, 2], [3, 4]]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", "", "a.txt is empty"),
+        ("a.txt", "\ufeff \r\n", "a.txt is empty"),
+        ("a.txt", "ok\nok\ncafé\n".encode("cp1252"), "a.txt, line 3: not valid UTF-8"),
+        ("a.bin", np.arange(300, dtype=np.uint16).tobytes(), "a.bin, line 1: binary data"),
+        ("a.txt.gz", gzip.compress(TEXT.encode() * 9)[:-12], "a.txt.gz is damaged or cut short"),
+        ("a.jsonl", LINES + '\n{"text": "cut', "a.jsonl, line 4: not valid JSON"),
+        ("a.jsonl", LINES + '{"body": "x"}', "a.jsonl, line 3: no field 'text'; it has 'body'"),
+        ("a.jsonl", '{"text": null}', "line 1: 'text' is null"),
+        ("a.jsonl", '{"text": "\\ud83d"}', "line 1: 'text' has half of a surrogate pair"),
+        ("a.jsonl", '{"text": [1, -100]}', "line 1: token -100 is outside"),
+        ("a.json", '[{"text": "x"}]', "line 1: not a JSON object"),
+        ("a.npy", npy(np.array([[1, 2], [3, 257]])), "a.npy, row 1: token 257 is outside"),
+        ("a.npy", npy(np.ones(4)), "holds float64"),
+        ("a.npy", npy(np.arange(9))[:-3], "cut short"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and value.isprintable() else "",
+)
+def test_a_bad_file_is_named_with_its_line(tmp_path, name, content, message):
+    with pytest.raises(ValueError, match=message):
+        load(tmp_path, name, content)
+
+
+def test_memory_does_not_grow_with_the_corpus(tmp_path):
+    def peak(megabytes):
+        (tmp_path / "a.txt").write_text("some words\n" * (megabytes * 100_000))
+        tracemalloc.start()
+        loaded = corpus.load_corpus([tmp_path / "a.txt"], Tokenizer(), 257)
+        used = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert len(loaded) == megabytes * 1_100_000 + 1
+        return used
+
+    assert peak(16) < 1.2 * peak(4)
+
+
+def test_the_cache_is_reused_until_a_file_changes(tmp_path, monkeypatch):
+    cache = tmp_path / "cache"
+    first = load(tmp_path, "a.txt", "one", cache_dir=cache)
+    with monkeypatch.context() as patch:
+        patch.setattr(readers, "read_pieces", None)
+        again = corpus.load_corpus([tmp_path / "a.txt"], Tokenizer(), 257, cache_dir=cache)
+    assert again.fingerprint == first.fingerprint
+    assert documents(load(tmp_path, "a.txt", "other", cache_dir=cache)) == encoded("other")
+
+
+def test_labels_are_shifted_before_the_zigzag():
+    parallel = Parallelism(mesh(seq=2))
+    row = batches.example(np.arange(1, 9), np.arange(8) == 0, 8)
+    batch = batches.to_devices({0: row}, batches.abstract_batch(parallel, 1, 8), parallel)
+    shards = [shard.data[0].tolist() for shard in batch.targets.addressable_shards]
+    assert shards == [[2, 3, 8, -1], [4, 5, 6, 7]]
+    assert batch.positions[0].tolist() == [0, 1, 6, 0, 2, 3, 4, 5]  # The 0 is padding's.
+
+
+def test_packed_documents_neither_see_nor_predict_each_other(tmp_path):
+    loaded = load(tmp_path, "a.jsonl", '{"text": [1, 2, 3]}\n{"text": [4, 5]}\n{"text": [6, 7, 8]}')
+    first, second = (batches.Sequences(loaded, 6, 6)[index] for index in range(2))
+    assert first.tokens.tolist() == [1, 2, 3, 4, 5, 6]
+    assert first.targets.tolist() == [2, 3, -1, 5, -1, 7]
+    assert first.positions.tolist() == [0, 1, 2, 0, 1, 0]
+    assert first.segments.tolist() == [1, 1, 1, 2, 2, 3]
+    assert second.targets.tolist() == [8, -1, -1, -1, -1, -1]
+
+
+def test_shuffling_is_seeded_resumable_and_the_same_on_any_mesh(tmp_path):
+    loaded = load(tmp_path, "a.npy", npy(np.arange(12 * 8 + 1)))
+
+    def first_tokens(count, size=4, seed=0, position=0, **sizes):
+        parallel = Parallelism(mesh(**sizes or {"seq": 1}))
+        source = batches.training_batches(loaded, parallel, size, 8, seed, position)
+        return [int(row[0]) for _ in range(count) for row in np.asarray(next(source).tokens)]
+
+    order = first_tokens(6)
+    assert sorted(order[:12]) == sorted(order[12:]) == list(range(0, 96, 8))
+    assert order[:12] != order[12:] != sorted(order[12:])
+    assert first_tokens(6, data=2, seq=2, tensor=2) == order
+    assert first_tokens(3, size=5, position=8) == order[8:23]
+    assert first_tokens(6, seed=1) != order
+
+
+def test_held_out_tokens_are_never_trained_on(tmp_path):
+    training, held_out = load(tmp_path, "a.npy", npy(np.arange(100))).split(0.1)
+    assert batches.Sequences(training, 64, 64)[1].targets.max() == 89
+    seen = list(batches.evaluation_batches(held_out, Parallelism(mesh(seq=1)), 4, 2, most=9))
+    targets = np.concatenate([batch.targets for batch in seen]).ravel()
+    assert targets[targets >= 0].tolist() == list(range(91, 100))
+
+
+def test_bytes_decode_across_tokens():
+    tokens = Tokenizer().encode("é🙂")
+    assert list(Tokenizer().decode_stream([*tokens, 256])) == ["é", "🙂"]
