@@ -1,8 +1,6 @@
 """Attention over a sharded sequence that keeps the slow links between nodes nearly idle."""
 
-import importlib
-from typing import Any
-
+from charm_jax import flax
 from charm_jax.attention import dot_product_attention, shard_attention
 from charm_jax.executor.passes import CHECKPOINT_NAMES
 from charm_jax.layouts import positions
@@ -19,14 +17,9 @@ __all__ = [
     "Topology",
     "dot_product_attention",
     "estimate",
+    "flax",
     "from_layout",
     "positions",
     "shard_attention",
     "to_layout",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    if name == "flax":  # Imports Flax, so only on first use.
-        return importlib.import_module("charm_jax.flax")
-    raise AttributeError(f"module 'charm_jax' has no attribute {name!r}")

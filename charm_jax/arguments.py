@@ -28,6 +28,7 @@ class Options:
     return_residual: bool
     schedule: Schedule | None
     layout: str
+    broadcast_dropout: bool  # One mask for all of batch and heads, as Flax draws by default.
 
 
 class Call(NamedTuple):
@@ -85,6 +86,7 @@ def check(given: dict[str, Any], key_shards: int = 1) -> Call:
         flag("return_residual", given["return_residual"]),
         schedules.parse(given["schedule"]),
         given["layout"],
+        given.get("broadcast_dropout", False),
     )
     return Call(operands, context, options, unbatched)
 
@@ -189,9 +191,9 @@ def _per_head(name: str, given: Any, heads: int) -> Array | None:
 
 
 def _integers(name: str, given: Any) -> Array:
-    if isinstance(given, np.ndarray) and given.dtype.kind in "iu" and given.size:
-        if given.min() < -(2**31) or given.max() >= 2**32:
-            raise ValueError(f"{name} holds {np.abs(given).max()}; give values that fit 32 bits")
+    on_host = isinstance(given, np.ndarray) and given.dtype.kind in "iu" and given.size
+    if on_host and (given.min() < -(2**31) or given.max() >= 2**32):
+        raise ValueError(f"{name} holds {np.abs(given).max()}; give values that fit 32 bits")
     x = _array(name, given)
     if not jnp.issubdtype(x.dtype, jnp.integer):
         raise ValueError(f"{name} is {x.dtype}; give integers")

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 from charm_jax import arguments, compat, layouts, meshes, sharded
 from charm_jax.arguments import Call
 from charm_jax.checks import flag
+from charm_jax.kernels.select import is_hopper
 from charm_jax.meshes import AnyMesh, Axes
 from charm_jax.overlap import AxisName
 from charm_jax.schedules import Schedule
@@ -79,33 +80,7 @@ def dot_product_attention(
       ``[B, T, N, V]`` in the inputs' dtype and layout, and the residual if asked for. A query
       that sees no key gives zeros, a residual of -inf and zero gradients.
     """
-    call = arguments.check(locals())
-    operands, context, options, _ = call
-    names = {
-        "axis_name": axis_name,
-        "batch_axis_name": batch_axis_name,
-        "head_axis_name": head_axis_name,
-    }
-    mesh = meshes.find(mesh, [query, key, value])
-    if mesh is None:
-        for argument, name in names.items():
-            if name:
-                raise ValueError(
-                    f"{argument} is {name!r} and there is no mesh; pass mesh=, or use jax.set_mesh"
-                )
-        axes, shards = Axes((), (), ()), 1
-    else:
-        axes = meshes.resolve_axes(mesh, operands[:3], *names.values())
-        shards = meshes.size(mesh, axes.seq)
-        sharded.check_divisible(operands, mesh, axes)
-
-    queries, keys = operands.query.shape[1], operands.key.shape[1]
-    decoding = sharded.is_decoding(queries, keys, shards)
-    setting = _setting(mesh, axes, shards, topology, decoding, layout, queries, keys)
-    _check_device(call, setting)
-    if mesh is None:
-        return _result(attend_shards(operands, context, options, setting), call)
-    return _result(sharded.attend_global(operands, context, options, setting, mesh), call)
+    return attend_by_name(dict(locals()))
 
 
 def shard_attention(
@@ -173,6 +148,35 @@ def shard_attention(
     return _result(attend_shards(operands, context, options, setting), call)
 
 
+def attend_by_name(given: dict[str, Any]) -> Any:
+    """`dot_product_attention`, with all its arguments by name and perhaps Flax's own."""
+    call = arguments.check(given)
+    operands, context, options, _ = call
+    names = {name: given[name] for name in ("axis_name", "batch_axis_name", "head_axis_name")}
+    mesh = meshes.find(given["mesh"], [given[name] for name in ("query", "key", "value")])
+    if mesh is None:
+        for argument, name in names.items():
+            if name:
+                raise ValueError(
+                    f"{argument} is {name!r} and there is no mesh; pass mesh=, or use jax.set_mesh"
+                )
+        axes, shards = Axes((), (), ()), 1
+    else:
+        axes = meshes.resolve_axes(mesh, operands[:3], *names.values())
+        shards = meshes.size(mesh, axes.seq)
+        sharded.check_divisible(operands, mesh, axes)
+
+    queries, keys = operands.query.shape[1], operands.key.shape[1]
+    decoding = sharded.is_decoding(queries, keys, shards)
+    setting = _setting(
+        mesh, axes, shards, given["topology"], decoding, options.layout, queries, keys
+    )
+    _check_device(call, setting)
+    if mesh is None:
+        return _result(attend_shards(operands, context, options, setting), call)
+    return _result(sharded.attend_global(operands, context, options, setting, mesh), call)
+
+
 def _setting(
     mesh: AnyMesh | None,
     axes: Axes,
@@ -193,8 +197,6 @@ def _setting(
 
 def _check_device(call: Call, setting: Setting) -> None:
     """A traced call may yet be lowered for another platform, so only an eager one is refused."""
-    from charm_jax.kernels.select import is_hopper
-
     eager = not isinstance(call.operands.query, jax.core.Tracer)
     if call.options.implementation == "pallas" and eager and not is_hopper(setting.device_kind):
         raise ValueError(

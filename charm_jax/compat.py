@@ -30,7 +30,7 @@ def ambient_concrete_mesh() -> jax.sharding.Mesh | None:
 
 
 def varying_axes(tree: Any) -> frozenset[str]:
-    """The ``shard_map`` axes over which any leaf is typed as varying; none without ``check_vma``."""
+    """The mesh axes over which any leaf is typed as varying; none without ``check_vma``."""
     return frozenset().union(*(jax.typeof(leaf).mat.varying for leaf in jax.tree.leaves(tree)))
 
 

@@ -41,7 +41,7 @@ def attend_shards(
 ) -> tuple[Array, Array | None]:
     """``(out [B, T, N, V], residual [B, T, N] if asked for)``."""
     job = _job(operands, context, options, setting)
-    context = _with_head_noise(context, operands, setting.axes)
+    context = _with_head_noise(context, operands, setting.axes, options.broadcast_dropout)
     # Replicated inputs become varying out here, so that their gradients are summed.
     axes = compat.varying_axes((operands, context))
     if overlap.is_mesh_axis(job.axis_name):
@@ -102,11 +102,13 @@ def _job(operands: Operands, context: Context, options: Options, setting: Settin
     )
 
 
-def _with_head_noise(context: Context, operands: Operands, axes: Axes) -> Context:
+def _with_head_noise(context: Context, operands: Operands, axes: Axes, shared: bool) -> Context:
     if context.seeds is None:
         return context
 
     def global_indices(count: int, names: tuple[str, ...]) -> Array:
+        if shared:
+            return jnp.zeros(count, jnp.int32)
         return jnp.arange(count) + (lax.axis_index(names) * count if names else 0)
 
     batch, _, heads, _ = operands.query.shape

@@ -20,7 +20,15 @@ MOST_DEVICES = 4096
 # Each differs from the defaults, which describe an H100 cluster. docs/planner.md gives the sources.
 PRESETS: dict[str, dict[str, Any]] = {
     "h100": {"group_size": 8},
-    "h100-paper": {"group_size": 8},
+    "h100-paper": {
+        "group_size": 8,
+        "between_rate": 25.1e9,
+        "between_latency": 0.0,
+        "forward_flops": 276e12,
+        "backward_flops": 293e12,
+        "memory_rate": 1.94e12,
+        "launch_seconds": 34e-6,
+    },
     "h20": {
         "group_size": 8,
         "devices_per_uplink": 2,
@@ -66,7 +74,7 @@ class Topology:
     backward_flops: float = 516e12
     memory_rate: float = 2.7e12
     launch_seconds: float = 10e-6
-    interference: float = 0.2  # The share of overlapped time that is lost all the same.
+    interference: float = 0.17  # The share of overlapped time that is lost all the same.
     memory_limit: float = 20e9  # What schedule="auto" lets a call use, where any plan fits in it.
     groups: tuple[int, ...] | None = None  # Each device's group, where they aren't consecutive.
 

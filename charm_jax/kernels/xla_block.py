@@ -100,7 +100,7 @@ def _drop(x: Array, tile: Tile, rules: Rules) -> Array:
 
 
 def _dot(subscripts: str, a: Array, b: Array) -> Array:
-    """In ``b``'s dtype, summed in float32. Float32 means float32: not TF32, as on GPUs by default."""
+    """In ``b``'s dtype, summed in float32. Float32 means float32, not a GPU's default TF32."""
     precision = lax.Precision.HIGHEST if b.dtype == jnp.float32 else lax.Precision.DEFAULT
     return jnp.einsum(
         subscripts, a.astype(b.dtype), b, precision=precision, preferred_element_type=jnp.float32

@@ -5,7 +5,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from charm_jax.planner import cost
+from charm_jax.planner.candidates import EXHAUSTIVE_DEVICES, candidates
 from charm_jax.planner.cost import Cost
 from charm_jax.planner.links import Links
 from charm_jax.planner.plans import backward_plan, forward_plan
@@ -66,30 +69,33 @@ def evaluate(
     )
 
 
-def candidates(problem: Problem, topology: Topology) -> list[str]:
-    """Every schedule worth a look, once. The list shortens as plans grow costly to play."""
-    devices, inside = problem.devices, topology.group_size
-    groups, slices = devices // inside, problem.batch * problem.kv_heads
-    names = ["charm", "ring", "double_ring", "all_to_all", "all_gather", "remerge", "merge", "tasp"]
-    between_moves = ["keys", "queries"] + ["slices"] * (math.gcd(groups, slices) > 1)
-    inside_moves = ["keys", "queries", "ring", "remerge"]
-    inside_moves += ["slices"] * (math.gcd(inside, slices) > 1)
-    if groups == 1 or inside == 1:
-        names += ["keys/keys", "queries/queries"]
-    else:
-        names += [f"{a}/{b}" for a in between_moves for b in inside_moves]
-    sides = [side for side in range(2, devices) if devices % side == 0]
-    names += [f"{devices // b}{far}{b}{near}" for b in sides for far, near in ("qk", "kq")]
-    aliases = {"queries/remerge", "keys/ring", "slices/slices"}
-    return [name for name in names if name not in aliases]
-
-
 def survey(problem: Problem, topology: Topology) -> Iterator[Estimate]:
+    """Estimates of the schedules worth a look."""
     links = Links(Placement(topology, problem.devices))
-    unbalanced = problem.may_rebalance and problem.masked
-    for rebalance in (False, True) if unbalanced else (False,):
-        for name in candidates(problem, topology):
-            yield evaluate(Schedule(name, name, rebalance), problem, topology, links)
+    names = candidates(problem, topology, _best_inside(problem, topology))
+    if problem.may_rebalance and _is_unbalanced(problem):
+        rebalanced = [evaluate(Schedule(n, n, True), problem, topology, links) for n in names]
+        yield from rebalanced
+        if problem.devices > EXHAUSTIVE_DEVICES:
+            names = [min(rebalanced, key=lambda estimate: estimate.seconds).schedule.forward]
+    yield from (evaluate(Schedule(name, name), problem, topology, links) for name in names)
+
+
+def _is_unbalanced(problem: Problem) -> bool:
+    work = problem.pairs().sum(1) if problem.masked else np.ones(1)
+    return bool(work.max() > 1.2 * work.mean())
+
+
+def _best_inside(problem: Problem, topology: Topology) -> list[str]:
+    """What to move inside a group: the best for each pass, judged on one group alone."""
+    group = replace(problem, devices=topology.group_size, left=None, right=None)
+    topology = replace(topology, groups=None)
+    links = Links(Placement(topology, group.devices))
+    moves = ("keys", "queries", "ring")
+    found = {m: evaluate(Schedule(*[f"keys/{m}"] * 2), group, topology, links) for m in moves}
+    forward = min(moves, key=lambda move: found[move].forward_seconds)
+    backward = min(moves, key=lambda move: found[move].backward_seconds)
+    return list(dict.fromkeys((forward, backward)))
 
 
 @functools.lru_cache(maxsize=256)
@@ -107,8 +113,8 @@ def choose(problem: Problem, topology: Topology, memory_limit: float | None = No
     leanest = min(max(peak for _, peak in passes) for _, passes in options)
     if memory_limit is not None and memory_limit < leanest:
         raise ValueError(
-            f"no schedule fits memory_limit={memory_limit:,.0f}; the leanest needs {leanest:,} bytes"
-            " a device, so raise the limit or use more devices"
+            f"no schedule fits memory_limit={memory_limit:,.0f}; the leanest needs {leanest:,}"
+            " bytes a device, so raise the limit or use more devices"
         )
     limit = memory_limit or max(topology.memory_limit, leanest)
 

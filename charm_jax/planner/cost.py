@@ -4,9 +4,9 @@ Devices move in lockstep. A step takes as long as the slower of its tiles and it
 the share of the faster that overlap fails to hide, plus the copies that packing and merging cost.
 """
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -15,10 +15,11 @@ from charm_jax import layouts
 from charm_jax.planner import memory
 from charm_jax.planner.links import Links
 from charm_jax.planner.problem import Problem
-from charm_jax.plans.plan import NOBODY, UNCUT, WHOLE, Pieces, Plan, Side, Step, Tile, invert
+from charm_jax.plans.plan import NOBODY, UNCUT, WHOLE, Plan, Side, Step, Tile, invert
 
 # Kernels skip whole blocks of 128 tokens, so on average they work half a block past a mask's edge.
 MASK_MARGIN = 64
+MOST_SAMPLED = 64
 
 
 class StepTime(NamedTuple):
@@ -56,7 +57,7 @@ class Cost:
         """Communication that no compute hides."""
         return max(self.seconds - self.compute_seconds, 0.0)
 
-    @cached_property
+    @functools.cached_property
     def link_bytes(self) -> np.ndarray:
         """``[sender, receiver]``."""
         total = np.zeros((self._devices,) * 2, np.int64)
@@ -100,23 +101,22 @@ def play(plan: Plan, problem: Problem, links: Links, backward: bool, rebalance: 
     )
 
 
-def flop_seconds(problem: Problem, links: Links, backward: bool) -> float:
-    """The arithmetic of one (query, key) pair, over all of batch and heads."""
-    head, value, topology = problem.head_dim, problem.value_dim, links.topology
-    if backward:
-        return problem.batch * problem.heads * (6 * head + 4 * value) / topology.backward_flops
-    return problem.batch * problem.heads * 2 * (head + value) / topology.forward_flops
-
-
-def worked_pairs(problem: Problem) -> np.ndarray:
-    return np.where(problem.pairs() > 0, problem.pairs(MASK_MARGIN), 0).astype(float)
+@functools.lru_cache(maxsize=2)
+def _worked_share(problem: Problem) -> np.ndarray:
+    """How much of each tile the kernel works on."""
+    worked = np.where(problem.pairs() > 0, problem.pairs(MASK_MARGIN), 0)
+    return worked / (problem.query_tokens * problem.key_tokens)
 
 
 class _Model:
     def __init__(self, problem: Problem, links: Links, backward: bool) -> None:
         self.problem, self.topology, self.backward = problem, links.topology, backward
-        self.pairs = worked_pairs(problem) if problem.masked else None
-        self.pair_seconds = flop_seconds(problem, links, backward)
+        self.share = _worked_share(problem) if problem.masked else None
+        head, value = problem.head_dim, problem.value_dim
+        # Two matmuls forward, and five backward.
+        flops = 6 * head + 4 * value if backward else 2 * (head + value)
+        rate = self.topology.backward_flops if backward else self.topology.forward_flops
+        self.pair_seconds = problem.batch * problem.heads * flops / rate
 
     def step(self, step: Step) -> _Work:
         traffic, copies = [], 0.0
@@ -132,8 +132,7 @@ class _Model:
             # A running sum is only added. Any other is cast from float32 first.
             wide = size * 4 / self.problem.itemsize
             copies += self._launch(3 * size if transfer.running else 2 * size + 3 * wide)
-        tiles = np.max(sum(self._tile(tile) for tile in step.tiles))
-        return _Work(float(tiles), traffic, copies)
+        return _Work(sum(map(self._tile, step.tiles)), traffic, copies)
 
     def rebalancing(self) -> Iterator[_Work]:
         """To zigzag order before the plan, and back after it."""
@@ -152,8 +151,8 @@ class _Model:
     def _launch(self, moved_bytes: float) -> float:
         return self.topology.launch_seconds + moved_bytes / self.topology.memory_rate
 
-    def _tile(self, tile: Tile) -> np.ndarray | float:
-        """Seconds on each device. A small tile runs below the peak rate: its memory traffic and
+    def _tile(self, tile: Tile) -> float:
+        """Seconds. A small tile runs below the peak rate: its memory traffic and
         its launch don't shrink as fast as its arithmetic."""
         problem, slices = self.problem, tile.queries[0].cut.slices
         moved, area = 0, 1.0
@@ -163,24 +162,23 @@ class _Model:
             reads = problem.data_bytes(side, self.backward, slices) * (3 if len(pieces) > 1 else 1)
             moved += tokens * (reads + 2 * problem.result_bytes(side, self.backward, slices))
             area *= tokens
-        pairs = area if self.pairs is None else self._masked_pairs(tile, self.pairs)
+        pairs = area if self.share is None else self._masked_pairs(tile, self.share)
         return self._launch(moved) + pairs * (self.pair_seconds / slices)
 
-    def _masked_pairs(self, tile: Tile, pairs: np.ndarray) -> np.ndarray:
-        def share(piece: Pieces) -> np.ndarray:
-            """``[device, owner]``: how much of each shard a device has in this tile."""
-            held = np.zeros(pairs.shape, np.float32)
-            for each in piece:
-                start, stop, of = each.cut.chunk
-                held[np.arange(len(pairs)), each.owner] += (stop - start) / of
-            return held
+    def _masked_pairs(self, tile: Tile, share: np.ndarray) -> float:
+        """On the busiest device, of a sample that thins out as tiles and clusters grow."""
+        devices, area = len(share), len(tile.queries) * len(tile.keys)
+        sample = _sample(devices, max(2, min(MOST_SAMPLED, MOST_SAMPLED**2 // area)))
+        size = self.problem.size
+        if area == 1:
+            (query,), (key,) = tile.queries, tile.keys
+            busiest = share[query.owner[sample], key.owner[sample]].max()
+            return size(query) * size(key) * float(busiest)
+        rows, columns = (np.array([p.owner[sample] for p in tile.pieces(side)]) for side in Side)
+        heights, widths = (np.array([size(p) for p in tile.pieces(side)], float) for side in Side)
+        return float(np.einsum("q,k,qkd->d", heights, widths, share[rows[:, None], columns]).max())
 
-        if len(tile.queries) * len(tile.keys) > len(pairs):
-            return ((share(tile.queries) @ pairs) * share(tile.keys)).sum(1)
-        whole = self.problem.query_tokens * self.problem.key_tokens
-        return sum(  # type: ignore[return-value]
-            pairs[query.owner, key.owner]
-            * (self.problem.size(query) * self.problem.size(key) / whole)
-            for query in tile.queries
-            for key in tile.keys
-        )
+
+@functools.lru_cache(maxsize=64)
+def _sample(devices: int, most: int) -> np.ndarray:
+    return np.linspace(0, devices - 1, min(devices, most)).astype(int)

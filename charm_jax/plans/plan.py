@@ -4,8 +4,8 @@ Every device runs the same steps. What differs between devices is held in arrays
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from enum import Enum
+from dataclasses import dataclass, field
+from enum import StrEnum
 from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
@@ -15,7 +15,7 @@ import numpy as np
 NOBODY = -1
 
 
-class Side(Enum):
+class Side(StrEnum):
     QUERY = "query"
     KEY = "key"
 
@@ -31,8 +31,7 @@ class Span(NamedTuple):
         return tokens * self.start // self.of, tokens * self.stop // self.of
 
     def size(self, tokens: int) -> int:
-        start, stop = self.bounds(tokens)
-        return stop - start
+        return tokens * self.stop // self.of - tokens * self.start // self.of
 
 
 WHOLE = Span()
@@ -91,8 +90,7 @@ class Piece:
 Pieces = tuple[Piece, ...]
 
 
-@dataclass(frozen=True, eq=False)
-class Transfer:
+class Transfer(NamedTuple):
     """Each device d receives ``part`` of ``source`` from ``sender[d]``, which may be `NOBODY`.
 
     A fetch carries the source's data, to become ``target``. A return carries the source's
@@ -117,8 +115,7 @@ class Tile:
         return self.queries if side is Side.QUERY else self.keys
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     """Tiles and transfers that run at once. They read only what earlier steps have finished."""
 
     tiles: tuple[Tile, ...] = ()
@@ -185,7 +182,7 @@ def fetch_behind(steps: Sequence[Step], pieces: Pieces) -> list[Step]:
     """Spreads the fetch of ``pieces`` over ``steps``: in XLA, one transfer can't span steps."""
     whole = fetch(pieces)
     return [
-        replace(step, fetches=step.fetches + tuple(replace(t, part=part) for t in whole))
+        Step(step.tiles, step.fetches + tuple(Transfer(*t[:3], part) for t in whole))
         if part.start < part.stop
         else step
         for step, part in zip(steps, shares(steps), strict=True)

@@ -10,6 +10,7 @@ from charm_jax.plans.plan import (
     Piece,
     Pieces,
     Plan,
+    Side,
     Span,
     Step,
     Tile,
@@ -44,22 +45,29 @@ def _want(wanted: Wanted, piece: Piece, devices: np.ndarray) -> None:
 def _trim(tile: Tile, needed: np.ndarray, wanted: Wanted) -> Tile | None:
     """The tile without the pieces that no device needs in it."""
 
-    def keep(pieces: Pieces, others: Pieces, needs: np.ndarray) -> Pieces:
-        if len(others) == 1:
-            uses = [needs[piece.owner, others[0].owner] for piece in pieces]
-        else:
-            devices = np.arange(len(needs))
-            present = np.zeros(needs.shape, np.float32)
-            present[devices, np.array([other.owner for other in others])] = 1
-            meets = present @ needs.T.astype(np.float32) > 0  # [device, owner]
-            uses = [meets[devices, piece.owner] for piece in pieces]
-        kept = {piece: use for piece, use in zip(pieces, uses, strict=True) if use.any()}
-        for piece, use in kept.items():
-            _want(wanted, piece, use)
-        return tuple(kept)
+    rows, columns = (np.array([piece.owner for piece in tile.pieces(side)]) for side in Side)
+    if len(rows) * len(columns) <= len(needed):
+        meets = needed[rows[:, None], columns]  # [query piece, key piece, device]
+        uses = meets.any(1), meets.any(0)
+    else:
+        uses = _uses(rows, columns, needed), _uses(columns, rows, needed.T)
 
-    queries = keep(tile.queries, tile.keys, needed)
-    return Tile(queries, keep(tile.keys, tile.queries, needed.T)) if queries else None
+    def keep(pieces: Pieces, use: np.ndarray) -> Pieces:
+        kept = np.flatnonzero(use.any(1))
+        for index in kept:
+            _want(wanted, pieces[index], use[index])
+        return tuple(pieces[index] for index in kept)
+
+    queries, keys = keep(tile.queries, uses[0]), keep(tile.keys, uses[1])
+    return Tile(queries, keys) if queries else None
+
+
+def _uses(owners: np.ndarray, others: np.ndarray, needed: np.ndarray) -> np.ndarray:
+    """``[piece, device]``, by a matmul: a large tile has too many pairs of pieces to list."""
+    devices = np.arange(len(needed))
+    present = np.zeros(needed.shape, np.float32)
+    present[others, devices] = 1
+    return (needed.astype(np.float32) @ present)[owners, devices] > 0
 
 
 def _want_sources(fetched: list[Piece], wanted: Wanted) -> set[Piece]:
@@ -114,7 +122,7 @@ def _close_gaps(steps: list[Step]) -> tuple[Step, ...]:
                 for transfer in step.fetches:
                     start = earlier.get(transfer.target, transfer).part.start
                     part = Span(start, transfer.part.stop, transfer.part.of)
-                    earlier[transfer.target] = replace(transfer, part=part)
+                    earlier[transfer.target] = transfer._replace(part=part)
                 closed[-1] = Step(closed[-1].tiles, tuple(earlier.values()))
                 continue
         if step.tiles or step.fetches:

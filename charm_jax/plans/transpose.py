@@ -44,7 +44,8 @@ def _with_returns(plan: Plan, sides: Collection[Side]) -> Plan:
         piece = ready.pop()
         target, pace = destinations[piece]
         sender = route(piece, target)
-        sender = np.where(holding[piece][sender], sender, NOBODY)
+        if plan.needed is not None:
+            sender = np.where(holding[piece][sender], sender, NOBODY)
         running = relays.get(piece) is target
         first = finished[piece] + 1
         for index, part in enumerate(shares(steps[first : first + pace] or [Step()]), first):

@@ -1,13 +1,17 @@
 """RM+ (Re-Merge Multistream)."""
 
-from itertools import zip_longest
+from collections import defaultdict
 
 from charm_jax.plans.plan import Pieces, Step, Tile, fetch, invert
 from charm_jax.schedules.grid import Level, Stage
 
 
 def remerge(level: Level) -> Stage:
-    """Half of the peers send their keys, and the other half their queries, in pairs."""
+    """Half of the peers send their keys and the other half their queries, a pair at a time.
+
+    Tiles alternate between the two streams and end on keys, so that every output returns behind
+    a tile. A step has one tile: with two, the backward pass needs a third more memory.
+    """
 
     def sends_queries(number: int) -> bool:
         if level.swaps:  # The paper's choice: the bit below the top bit.
@@ -18,23 +22,19 @@ def remerge(level: Level) -> Stage:
     # A peer's queries cover the tile that the same peer's keys would, by going the other way.
     query_peers = [invert(level.peer(number)) for number in numbers if sends_queries(number)]
     key_peers = [level.peer(number) for number in numbers if not sends_queries(number)]
+    unpaired = len(key_peers) - len(query_peers)
 
     def stage(queries: Pieces, keys: Pieces) -> list[Step]:
-        visitors = [tuple(query.moved(peer) for query in queries) for peer in query_peers]
-        lent = [tuple(key.moved(peer) for key in keys) for peer in key_peers]
-        # A round is its tiles and what they need fetched. Spare keys, with no pair, go first.
-        spare = len(lent) - len(visitors)
-        rounds: list[tuple[tuple[Tile, ...], Pieces]] = [((Tile(queries, keys),), ())]
-        rounds += [((Tile(queries, block),), block) for block in lent[:spare]]
-        rounds += [
-            ((Tile(visitor, keys), Tile(queries, block)), visitor + block)
-            for visitor, block in zip(visitors, lent[spare:], strict=True)
-        ]
-        steps = [
-            Step(tiles, fetch(following[1] if following else ()))
-            for (tiles, _), following in zip_longest(rounds, rounds[1:])
-        ]
-        # The last visitor goes first, so that its output returns behind the last keys' tile.
-        return steps[:-1] + [Step((tile,)) for tile in steps[-1].tiles]
+        tiles = [Tile(queries, keys)]
+        coming: dict[int, Pieces] = defaultdict(tuple)
+        for index, peer in enumerate(key_peers):
+            if index >= unpaired:
+                visitor = tuple(query.moved(query_peers[index - unpaired]) for query in queries)
+                coming[max(len(tiles) - 2, 0)] += visitor  # With the keys of the tile before.
+                tiles.append(Tile(visitor, keys))
+            lent = tuple(key.moved(peer) for key in keys)
+            coming[len(tiles) - 1 if index else 0] += lent
+            tiles.append(Tile(queries, lent))
+        return [Step((tile,), fetch(coming[index])) for index, tile in enumerate(tiles)]
 
     return stage

@@ -1,0 +1,176 @@
+"""An ``attention_fn`` for ``nnx.MultiHeadAttention`` and linen's attention modules."""
+
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from charm_jax import layouts, meshes, schedules
+from charm_jax.attention import attend_by_name, dot_product_attention
+from charm_jax.checks import positive_number
+
+__all__ = ["Segments", "attention_fn", "rotary"]
+
+# Takes ``[B, T, N, H]`` and each token's position, ``[B or 1, T]``.
+Rotary = Callable[[Array, Array], Array]
+
+_PARAMETERS = inspect.signature(dot_product_attention).parameters
+_FROM_FLAX = ("query", "key", "value", "mask", "dropout_rate", "dropout_rng", "return_residual")
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Segments:
+    """Packed documents, passed as a module's ``mask``: ids ``[B, T]``, or a (query, key) pair."""
+
+    ids: Any
+
+    @property
+    def ndim(self) -> NoReturn:
+        """Flax reads this only to combine a mask with its own."""
+        raise ValueError("Segments can't be combined with Flax's decode mask; pass a dense mask")
+
+
+def rotary(base: float = 10_000.0) -> Rotary:
+    """Rotary positions that pair each channel with the one half a head away, as Llama's do."""
+    base = positive_number("base", base)
+
+    def rotate(x: Array, positions: Array) -> Array:
+        if x.shape[-1] % 2:
+            raise ValueError(
+                f"rotary positions pair channels; head size {x.shape[-1]} must be even"
+            )
+        half = x.shape[-1] // 2
+        angles = positions[:, :, None, None] * base ** (-jnp.arange(half, dtype=jnp.float32) / half)
+        cos, sin, a, b = jnp.cos(angles), jnp.sin(angles), x[..., :half], x[..., half:]
+        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
+
+    return rotate
+
+
+def attention_fn(*, rotary: Rotary | None = None, **options: Any) -> Callable[..., Array]:
+    """``options`` are `dot_product_attention`'s. The module supplies mask, dropout and dtype.
+
+    ``rotary(x, positions)`` is applied to queries and keys, with each token's natural position.
+    One query against more keys, under a mask, is taken for a step of Flax's decode mode: the
+    query stands at the last key that the mask allows, and the cache is in natural order.
+    """
+    allowed = [name for name in _PARAMETERS if name not in _FROM_FLAX]
+    if unknown := [name for name in options if name not in allowed]:
+        fix = "the module supplies it" if unknown[0] in _FROM_FLAX else f"use {', '.join(allowed)}"
+        raise ValueError(f"attention_fn has no option {unknown[0]!r}; {fix}")
+    if rotary is not None and not callable(rotary):
+        raise ValueError(f"rotary is {rotary!r}; pass a function, such as charm_jax.flax.rotary()")
+    defaults = {name: parameter.default for name, parameter in _PARAMETERS.items()} | options
+    schedules.parse(defaults["schedule"])
+    layouts.check_layout(defaults["layout"], 0, 1)
+
+    # linen passes only the arguments that are named here, so each of its own must be.
+    def attend(
+        query: Array,
+        key: Array,
+        value: Array,
+        bias: Array | None = None,
+        mask: Array | Segments | None = None,
+        broadcast_dropout: bool = True,
+        dropout_rng: Array | None = None,
+        dropout_rate: float = 0.0,
+        deterministic: bool = False,
+        dtype: Any = None,
+        precision: Any = None,
+        module: Any = None,
+        force_fp32_for_softmax: bool = False,  # It always is.
+        qk_attn_weights_einsum: Any = None,
+        attn_weights_value_einsum: Any = None,
+        is_causal: bool = False,
+        input_positions: Array | None = None,
+    ) -> Array:
+        _refuse_unsupported(precision, module, qk_attn_weights_einsum or attn_weights_value_einsum)
+        if input_positions is not None and rotary is None:
+            raise ValueError("input_positions would have no effect; pass rotary= to attention_fn")
+        batch_shape = query.shape[:-3]
+        dtype = dtype or jnp.result_type(query, key, value)
+        given = defaults | {
+            "query": _one_batch_axis(query.astype(dtype), batch_shape, 3),
+            "key": _one_batch_axis(key.astype(dtype), batch_shape, 3),
+            "value": _one_batch_axis(value.astype(dtype), batch_shape, 3),
+            "is_causal": is_causal or defaults["is_causal"],
+            "dropout_rate": 0.0 if deterministic else dropout_rate,
+            "dropout_rng": dropout_rng,
+            "broadcast_dropout": broadcast_dropout,
+        }
+        if bias is not None:
+            bias = _one_batch_axis(bias, batch_shape, 3)
+            given["bias"] = bias if given["bias"] is None else bias + given["bias"]
+        _add_mask(given, mask, batch_shape)
+        if rotary is not None:
+            _rotate(given, rotary, input_positions, batch_shape)
+        out = attend_by_name(given)
+        return out.reshape(*batch_shape, *out.shape[1:])
+
+    return attend
+
+
+def _refuse_unsupported(precision: Any, module: Any, einsum: Any) -> None:
+    if module is not None:
+        raise ValueError("sharded attention never forms the weights to sow; use sow_weights=False")
+    if einsum is not None:
+        raise ValueError(
+            "sharded attention can't use a custom einsum; drop the *_einsum_cls fields"
+        )
+    # Products are exact and sums are float32, which meets every level of `lax.Precision`.
+    if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
+        raise ValueError(f"precision {precision} names an algorithm; use a lax.Precision, or None")
+
+
+def _one_batch_axis(x: Array, batch_shape: tuple[int, ...], rank: int) -> Array:
+    """Flax takes any number of batch axes, before ``rank`` others."""
+    if len(batch_shape) == 1 and x.ndim == rank + 1:
+        return x
+    rest = ((1,) * rank + x.shape)[-rank:]
+    if math.prod(x.shape[:-rank]) == 1:
+        return x.reshape(1, *rest)
+    return jnp.broadcast_to(x, batch_shape + rest).reshape(-1, *rest)
+
+
+def _add_mask(given: dict[str, Any], mask: Any, batch_shape: tuple[int, ...]) -> None:
+    if isinstance(mask, Segments):
+        if given["segment_ids"] is not None:
+            raise ValueError("segment_ids is both an option and a Segments mask; give only one")
+        given["segment_ids"] = jax.tree.map(lambda x: _one_batch_axis(x, batch_shape, 1), mask.ids)
+    elif mask is not None:
+        given["mask"] = mask = _one_batch_axis(jnp.asarray(mask), batch_shape, 3).astype(bool)
+        keys = given["key"].shape[1]
+        if given["query"].shape[1] == 1 < keys == mask.shape[3]:
+            given["layout"] = "contiguous"
+            if given["query_offset"] is _PARAMETERS["query_offset"].default:
+                last = jnp.where(mask, jnp.arange(keys), 0).max((1, 2, 3))
+                given["query_offset"] = last if len(last) > 1 else last[0]
+
+
+def _rotate(
+    given: dict[str, Any], rotate: Rotary, positions: Array | None, batch_shape: tuple[int, ...]
+) -> None:
+    query, key = given["query"], given["key"]
+    mesh, shards = meshes.find(given["mesh"], [query, key]), 1
+    if mesh is not None:
+        names = (given[name] for name in ("axis_name", "batch_axis_name", "head_axis_name"))
+        shards = meshes.size(mesh, meshes.resolve_axes(mesh, [query, key], *names).seq)
+    rows, columns = (
+        jnp.asarray(layouts.positions(x.shape[1], given["layout"], shards))[None]
+        for x in (query, key)
+    )
+    rows = rows + jnp.reshape(given["query_offset"], (-1, 1))
+    if positions is not None:
+        positions = _one_batch_axis(positions, batch_shape, 1)
+        if query.shape[1] == key.shape[1]:
+            columns = positions
+        elif query.shape[1] == 1:  # The cache holds the tokens just before this one.
+            columns = columns + (positions - rows)
+        rows = positions
+    given["query"], given["key"] = rotate(query, rows), rotate(key, columns)

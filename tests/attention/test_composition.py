@@ -1,0 +1,176 @@
+"""Attention under JAX's transformations, and on the meshes that users have."""
+
+import functools
+import subprocess
+import sys
+
+import cases
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P
+
+from charm_jax import Topology, dot_product_attention, reference, shard_attention
+from charm_jax.one_device import on_one_device
+
+CHARM = {"schedule": "charm", "topology": Topology(2)}
+RNG = np.random.default_rng(2)
+
+
+def test_it_stands_in_for_jax_nn():
+    arrays = cases.qkv(10, 14)
+    options = {
+        "bias": RNG.standard_normal((4, 1, 14)).astype(np.float32),
+        "mask": (RNG.random((10, 14)) < 0.7) | np.eye(10, 14, dtype=bool),
+        "scale": 0.3,
+        "is_causal": True,
+        "local_window_size": 5,
+        "key_value_seq_lengths": np.int32([14, 11]),
+        "return_residual": True,
+    }
+
+    def results(attend):
+        outputs, back = jax.vjp(lambda x: attend(**x, **options), arrays)
+        return outputs, back((outputs[0], 0 * outputs[1]))
+
+    theirs = jax.jit(lambda: results(jax.nn.dot_product_attention))()
+    ours = results(functools.partial(dot_product_attention, mesh=cases.mesh(seq=4), **CHARM))
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), ours, theirs)
+
+
+def test_unbatched_and_without_a_mesh():
+    arrays = cases.qkv(6, batch=1)
+    out = dot_product_attention(*(x[0] for x in arrays.values()), is_causal=True)
+    assert reference.error(out, reference.attention(**arrays, is_causal=True)["out"][0]) < 1e-5
+
+
+def test_a_traced_scale_has_a_gradient():
+    arrays = cases.qkv(6)
+    ours, theirs = (
+        jax.jit(
+            jax.grad(
+                lambda s, f=f: f(arrays["query"] * s, *list(arrays.values())[1:], scale=s).sum()
+            )
+        )(0.4)
+        for f in (dot_product_attention, jax.nn.dot_product_attention)
+    )
+    assert ours == pytest.approx(theirs, 1e-4)
+
+
+@pytest.mark.parametrize("length", [8, 7])
+@pytest.mark.parametrize("kv_heads", [2, 1])
+def test_explicit_axes_are_inferred_and_kept(length, kv_heads):
+    arrays = cases.qkv(length, kv_heads=kv_heads)
+    dropout = {"dropout_rate": 0.2, "dropout_rng": jax.random.key(0)}
+    seq = "seq" if length % 2 == 0 else None
+    specs = [P("data", seq, "tensor" if x.shape[2] > 1 else None) for x in arrays.values()]
+
+    def both(*x):
+        out, back = jax.vjp(lambda *y: dot_product_attention(*y, **dropout), *x)
+        return out, back(out)
+
+    expected = jax.device_get(both(*arrays.values()))
+    with jax.set_mesh(cases.mesh(True, data=2, seq=2, tensor=2)):
+        found = jax.jit(both)(*map(jax.device_put, arrays.values(), specs))
+    assert tuple(found[0].sharding.spec)[:3] == ("data", seq, "tensor")
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), found, expected)
+
+
+@pytest.mark.parametrize("explicit", [False, True])
+@pytest.mark.parametrize("wrap", [jax.jit, lambda f: f])
+def test_the_mesh_comes_from_the_inputs(explicit, wrap):
+    arrays = cases.qkv(8)
+    placed = jax.device_put(arrays, jax.NamedSharding(cases.mesh(explicit, seq=4), P(None, "seq")))
+    out = wrap(lambda x: dot_product_attention(**x))(placed)
+    assert out.sharding.shard_shape(out.shape)[1] == 2
+    assert reference.error(out, reference.attention(**arrays)["out"]) < 1e-5
+
+
+@pytest.mark.parametrize("names", [("a", "b"), ("b", "a")])
+def test_a_tuple_of_axes(names):
+    arguments = cases.qkv(12) | {"is_causal": True}
+    cases.check(arguments, 6, "zigzag", mesh=cases.mesh(a=2, b=3), axis_name=names, **CHARM)
+
+
+def test_under_vmap():
+    def attend(query, key, value, **options):
+        twice = [jnp.stack([x, x]) for x in (query, value)]
+        mapped = jax.vmap(lambda q, v: dot_product_attention(q, key, v, **options))(*twice)
+        return jax.tree.map(lambda x: x.mean(0), mapped)
+
+    cases.check(cases.qkv(8) | {"is_causal": True}, attend=attend, mesh=cases.mesh(seq=4), **CHARM)
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize("queries", [8, 1])
+def test_inside_a_callers_shard_map(check_vma, queries):
+    decoding = queries == 1
+    rows, keys = P("data", None if decoding else "seq"), P("data", "seq")
+    bias = P(None, None, None, "seq") if decoding else P(None, None, "seq")
+
+    def attend(query, key, value, bias_, sinks, **options):
+        told = {"replicated_queries": decoding} if not check_vma else {}
+        return jax.shard_map(
+            lambda q, k, v, b, s: shard_attention(q, k, v, b, sinks=s, **options, **told),
+            mesh=cases.mesh(data=2, seq=4),
+            in_specs=(rows, keys, keys, bias, P()),
+            out_specs=rows,
+            check_vma=check_vma,
+        )(query, key, value, bias_, sinks)
+
+    arguments = cases.qkv(queries, 8) | {
+        "bias": RNG.standard_normal((1, 4, queries, 8)).astype(np.float32),
+        "sinks": np.float32([0, 1, 2, 3]),
+        "is_causal": True,
+        "query_offset": 5 if decoding else 0,
+    }
+    dropout = {"dropout_rate": 0.2, "dropout_rng": jax.random.key(0), "batch_axis_name": "data"}
+    cases.check(arguments, attend=lambda bias, **x: attend(bias_=bias, **x), **dropout, **CHARM)
+
+
+def test_inside_a_shard_map_over_other_axes():
+    def attend(query, key, value, **options):
+        return jax.shard_map(
+            lambda *x: dot_product_attention(*x, **options),
+            mesh=cases.mesh(data=2, seq=2),
+            in_specs=P("data"),
+            out_specs=P("data"),
+            axis_names={"data"},
+        )(query, key, value)
+
+    cases.check(cases.qkv(8), attend=attend)
+
+
+def test_a_vmapped_axis_stands_in_for_devices():
+    arguments = cases.qkv(16) | {"is_causal": True}
+    cases.check(arguments, attend=functools.partial(on_one_device, shards=4), **CHARM)
+
+
+def test_decoding_compiles_once():
+    arrays, traces = cases.qkv(16), []
+    expected = reference.attention(**arrays, is_causal=True, local_window_size=(6, 0))["out"]
+
+    @jax.jit
+    def step(query, offset):
+        traces.append(offset)
+        options = {"is_causal": True, "local_window_size": (6, 0), "query_offset": offset}
+        return dot_product_attention(
+            query, arrays["key"], arrays["value"], mesh=cases.mesh(seq=4), **options
+        )
+
+    found = np.concatenate([step(arrays["query"][:, t : t + 2], t) for t in range(0, 16, 2)], 1)
+    assert len(traces) == 1 and reference.error(found, expected) < 1e-5
+
+
+def test_importing_starts_no_backend_and_changes_no_setting():
+    program = """
+import os, jax
+before = dict(os.environ), dict(jax.config.values)
+import charm_jax, cais_jax
+charm_jax.estimate("auto", charm_jax.Topology(2), devices=4, batch=1, length=8, heads=1, head_dim=8)
+assert dict(os.environ) == before[0]
+assert all(jax.config.values[name] == value for name, value in before[1].items())
+jax.config.update("jax_num_cpu_devices", 3)  # Raises once a backend has started.
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
