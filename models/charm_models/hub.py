@@ -1,5 +1,6 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
+import functools
 import importlib
 import json
 import re
@@ -27,15 +28,29 @@ def fetch(source: str | Path, *patterns: str) -> Path:
     advice = f"give a folder, a hub name such as owner/model, or a preset ({', '.join(PRESETS)})"
     if Path(source).exists() or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", str(source)):
         raise ValueError(f"{source} is not a folder; {advice}")
-    hub = require("huggingface_hub")
+    require("huggingface_hub")
     try:
-        return Path(hub.snapshot_download(str(source), allow_patterns=list(patterns)))
+        return _download(str(source), patterns)
     except Exception as error:  # Its errors have no common base but this.
         reason = str(error).strip().partition("\n")[0]
         raise ValueError(
             f"{source} is not a folder, and the Hugging Face hub did not give it ({reason});"
             f" {advice}"
         ) from error
+
+
+@functools.cache
+def _download(name: str, patterns: tuple[str, ...]) -> Path:
+    """Only weights are large enough to deserve a progress bar."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class Hidden(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})
+
+    bar = None if any("safetensors" in pattern for pattern in patterns) else Hidden
+    return Path(snapshot_download(name, allow_patterns=list(patterns), tqdm_class=bar))
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -57,7 +57,7 @@ def load_weights(
     if checkpoints.is_checkpoint(source):
         folder = Path(source).expanduser()
         return checkpoints.restore(folder, parallel, warn, ["weights"])[1]["weights"]
-    folder = hub.fetch(source, "config.json", *WEIGHT_FILES)
+    folder = hub.fetch(source, *WEIGHT_FILES)
     return hf_weights.read(folder, config, weights.abstract(config, parallel))
 
 
@@ -107,7 +107,7 @@ def check_export(config: ModelConfig, folder: Path) -> None:
 
 
 def _text_files(config: ModelConfig, tokenizer: Tokenizer | None) -> dict[str, str]:
-    fields = hf_config.to_hf(config)
+    fields = hf_config.to_hf(config) | {"bos_token_id": None, "eos_token_id": None}
     if tokenizer:
         fields["bos_token_id"] = next(iter(tokenizer.start_tokens), None)
         ends = list(tokenizer.end_tokens)

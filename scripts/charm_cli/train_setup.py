@@ -16,6 +16,7 @@ import charm_jax
 from charm_cli import devices
 from charm_cli.output import Mistake
 from charm_cli.train_options import CHECKPOINT_EVERY, EVAL_BATCHES, SIZES, Options, flag
+from charm_jax.kernels.select import is_hopper
 
 # What a resumed run must share with the saved one, or its data position means nothing.
 IDENTITY = ("data", "length", "seed")
@@ -85,6 +86,9 @@ def _change(name: str, old: Any, new: Any) -> str:
 
 def _parallelism(options: Options) -> Parallelism:
     mesh = devices.make_mesh(devices.parse_mesh(options.mesh))
+    kind = mesh.devices.flat[0].device_kind
+    if options.implementation == "pallas" and not is_hopper(kind):
+        raise Mistake(f"--implementation pallas needs a Hopper GPU, not {kind}; use xla or drop it")
     topology = charm_jax.Topology.from_mesh(mesh, "seq")
     if group_size := options.group_size or devices.default_group_size(mesh):
         if mesh.shape["seq"] % group_size:

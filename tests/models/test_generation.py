@@ -1,0 +1,71 @@
+import jax
+import numpy as np
+import pytest
+from charm_models import GPT, generate, generation
+from models.plain_gpt import GPT2, LLAMA, mesh, random_weights
+
+from models import plain_gpt
+
+PROMPT = [3, 1, 4, 1, 5]
+
+
+@pytest.mark.parametrize(
+    ("config", "sizes"),
+    [(LLAMA, {"seq": 3}), (GPT2, {"seq": 2, "tensor": 2, "explicit": True}), (LLAMA, {"data": 2})],
+)
+def test_each_greedy_token_is_the_likeliest_under_a_plain_model(config, sizes):
+    arrays = random_weights(config)
+    new = list(generate(GPT(config, mesh=mesh(**sizes), arrays=arrays), PROMPT, 19))
+    logits = jax.jit(plain_gpt.logits, static_argnums=0)(
+        config, arrays, np.array([PROMPT + new[:-1]])
+    )
+    assert new == logits[0, len(PROMPT) - 1 :].argmax(-1).tolist()
+    assert len(set(new)) > 2
+
+
+def test_the_cache_is_sharded_along_the_sequence():
+    model = GPT(LLAMA, mesh=mesh(seq=4), arrays=random_weights(LLAMA))
+    program = generation.prefill.lower(LLAMA, model.parallel, 64, model.arrays(), np.zeros(8, int))
+    keys, _ = program.compile().output_shardings
+    assert keys.shard_shape(program.out_info[0].shape) == (2, 1, 16, 2, 6)
+
+
+def test_sampling_follows_its_seed_and_stops():
+    model = GPT(LLAMA, arrays=random_weights(LLAMA))
+
+    def sample(**options):
+        return list(generate(model, PROMPT, 12, temperature=1.0, **options))
+
+    first = sample()
+    assert sample() == first != sample(seed=1)
+    assert sample(stop_tokens={first[5]}) == first[: first.index(first[5])]
+
+
+@pytest.mark.parametrize(
+    ("options", "chances"),
+    [
+        ({"temperature": 1.0}, [0.1, 0.4, 0.2, 0.3]),
+        ({"temperature": 0.5}, [1 / 30, 16 / 30, 4 / 30, 9 / 30]),
+        ({"temperature": 1.0, "top_k": 3}, [0, 4 / 9, 2 / 9, 3 / 9]),
+        ({"temperature": 1.0, "top_p": 0.6}, [0, 4 / 7, 0, 3 / 7]),
+    ],
+)
+def test_tokens_are_drawn_with_their_chances(options, chances):
+    draw = jax.jit(jax.vmap(generation.Sampling(**options), (None, 0)))
+    tokens = draw(np.log([0.1, 0.4, 0.2, 0.3]), jax.random.split(jax.random.key(0), 8000))
+    np.testing.assert_allclose(np.bincount(tokens, minlength=4) / 8000, chances, atol=0.02)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "count", "options", "message"),
+    [
+        ([], 1, {}, "1 or more tokens"),
+        ([37], 1, {}, "token 37 is outside"),
+        (PROMPT, 20, {}, "24 is more than this model's 23"),
+        (PROMPT, 1, {"top_k": 5}, "do nothing at temperature 0"),
+        (PROMPT, 1, {"temperature": -1}, "temperature is -1"),
+    ],
+)
+def test_mistakes_raise_before_the_first_token_is_asked_for(prompt, count, options, message):
+    with pytest.raises(ValueError, match=message):
+        generate(GPT(GPT2, arrays=random_weights(GPT2)), prompt, count, **options)

@@ -1,0 +1,147 @@
+import dataclasses
+import json
+
+import charm_models
+import jax
+import ml_dtypes
+import numpy as np
+import pytest
+import tokenizers
+from charm_models import GPT, RotaryScaling, corpus, readers
+from models.plain_gpt import GPT2, LLAMA, mesh, random_weights
+from safetensors.numpy import load_file, save_file
+
+
+def export(folder, config=LLAMA, **fields):
+    charm_models.save_pretrained(GPT(config, arrays=random_weights(config)), folder)
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+    return folder
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        LLAMA,
+        dataclasses.replace(LLAMA, tied_embeddings=True, rotary_scaling=RotaryScaling(8.0, 16)),
+        GPT2,
+        dataclasses.replace(GPT2, heads=4, kv_heads=4, head_dim=6, tied_embeddings=False),
+    ],
+)
+def test_an_exported_model_loads_straight_into_shards(tmp_path, config):
+    model = charm_models.from_pretrained(export(tmp_path, config), mesh=mesh(seq=3, tensor=2))
+    assert model.config == config
+    jax.tree.map(np.testing.assert_array_equal, model.arrays(), random_weights(config))
+    assert model.arrays()["up"].addressable_shards[0].data.shape == (2, 8, 10)
+
+
+def test_files_have_the_layout_of_transformers(tmp_path):
+    llama, w = load_file(export(tmp_path / "a") / "model.safetensors"), random_weights(LLAMA)
+    assert llama["model.layers.1.self_attn.k_proj.weight"][1 * 6 + 2, 5] == w["key"][1, 5, 1, 2]
+    gpt2, w = load_file(export(tmp_path / "b", GPT2) / "model.safetensors"), random_weights(GPT2)
+    assert gpt2["transformer.h.0.attn.c_attn.weight"][5, 48 + 8 + 2] == w["value"][0, 5, 1, 2]
+
+
+def test_bfloat16_weights_in_several_files(tmp_path):
+    tensors = load_file(export(tmp_path) / "model.safetensors")
+    (tmp_path / "model.safetensors").unlink()
+    places = {key: f"model-{number % 2}.safetensors" for number, key in enumerate(tensors)}
+    for name in set(places.values()):
+        part = {k: v.astype(ml_dtypes.bfloat16) for k, v in tensors.items() if places[k] == name}
+        save_file(part, tmp_path / name)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    for name, array in charm_models.from_pretrained(tmp_path).arrays().items():
+        assert array.dtype == np.float32
+        np.testing.assert_array_equal(array, random_weights(LLAMA)[name].astype(ml_dtypes.bfloat16))
+
+
+@pytest.mark.parametrize(
+    ("config", "fields", "message"),
+    [
+        (LLAMA, {"model_type": "bert"}, "model_type 'bert' is not supported"),
+        (LLAMA, {"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification"),
+        (LLAMA, {"attention_bias": True}, "attention_bias = True is not supported"),
+        (LLAMA, {"hidden_act": "relu"}, "hidden_act = 'relu'"),
+        (
+            LLAMA,
+            {"rope_scaling": {"type": "yarn", "factor": 2}},
+            "rope_scaling of rope_type 'yarn'",
+        ),
+        (LLAMA, {"quantization_config": {"bits": 4}}, "quantization_config"),
+        (LLAMA, {"num_hidden_layers": 3}, "lacks the tensor layers.2"),
+        (LLAMA, {"num_hidden_layers": 1}, "has a tensor layers.1"),
+        (LLAMA, {"vocab_size": 40}, r"embed_tokens.weight has shape \(37, 24\) in place of"),
+        (GPT2, {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+    ],
+)
+def test_what_is_unsupported_is_refused_by_name(tmp_path, config, fields, message):
+    with pytest.raises(ValueError, match=message):
+        charm_models.from_pretrained(export(tmp_path, config, **fields))
+
+
+def test_missing_and_damaged_files_are_named(tmp_path):
+    with pytest.raises(ValueError, match="is not a folder"):
+        charm_models.from_pretrained(tmp_path / "absent")
+    with pytest.raises(ValueError, match=r"has no config\.json"):
+        charm_models.from_pretrained(tmp_path)
+    path = export(tmp_path) / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(ValueError, match=r"model\.safetensors is damaged"):
+        charm_models.from_pretrained(tmp_path)
+
+
+def test_an_export_overwrites_nothing(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(ValueError, match="is not empty"):
+        export(tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+TEXT = "the théâtre  of the thin 🙂 things\n\nthe end"
+
+
+@pytest.fixture
+def tokenizer(tmp_path):
+    """Byte-level BPE that starts texts with token 0, ends them with 1, and asks to be cut short."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    merges = [("t", "h"), ("th", "e"), ("Ġ", "the"), ("Ġ", "th")]
+    words = ["<s>", "</s>", *alphabet, *map("".join, merges)]
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE({w: n for n, w in enumerate(words)}, merges)
+    )
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens(["<s>", "</s>"])
+    backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", None, [("<s>", 0)])
+    backend.enable_truncation(4)
+    backend.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "</s>"}')
+    return charm_models.load_tokenizer(tmp_path)
+
+
+def test_a_tokenizer_goes_there_and_back(tokenizer):
+    tokens = tokenizer.encode(TEXT)
+    assert tokens[0] == 0
+    assert len(tokens) < len(TEXT.encode())
+    assert tokenizer.decode(tokens) == TEXT
+    assert not any("\ufffd" in piece for piece in tokenizer.decode_stream(tokens))
+
+
+def test_text_read_in_pieces_has_the_tokens_of_the_whole(tmp_path, tokenizer, monkeypatch):
+    monkeypatch.setattr(readers, "PIECE", 19)
+    (tmp_path / "a.txt").write_text(TEXT * 3, "utf-8")
+    loaded = corpus.load_corpus([tmp_path / "a.txt"], tokenizer, tokenizer.vocab_size)
+    assert loaded.read(0, len(loaded))[0].tolist() == [*tokenizer.encode(TEXT * 3), 1]
+
+
+def test_an_end_token_in_an_array_ends_a_document(tmp_path, tokenizer):
+    np.save(tmp_path / "a.npy", [5, 6, 1, 7, 1])
+    loaded = corpus.load_corpus([tmp_path / "a.npy"], tokenizer, tokenizer.vocab_size)
+    assert np.flatnonzero(loaded.read(0, 5)[1]).tolist() == [0, 3]
+
+
+def test_an_export_carries_its_tokenizer(tmp_path, tokenizer):
+    model = GPT(LLAMA, arrays=random_weights(LLAMA))
+    for name, given in {"bpe": tokenizer, "bytes": charm_models.Tokenizer()}.items():
+        charm_models.save_pretrained(model, tmp_path / name, given)
+        assert charm_models.load_tokenizer(tmp_path / name) == given

@@ -1,0 +1,116 @@
+"""Runs in processes of their own: the defaults, signals, kills and several hosts."""
+
+import contextlib
+import json
+import shutil
+import signal
+import socket
+
+import charm_models
+import numpy as np
+import pytest
+from charm_models import checkpoints
+from models.commands import SMALL, launch, lines, losses, wait_until
+
+pytestmark = pytest.mark.slow
+STEPS = 150
+TRAIN = f"train {SMALL} --steps {STEPS}"
+
+
+@pytest.fixture
+def start():
+    with contextlib.ExitStack() as stack:
+
+        def start(*parts, **options):
+            process = stack.enter_context(launch(*parts, **options))
+            stack.callback(process.kill)
+            return process
+
+        yield start
+
+
+def finish(process, status=0):
+    out, errors = process.communicate(timeout=400)
+    assert process.returncode == status, errors
+    return out, errors
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    path = tmp_path_factory.mktemp("unbroken") / "m.jsonl"
+    with launch(TRAIN, "--mesh seq=1 --metrics", path) as process:
+        finish(process)
+    return losses(path)
+
+
+def test_the_default_run_learns_and_ring_and_charm_follow_its_curve(start, tmp_path):
+    _, log = finish(start("train --metrics", tmp_path / "auto", optimized=True))
+    assert "8 cpu device(s) in 2 group(s)" in log
+    assert "tokens/s" in log
+    curve = losses(tmp_path / "auto")
+    assert curve[39] < 0.75 * curve[0]
+    for name in ("ring", "charm"):
+        flags = f"train --steps 12 --decay-steps {len(curve)} --schedule {name} --metrics"
+        finish(start(flags, tmp_path / name, optimized=True))
+        np.testing.assert_allclose(losses(tmp_path / name), curve[:12], atol=1e-4)
+
+
+def test_a_switch_run_on_twelve_devices_ends_with_its_counters(start, unbroken):
+    flags = "--steps 2 --mesh data=2,seq=2,tensor=3 --tensor-mode switch --json"
+    summary = json.loads(finish(start(TRAIN, flags))[0])
+    assert summary["loss"] == pytest.approx(unbroken[1], abs=1e-4)
+    assert 0 < summary["switch"]["merges"] < summary["switch"]["requests"]
+
+
+def test_a_run_stopped_and_killed_follows_the_unbroken_curve(start, unbroken, tmp_path):
+    folder, metrics = tmp_path / "run", tmp_path / "m.jsonl"
+    command = TRAIN, "--mesh seq=1 --checkpoint-dir", folder, "--metrics", metrics
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        process, done = start(*command), len(lines(metrics))
+        wait_until(lambda done=done: len(lines(metrics)) > done, process)
+        process.send_signal(number)
+        finish(process, 128 + number)
+        assert checkpoints.steps(folder)[0] == len(lines(metrics)) < 100
+
+    process, done = start(*command, "--checkpoint-every 2"), len(lines(metrics))
+    wait_until(lambda: len(lines(metrics)) > done + 4, process)
+    wait_until(lambda: any(folder.glob("*tmp*/weights*")), process)
+    process.kill()
+    finish(process, -signal.SIGKILL)
+
+    assert "resuming from step" in finish(start(*command))[1]
+    assert losses(metrics) == unbroken
+    assert not list(folder.glob("*tmp*"))
+
+
+def pair(start, *parts):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        flags = f"--coordinator 127.0.0.1:{probe.getsockname()[1]} --processes 2 --peer-timeout 30"
+    return [start(TRAIN, *parts, flags, f"--process-id {number}") for number in range(2)]
+
+
+def test_two_processes_follow_one_through_a_stop_a_death_and_damage(start, unbroken, tmp_path):
+    folder, metrics = tmp_path / "run", tmp_path / "m.jsonl"
+    outputs = "--checkpoint-dir", folder, "--metrics", metrics
+
+    first, second = pair(start, "--mesh data=2,seq=2", *outputs)
+    wait_until(lambda: len(lines(metrics)) > 2, first)
+    second.terminate()
+    for process in (first, second):
+        finish(process, 128 + signal.SIGTERM)
+    (stopped,) = checkpoints.steps(folder)
+
+    first, second = pair(start, "--mesh seq=2 --checkpoint-every 10", *outputs)
+    wait_until(lambda: checkpoints.steps(folder)[0] > stopped, first)
+    second.kill()
+    assert first.wait(timeout=90) != 0
+
+    shutil.rmtree(folder / str(checkpoints.steps(folder)[0]) / "weights/ocdbt.process_1")
+    first, second = pair(start, "--mesh seq=2 --export", tmp_path / "export", *outputs)
+    assert "is damaged" in finish(first)[1]
+    assert "loss" not in "".join(finish(second))
+    np.testing.assert_allclose(losses(metrics), unbroken, atol=1e-4)
+    saved, exported = (charm_models.from_pretrained(path) for path in (folder, tmp_path / "export"))
+    np.testing.assert_array_equal(saved.arrays()["up"], exported.arrays()["up"])

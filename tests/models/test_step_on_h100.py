@@ -1,0 +1,39 @@
+import re
+
+import h100
+import pytest
+import sass
+from charm_models import ModelConfig, build_step, preset
+
+pytestmark = pytest.mark.h100
+
+
+def memory(compiled):
+    use = compiled.memory_analysis()
+    kept = use.argument_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
+    return kept + use.temp_size_in_bytes
+
+
+def test_the_papers_step_runs_on_the_kernel_and_fits_two_nodes():
+    step, state, batch = build_step(
+        preset("gpt3-350m", 16_384),
+        h100.mesh(2, 8),
+        batch=16,
+        length=16_384,
+        abstract=True,
+        dtype="bfloat16",
+        schedule="charm",
+    )
+    compiled, kernels = sass.compile(step.lower(state, batch))
+    print(f"{memory(compiled) / 2**30:.2f} GiB a device")
+    sass.assert_at_full_speed(kernels)
+    assert memory(compiled) < 0.75 * 80e9  # The share of an H100 that JAX takes by default.
+    assert not re.search(r"\[16,16384[,\]]", compiled.as_text()), "a device holds whole sequences"
+
+
+def test_packed_documents_and_all_three_axes_lower_to_the_kernel():
+    config = ModelConfig(width=512, hidden=1024, heads=4, kv_heads=2, head_dim=128)
+    mesh = h100.mesh(2, 8, {"data": 2, "seq": 2, "tensor": 4})
+    options = {"packed": True, "accumulate": 2, "dtype": "bfloat16", "abstract": True}
+    step, state, batch = build_step(config, mesh, batch=4, length=4001, **options)
+    assert "mosaic_gpu" in step.lower(state, batch).as_text()
