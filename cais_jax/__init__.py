@@ -5,12 +5,19 @@ from cais_jax.counters import Counters, Meter
 from cais_jax.fused import matmul_norm_matmul
 from cais_jax.instructions import ld_cais, red_cais
 from cais_jax.matmuls import all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter
+from cais_jax.simulator.hardware import Hardware
+from cais_jax.simulator.result import Simulation
+from cais_jax.simulator.run import simulate
+from cais_jax.simulator.workloads import Workload
 from cais_jax.switch import Switch
 
 __all__ = [
     "Counters",
+    "Hardware",
     "Meter",
+    "Simulation",
     "Switch",
+    "Workload",
     "all_gather_matmul",
     "dataflow",
     "ld_cais",
@@ -18,4 +25,5 @@ __all__ = [
     "matmul_norm_matmul",
     "matmul_reduce_scatter",
     "red_cais",
+    "simulate",
 ]

@@ -44,9 +44,8 @@ def port_queues(
     """`queued` for every home, when all the others reduce into and load that many of its lines."""
     kernels = [(Event.REDUCE, reduced_lines), (Event.LOAD, loaded_lines)]
     kernels = [(event, lines) for event, lines in kernels if lines]
-    # Two kernels at once split the SMs.
-    sms = SMS // len(kernels)
-    times = {event: _line_times(switch, devices, event, lines, sms) for event, lines in kernels}
+    paired = len(kernels) == 2
+    times = {event: _line_times(switch, devices, event, n, paired) for event, n in kernels}
     latest = max(t.max() for t in times.values())
     if latest / TICK >= LAST_TICK // 2:
         raise ValueError(
@@ -68,20 +67,22 @@ def _requests_to(home: int, times: dict[Event, np.ndarray]) -> Requests:
     return Requests(*np.concatenate(columns, axis=1))
 
 
-def _line_times(switch: Switch, devices: int, event: Event, lines: int, sms: int) -> np.ndarray:
+def _line_times(switch: Switch, devices: int, event: Event, lines: int, paired: bool) -> np.ndarray:
     """``[source, home, line]``: the second at which each request reaches the switch."""
     per_block = min(lines, max(1, BLOCK_BYTES // switch.line_bytes))
     blocks = -(-lines // per_block) * devices
     # A load's request is short, but can't be issued faster than its answers come back.
     gap = (switch.line_bytes + HEADER_BYTES) / LINK_RATE
-    sent = _send_times(switch, devices, event, blocks, sms, per_block * gap)
+    sms = SMS // 2 if paired else SMS
+    window = coordination.window(switch, per_block * switch.line_bytes, event, paired)
+    sent = _send_times(switch, devices, event, blocks, sms, window, per_block * gap)
     by_home = sent.reshape(devices, -1, devices).transpose(0, 2, 1)
     block, place = np.divmod(np.arange(lines), per_block)
     return by_home[:, :, block] + place * gap + HOP_SECONDS
 
 
 def _send_times(
-    switch: Switch, devices: int, event: Event, blocks: int, sms: int, burst: float
+    switch: Switch, devices: int, event: Event, blocks: int, sms: int, window: int, burst: float
 ) -> np.ndarray:
     """``[device, block]``: when each block starts its ``burst`` seconds of requests.
 
@@ -93,7 +94,8 @@ def _send_times(
     before, after = (
         (BLOCK_SECONDS, 0.0) if event == Event.REDUCE else (SETUP_SECONDS, BLOCK_SECONDS)
     )
-    round_trip = 2 * HOP_SECONDS
+    # To the switch and back, and for a load to its home and back as well.
+    round_trip = (2 if event == Event.REDUCE else 4) * HOP_SECONDS
     everyone = np.arange(devices)
     sm_free = np.tile(model.start_delays(devices), (sms, 1))
     link_free = np.zeros(devices)
@@ -108,7 +110,7 @@ def _send_times(
         launch = synced(sm_free[turn % sms], model.launch_sync)
         ready = synced(launch + before * stretch, model.access_sync)
         start = np.maximum(ready + coordination.ISSUE_SECONDS * stretch, link_free)
-        if (gate := model.gate(turn, devices)) is not None:
+        if (gate := model.gate(turn, devices, window)) is not None:
             start = np.maximum(start, sent[:, gate].max() + burst + round_trip)
         sent[everyone, block] = start
         link_free = np.where(block % devices == everyone, link_free, start + burst)

@@ -8,6 +8,7 @@ import dataclasses
 
 import numpy as np
 
+from cais_jax.rules import Event
 from cais_jax.switch import Switch
 
 # The CAIS paper's system.
@@ -15,8 +16,8 @@ SMS = 66
 LINK_RATE = 450e9
 HOP_SECONDS = 250e-9
 HEADER_BYTES = 16
-# Assumed: one 128 × 128 tile of bfloat16, and how many such groups the throttle lets a device have
-# unfinished at each home. Three is the fewest that cover a load's round trip at the link's rate.
+# Assumed: one 128 × 128 tile of bfloat16, and the most groups of one kernel by which the throttle
+# lets a device lead at any one home.
 BLOCK_BYTES = 32 * 1024
 WINDOW = 3
 # Assumed: the time that a block's warps take to issue their requests, which no sync evens out.
@@ -57,13 +58,21 @@ class Coordination:
             return order
         return np.argsort(order // sms + self._random(2, kernel).random(order.shape), axis=1)
 
-    def gate(self, block: int, devices: int, window: int = WINDOW) -> int | None:
+    def gate(self, block: int, devices: int, window: int) -> int | None:
         """The group that must be finished everywhere before ``block`` may send, if any."""
         earlier = block - window * devices
-        return earlier if self.throttle and earlier >= 0 else None
+        # With two devices a line has one remote user, so there is nobody to wait for.
+        return earlier if self.throttle and devices > 2 and earlier >= 0 else None
 
     def _random(self, purpose: int, kernel: int) -> np.random.Generator:
         return np.random.default_rng([self.seed, purpose, kernel])
+
+
+def window(switch: Switch, block_bytes: int, event: Event, paired: bool, most: int = WINDOW) -> int:
+    """The throttle's threshold in groups: what a home's tables hold, split if two kernels run."""
+    room = switch.entries * switch.line_bytes * switch.switches // block_bytes
+    share = (room + (event == Event.LOAD)) // 2 if paired else room
+    return max(1, min(most, share))
 
 
 def release(last_arrival: float, hop: float) -> float:

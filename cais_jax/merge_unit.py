@@ -50,8 +50,8 @@ class MergeUnit:
         else:
             entry = Entry(key, State.FREE, [])
             if len(self.table) == self.entries:
-                victim = next(iter(self.table.values()))
-                if victim.state == State.LOAD_WAIT:
+                victim = next(iter(self.table.values()), None)
+                if victim is None or victim.state == State.LOAD_WAIT:
                     entry.state = State.BLOCKED
                 else:
                     outcomes.append(self._fire(time, Event.EVICT, victim))

@@ -39,7 +39,7 @@ class Switch:
     _: dataclasses.KW_ONLY
     line_bytes: int = 128
     switches: int = 4
-    timeout: float = 100e-6
+    timeout: float = 50e-6
     skew: float = 20e-6
     jitter: float = 0.1
     groups: bool | None = None
@@ -56,7 +56,7 @@ class Switch:
             ("switches", 1, 64, 4),
         ]:
             self._check_range(name, numbers.Integral, "a whole number", least, most, usual)
-        self._check_range("timeout", numbers.Real, "seconds", 1e-9, 0.5, 100e-6)
+        self._check_range("timeout", numbers.Real, "seconds", 1e-9, 0.5, 50e-6)
         self._check_range("skew", numbers.Real, "seconds", 0, 0.5, 20e-6)
         self._check_range("jitter", numbers.Real, "a fraction", 0, 0.9, 0.1)
         if self.line_bytes % 16:

@@ -1,0 +1,1 @@
+"""A discrete-event model of tensor parallelism. Its public names are in ``cais_jax``."""

@@ -1,0 +1,81 @@
+"""The simulated machine. The switch's own settings are in `Switch`."""
+
+import dataclasses
+import numbers
+
+from cais_jax import coordination
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Hardware:
+    """By default the CAIS paper's system: half an H100, with a whole one's links.
+
+    Attributes:
+        link_rate: Bytes a second each way for each GPU, headers included.
+        hop_seconds: The latency between a GPU and a switch.
+        header_bytes: Added to each line. A load's request is a header alone.
+        sms: SMs in a GPU.
+        sm_flops: One SM's peak bfloat16 rate.
+        gemm_efficiency: The share of that peak which a thread block reaches.
+        memory_rate: Bytes a second for each GPU, which set a norm's time.
+        resident_blocks: Blocks that an SM holds at once; one computes while the others wait.
+        launch_seconds: The gap between two kernels.
+        collective_sms: SMs that a software collective takes while it overlaps a GEMM.
+        block_bytes: The activations that one thread block produces or consumes.
+        issue_seconds: The time that a block takes to issue mergeable requests, after its syncs.
+        throttle_window: The most groups of a kernel that may be unfinished at one home.
+        nvls_pieces: The blocks' worth that an NVLS reduction pulls at once, over all GPUs.
+    """
+
+    link_rate: float = coordination.LINK_RATE
+    hop_seconds: float = coordination.HOP_SECONDS
+    header_bytes: int = coordination.HEADER_BYTES
+    sms: int = coordination.SMS
+    sm_flops: float = 989e12 / 132
+    gemm_efficiency: float = 0.7
+    memory_rate: float = 3.35e12 / 2
+    resident_blocks: int = 2
+    launch_seconds: float = 3e-6
+    collective_sms: int = 8
+    block_bytes: int = coordination.BLOCK_BYTES
+    issue_seconds: float = coordination.ISSUE_SECONDS
+    throttle_window: int = coordination.WINDOW
+    nvls_pieces: int = 64
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value, (least, most) = getattr(self, field.name), _LIMITS[field.name]
+            whole = field.type is int
+            kind = numbers.Integral if whole else numbers.Real
+            if not isinstance(value, kind) or not least <= float(value) <= most:
+                raise ValueError(
+                    f"Hardware {field.name}={value!r} must be a {'whole ' * whole}number from "
+                    f"{least:g} to {most:g}; the default is {field.default:g}"
+                )
+        if self.collective_sms >= self.sms:
+            raise ValueError(
+                f"collective_sms={self.collective_sms} leaves none of {self.sms} SMs to compute; "
+                f"use at most {self.sms - 1}"
+            )
+
+    @property
+    def block_flops(self) -> float:
+        return self.sm_flops * self.gemm_efficiency
+
+
+_LIMITS = {
+    "link_rate": (1e6, 1e15),
+    "hop_seconds": (1e-9, 1e-3),
+    "header_bytes": (0, 1024),
+    "sms": (1, 1024),
+    "sm_flops": (1e6, 1e18),
+    "gemm_efficiency": (0.01, 1),
+    "memory_rate": (1e6, 1e18),
+    "resident_blocks": (1, 32),
+    "launch_seconds": (0, 1),
+    "collective_sms": (0, 1023),
+    "block_bytes": (1024, 1 << 20),
+    "issue_seconds": (0, 1),
+    "throttle_window": (1, 1024),
+    "nvls_pieces": (1, 1 << 20),
+}

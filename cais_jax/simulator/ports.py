@@ -1,0 +1,91 @@
+"""The switch under CAIS: merge units, and the packets that their rules send."""
+
+from collections.abc import Callable
+
+from cais_jax.counters import Counters
+from cais_jax.merge_unit import MergeUnit, Outcome
+from cais_jax.rules import Event
+from cais_jax.simulator.engine import Link, ticks
+from cais_jax.simulator.machine import Machine, Packet
+
+LOAD, REDUCE = Event.LOAD, Event.REDUCE
+
+
+class Port:
+    """A home GPU's merge unit on one switch. Its entries hold one ``packet`` each.
+
+    ``summed(address, terms)`` and ``loaded(gpu, address)`` report what reaches a GPU. With
+    ``record``, ``requests`` holds the rows of `arrivals.Requests`.
+    """
+
+    def __init__(
+        self,
+        machine: Machine,
+        home: int,
+        switch: int,
+        packet: Packet,
+        entries: int,
+        summed: Callable[[int, int], None],
+        loaded: Callable[[int, int], None],
+    ) -> None:
+        self.clock, self.hop = machine.clock, machine.hop
+        self.up: list[Link] = machine.up[switch]
+        self.down: list[Link] = machine.down[switch]
+        self.home, self.packet = home, packet
+        self.summed, self.loaded = summed, loaded
+        self.unit = MergeUnit(machine.gpus, entries, ticks(machine.problem.switch.timeout))
+        self.timer: int | None = None
+        self.requests: list[list[int]] | None = [] if machine.problem.record else None
+
+    def request(self, event: Event, source: int, address: int) -> None:
+        now, row = self.clock.now, None
+        if self.requests is not None:
+            row = [now, event, source, address, now]
+            self.requests.append(row)
+        if self.timer is not None and self.timer <= now:
+            self._act(self.unit.expire(now))
+        self._act(self.unit.request(now, event, source, address), row)
+
+    def counters(self, line_bytes: int) -> Counters:
+        """In lines, as the emulation counts."""
+        lines = self.packet.lines
+        return Counters(**{k: n * lines for k, n in vars(self.unit.counters(line_bytes)).items()})
+
+    def _act(self, outcomes: list[Outcome], row: list[int] | None = None) -> None:
+        packet = self.packet
+        for rule, (address, _), sources in outcomes:
+            if rule.write:
+                arguments = (address, len(sources))
+                self.down[self.home].send(REDUCE, packet.data, packet.tail, self.summed, arguments)
+            elif rule.fetch:
+                fetch = (address, sources if rule.answer else None, row)
+                self.down[self.home].send(LOAD, packet.request, self.hop, self._read, fetch)
+            elif rule.answer:
+                self._answer(address, sources)
+        if self.timer is None and self.unit.idle:
+            self.timer = self.unit.next_timeout()
+            self.clock.at(self.timer or 0, self._time_out)
+
+    def _read(self, *fetch: object) -> None:
+        # One tick early, to go ahead of any request that arrives at the same time as the data.
+        self.up[self.home].send(LOAD, self.packet.data, self.packet.head - 1, self._nearly, fetch)
+
+    def _nearly(self, *fetch: object) -> None:
+        self.clock.first_at(self.clock.now + 1, self._returned, fetch)
+
+    def _returned(self, address: int, bypassing: list[int] | None, row: list[int] | None) -> None:
+        if row is not None:
+            row[-1] = self.clock.now
+        if bypassing is None:
+            self._act([self.unit.data(self.clock.now, address)])
+        else:
+            self._answer(address, bypassing)
+
+    def _answer(self, address: int, sources: list[int]) -> None:
+        packet = self.packet
+        for gpu in sources:
+            self.down[gpu].send(LOAD, packet.data, packet.tail, self.loaded, (gpu, address))
+
+    def _time_out(self) -> None:
+        self.timer = None
+        self._act(self.unit.expire(self.clock.now))

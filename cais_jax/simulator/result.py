@@ -1,0 +1,102 @@
+"""What a simulation gives: totals, and when recorded, a timeline."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cais_jax.counters import Counters
+from cais_jax.simulator.engine import TICK
+from cais_jax.simulator.machine import Outcome
+
+
+@dataclasses.dataclass(frozen=True)
+class Simulation:
+    """Modelled, never measured. Times and bytes cover all of the workload's layers.
+
+    Attributes:
+        seconds: From the first GPU's start to the last one's end.
+        compute_seconds: The time if every SM were always busy: a lower bound.
+        link_seconds: The busy time of a GPU's busier direction: another lower bound.
+        link_utilisation: The share of the sub-layers' time in which a link carries bytes that the
+            system needs, averaged over both directions.
+        link_occupancy: The same with the repeats that missed merges cause.
+        bytes_to_switch, bytes_from_switch: Over all GPUs, headers included.
+        counters: The merge units' counters, or None in a system without them.
+        request_gap: The mean seconds between the first and last request for a line, or None.
+        parts: The seconds of each sub-layer, and of each kernel that communicates nothing.
+        sampled: The share of the tokens that was simulated; below 1, the rest is extrapolated.
+    """
+
+    seconds: float
+    compute_seconds: float
+    link_seconds: float
+    link_utilisation: float
+    link_occupancy: float
+    bytes_to_switch: int
+    bytes_from_switch: int
+    counters: Counters | None
+    request_gap: float | None
+    parts: dict[str, float]
+    sampled: float
+    _timeline: list[tuple[str, Outcome]] | None = dataclasses.field(repr=False, compare=False)
+
+    def link_trace(self, bins: int = 100) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The edges in seconds of ``bins`` spans, and in each the links' occupancy up and down."""
+        timeline = list(self._placed())
+        edges = np.linspace(0, sum(outcome.seconds for _, _, outcome in timeline), bins + 1)
+        busy = np.zeros((2, bins + 1))
+        for start, _, outcome in timeline:
+            for side, transfers in enumerate(outcome.transfers):
+                begin, duration = np.array(transfers, float).reshape(-1, 2).T * TICK
+                so_far = _ramps(edges - start, begin) - _ramps(edges - start, begin + duration)
+                busy[side] += so_far / outcome.links
+        up, down = (np.diff(busy) / np.diff(edges)).clip(0, 1)
+        return edges, up, down
+
+    def write_trace(self, path: str | os.PathLike[str]) -> None:
+        """Writes one layer for Perfetto: every GPU's kernels, GPU 0's SMs, and the links."""
+        events = list(self._events())
+        Path(path).write_text(json.dumps({"traceEvents": events, "sampled": self.sampled}))
+
+    def _placed(self) -> Iterator[tuple[float, str, Outcome]]:
+        if self._timeline is None:
+            raise ValueError("this simulation kept no timeline; run it with record=True")
+        start = 0.0
+        for name, outcome in self._timeline:
+            yield start, name, outcome
+            start += outcome.seconds
+
+    def _events(self) -> Iterator[dict[str, Any]]:
+        lanes: dict[tuple[int, str], int] = {}
+
+        def span(process: int, lane: str, name: str, start: float, time: float) -> dict[str, Any]:
+            thread = lanes.setdefault((process, lane), len(lanes) + 1)
+            place = {"pid": process, "tid": thread, "ts": start * 1e6, "dur": time * 1e6}
+            return {"ph": "X", "name": name, **place}
+
+        for start, name, outcome in self._placed():
+            yield span(0, "parts", name, start, outcome.seconds)
+            for s in outcome.spans:
+                yield span(s.gpu + 1, s.lane, s.name, start + s.start * TICK, s.duration * TICK)
+        edges, up, down = self.link_trace(500)
+        for time, towards, away in zip(edges[:-1], up, down, strict=True):
+            shares = {"to switch": towards, "from switch": away}
+            yield {"ph": "C", "name": "links", "pid": 0, "ts": time * 1e6, "args": shares}
+        for process in sorted({process for process, _ in lanes}):
+            label = {"name": f"GPU {process - 1}" if process else "layer"}
+            yield {"ph": "M", "name": "process_name", "pid": process, "args": label}
+        for (process, lane), thread in lanes.items():
+            label = {"name": lane}
+            yield {"ph": "M", "name": "thread_name", "pid": process, "tid": thread, "args": label}
+
+
+def _ramps(times: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """For each of ``times``, the sum over ``starts`` of the time that has passed since."""
+    starts = np.sort(starts)
+    passed = np.searchsorted(starts, times)
+    return passed * times - np.concatenate([[0], starts.cumsum()])[passed]
