@@ -59,7 +59,7 @@ def compile(lowered):
         file.seek(0)
         dump = file.read()
     found = re.findall(
-        r"(?ms)^(ptxas .*?entry function '(\w+)'.*?)^\s*\.target(.*?)^//-+ SYMBOLS", dump
+        r"(?ms)^(ptxas .*?entry function '(\w+)'.*?)^\s*\.target(.*?)(?=^ptxas |\Z)", dump
     )
     kernels = [
         Kernel(name.removesuffix("_mosaic_gpu_kernel"), log, sass) for log, name, sass in found

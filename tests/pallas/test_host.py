@@ -51,17 +51,18 @@ def test_causal_work_lists_are_longest_first_with_the_diagonal_first(rows_are_ke
     assert [entries[: 3 + entries[2]] for entries in lists.tolist()] == expected
 
 
+@pytest.mark.parametrize("architecture", tuning.ARCHITECTURES)
 @pytest.mark.parametrize("head_size", tuning.HEAD_SIZES)
-def test_the_table_is_among_the_candidates(head_size):
-    for choices in tuning.candidates(head_size).values():
-        assert tuning.default(head_size) in choices
+def test_the_table_is_among_the_candidates(head_size, architecture):
+    for choices in tuning.candidates(head_size, architecture).values():
+        assert tuning.default(head_size, architecture) in choices
 
 
 def test_the_table_can_be_regenerated():
     assert tuning.table_text({}) == tuning.TABLE.read_text()
     faster = replace(tuning.default(128), forward=Blocks(192, 64, 3))
     table = json.loads(tuning.table_text({96: faster}))
-    assert table["128"]["forward"] == {"rows": 192, "columns": 64, "stages": 3}
+    assert table["hopper"]["128"]["forward"] == {"rows": 192, "columns": 64, "stages": 3}
 
 
 @pytest.mark.parametrize(
@@ -70,4 +71,9 @@ def test_the_table_can_be_regenerated():
 )
 def test_impossible_blocks_are_named(blocks, value):
     with pytest.raises(ValueError, match=value):
-        Blocks(*blocks)
+        PallasKernel(tuning=replace(tuning.default(64), forward=Blocks(*blocks)))
+
+
+def test_an_unknown_architecture_is_named():
+    with pytest.raises(ValueError, match=r"'volta'.*'hopper'"):
+        PallasKernel(architecture="volta")

@@ -20,8 +20,8 @@ def tuned(rows, columns, stages, **options):
     return Tuning(*[Blocks(rows, columns, stages)] * 3, **options)
 
 
-def check(problem, tuning=None, arrays=None):
-    kernel = PallasKernel(interpret=True, tuning=tuning)
+def check(problem, tuning=None, arrays=None, architecture="hopper"):
+    kernel = PallasKernel(interpret=True, tuning=tuning, architecture=architecture)
     tile, carry, sums, *upstream = arrays or problem.arrays()
     partial, cotangent, gradients = reference(tile, problem.rules, carry, sums, *upstream)
     assert_close(kernel.forward(tile, problem.rules, carry), partial, problem.dtype)
@@ -61,6 +61,20 @@ CASES = {
 @pytest.mark.parametrize(("problem", "tuning"), CASES.values(), ids=CASES)
 def test_matches_float64(problem, tuning):
     check(problem, tuning)
+
+
+AMPERE_CASES = {
+    "unmasked, grouped heads in one thread block": (
+        Problem(queries=128, keys=64, heads=4, key_heads=2, head_size=128, dtype="float16"),
+        tuned(64, 32, 2, thread_blocks=1),
+    ),
+    "every feature": (Problem(150, 200, 2, 2, offset=-80, **EVERY_FEATURE), None),
+}
+
+
+@pytest.mark.parametrize(("problem", "tuning"), AMPERE_CASES.values(), ids=AMPERE_CASES)
+def test_ampere_matches_float64(problem, tuning):
+    check(problem, tuning, architecture="ampere")
 
 
 # The tests below share this problem's compiled kernels.
@@ -162,7 +176,8 @@ def test_some_sums_may_be_missing():
 RACE = """
 import os
 from pallas.problems import Problem
-from charm_jax.kernels.pallas import PallasKernel, pipeline
+from charm_jax.kernels.pallas import PallasKernel
+from charm_jax.kernels.pallas.hopper import pipeline
 
 pipeline.Ring.wait = pipeline.Ring.view  # reads a slot without waiting for its copies
 problem = Problem(keys=128, right=0)

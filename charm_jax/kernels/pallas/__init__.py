@@ -1,4 +1,4 @@
-"""Flash attention for Hopper GPUs in Pallas (Mosaic GPU)."""
+"""Flash attention for NVIDIA GPUs in Pallas (Mosaic GPU)."""
 
 from charm_jax.kernels.pallas.kernel import PallasKernel
 from charm_jax.kernels.pallas.tuning import Blocks, Tuning

@@ -1,8 +1,10 @@
 """The ``pallas`` tile kernel: what it serves, and the way from a tile to its GPU kernels."""
 
 import functools
+import importlib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +12,12 @@ import jax.numpy as jnp
 from charm_jax.compat import JAX_VERSION
 from charm_jax.kernels.interface import Cotangent, Gradients, Partial, Rules, Tile
 from charm_jax.kernels.pallas import operands
-from charm_jax.kernels.pallas.tuning import HEAD_SIZES, Tuning, with_room
+from charm_jax.kernels.pallas.tuning import ARCHITECTURES, HEAD_SIZES, Tuning, check, with_room
 
 
 @dataclass(frozen=True)
 class PallasKernel:
-    """Flash attention for Hopper GPUs.
+    """Flash attention for NVIDIA GPUs. The ``"ampere"`` architecture covers Ada too.
 
     ``interpret`` runs it in Pallas's GPU interpreter, on any backend; a race there is an error.
     ``tuning`` overrides the table of block sizes.
@@ -23,8 +25,18 @@ class PallasKernel:
 
     interpret: bool = False
     tuning: Tuning | None = None
+    architecture: str = "hopper"
+
+    def __post_init__(self) -> None:
+        if self.architecture not in ARCHITECTURES:
+            choices = " or ".join(map(repr, ARCHITECTURES))
+            raise ValueError(f"unknown architecture {self.architecture!r}; use {choices}")
+        if self.tuning is not None:
+            check(self.tuning, self.architecture)
 
     def refusal(self, tile: Tile, rules: Rules) -> str | None:
+        if self.architecture == "ampere" and JAX_VERSION < (0, 12, 1):
+            return f"on Ampere and Ada it needs jax 0.12.1 or later, not {jax.__version__}"
         if self.interpret and JAX_VERSION < (0, 12, 1):
             return f"interpreting it needs jax 0.12.1 or later, not {jax.__version__}"
         dtypes = sorted({x.dtype.name for x in (tile.query, tile.key, tile.value)})
@@ -41,7 +53,7 @@ class PallasKernel:
         return None
 
     def forward(self, tile: Tile, rules: Rules, carry: Partial | None) -> Partial:
-        return _forward(tile, carry, rules, self._tuning(tile, rules), self.interpret)
+        return _forward(tile, carry, rules, self._tuned(tile, rules))
 
     def backward(
         self, tile: Tile, rules: Rules, cotangent: Cotangent, carry: Gradients
@@ -51,36 +63,40 @@ class PallasKernel:
                 "the pallas kernel has no gradient for a bias or for ALiBi's slopes;"
                 ' use the "xla" kernel'
             )
-        return _backward(tile, cotangent, carry, rules, self._tuning(tile, rules), self.interpret)
+        return _backward(tile, cotangent, carry, rules, self._tuned(tile, rules))
 
-    def _tuning(self, tile: Tile, rules: Rules) -> Tuning:
+    def _tuned(self, tile: Tile, rules: Rules) -> "PallasKernel":
         if reason := self.refusal(tile, rules):
             raise ValueError(f'the pallas kernel can\'t serve this: {reason}; use the "xla" kernel')
         extras = (rules.soft_cap is not None) + (tile.slopes is not None) + (rules.dropout_rate > 0)
-        return self.tuning or with_room(_head_size(tile), extras)
+        tuning = self.tuning or with_room(_head_size(tile), extras, self.architecture)
+        return replace(self, tuning=tuning)
 
 
 def _head_size(tile: Tile) -> int:
     return max(tile.key.shape[-1], tile.value.shape[-1])
 
 
-# Mosaic GPU is imported on first use: it is slow to import, and some platforms' jaxlib lacks it.
+def _kernels(architecture: str) -> Any:
+    """Mosaic GPU is imported on first use: it is slow to import, and some jaxlibs lack it."""
+    return importlib.import_module(f"charm_jax.kernels.pallas.{architecture}")
 
 
-@functools.partial(jax.jit, static_argnames=("rules", "tuning", "interpret"))
-def _forward(
-    tile: Tile, carry: Partial | None, rules: Rules, tuning: Tuning, interpret: bool
-) -> Partial:
+@functools.partial(jax.jit, static_argnames=("rules", "kernel"))
+def _forward(tile: Tile, carry: Partial | None, rules: Rules, kernel: PallasKernel) -> Partial:
     from charm_jax.kernels.pallas.forward import forward
 
-    blocks = tuning.forward
+    assert kernel.tuning is not None
+    blocks = kernel.tuning.forward
     padded = operands.pad_tile(operands.confine_forward(tile), blocks.rows, blocks.columns)
     if carry is not None:
         carry = Partial(
             operands.pad_matrix(carry.out.astype(jnp.float32), blocks.rows),
             operands.pad_vector(carry.lse, blocks.rows),
         )
-    out, lse = forward(padded, rules, carry, blocks, interpret)
+    out, lse = forward(
+        _kernels(kernel.architecture).Forward, padded, rules, carry, blocks, kernel.interpret
+    )
     batch, length, heads, _ = tile.query.shape
     return Partial(
         operands.unpad(out, (batch, length, heads, tile.value.shape[-1])),
@@ -88,17 +104,18 @@ def _forward(
     )
 
 
-@functools.partial(jax.jit, static_argnames=("rules", "tuning", "interpret"))
+@functools.partial(jax.jit, static_argnames=("rules", "kernel"))
 def _backward(
     tile: Tile,
     cotangent: Cotangent,
     carry: Gradients,
     rules: Rules,
-    tuning: Tuning,
-    interpret: bool,
+    kernel: PallasKernel,
 ) -> Gradients:
     from charm_jax.kernels.pallas.backward import backward
 
+    tuning = kernel.tuning
+    assert tuning is not None
     query_block = math.lcm(tuning.query_gradient.rows, tuning.key_gradient.columns)
     key_block = math.lcm(tuning.query_gradient.columns, tuning.key_gradient.rows)
     confined, cotangent = operands.confine_backward(tile, cotangent)
@@ -106,13 +123,14 @@ def _backward(
         None if x is None else operands.pad_matrix(x.astype(jnp.float32), block)
         for x, block in zip(carry[:3], (query_block, key_block, key_block), strict=True)
     ]
-    gradients = backward(
+    gradients: Any = backward(
+        _kernels(kernel.architecture).Backward,
         operands.pad_tile(confined, query_block, key_block),
         rules,
         operands.pad_cotangent(cotangent, query_block),
         Gradients(*sums),
         tuning,
-        interpret,
+        kernel.interpret,
     )
     pairs = zip(gradients[:3], (tile.query, tile.key, tile.value), strict=True)
     return Gradients(*(operands.unpad(gradient, x.shape) for gradient, x in pairs))

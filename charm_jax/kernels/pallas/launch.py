@@ -72,7 +72,7 @@ class Launch:
                 self.body,
                 block,
                 lax.axis_index("warpgroup"),
-                structure.unflatten(parts[: len(leaves)]),
+                jax.tree.unflatten(structure, parts[: len(leaves)]),
                 dict(zip(names, parts[-len(names) :], strict=True)),
             )
             pl.run_scoped(body, self.scratch, collective_axes="warpgroup")
@@ -92,7 +92,7 @@ class Launch:
             [jax.ShapeDtypeStruct((self.batch, *x), jnp.float32) for x in self.results.values()],
             {len(leaves) + i: names.index(name) for i, name in enumerate(carry)},
             name=self.name,
-            interpret=self.interpret and plgpu.InterpretGPUParams(detect_races=True),
+            interpret=self.interpret,
             compiler_params=plgpu.CompilerParams(
                 approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
             ),

@@ -4,9 +4,17 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax._src import config as private_config
 
 from charm_jax.compat import JAX_VERSION
+
+
+def _mosaic_gpu() -> Any:
+    """Imported on first use: it is slow to import, and some platforms' jaxlib lacks it."""
+    from jax.experimental.pallas import mosaic_gpu
+
+    return mosaic_gpu
 
 
 def gpu_kernel(
@@ -15,15 +23,19 @@ def gpu_kernel(
     operands: Sequence[jax.Array],
     results: Sequence[jax.ShapeDtypeStruct],
     aliases: Mapping[int, int],
+    interpret: bool,
     **options: Any,
 ) -> Sequence[jax.Array]:
     """Runs ``body(*operand refs, *result refs)``, with some results in their operands' memory.
 
     The public ``plgpu.kernel`` updates in place only through ``jax.Ref``s, which it refuses
-    under ``vmap`` and when they vary over a ``shard_map``'s axes.
+    under ``vmap`` and when they vary over a ``shard_map``'s axes. In the interpreter a race
+    is an error.
     """
     from jax._src.pallas import mpmd
 
+    if interpret:
+        options["interpret"] = _mosaic_gpu().InterpretGPUParams(detect_races=True)
     with private_config._check_vma(False):
         call = mpmd._mpmd_map(
             [(mesh, body)], tuple(results), input_output_aliases=aliases, **options
@@ -33,27 +45,17 @@ def gpu_kernel(
 
 def gpu_load(ref: Any, layout: Any) -> jax.Array:
     """Reads an untiled ref, in global or shared memory, into a register layout."""
-    from jax.experimental.pallas import mosaic_gpu
-
-    load: Any = mosaic_gpu.load
     index = ((),) if JAX_VERSION < (0, 11) else ()
-    return load(ref, *index, layout=layout, optimized=False)
+    return _mosaic_gpu().load(ref, *index, layout=layout, optimized=False)
 
 
 def gpu_store(ref: Any, value: jax.Array) -> None:
     """Writes registers to an untiled ref, however the warp's addresses fall."""
-    from jax.experimental.pallas import mosaic_gpu
-
-    store = getattr(mosaic_gpu, "store", None)
+    store = getattr(_mosaic_gpu(), "store", None)
     if store is None:  # before jax 0.12.1, where assignment is as lenient
         ref[...] = value
     else:
         store(ref, value, optimized=False)
-
-
-def gpu_transposed(ref: Any) -> Any:
-    """A transposed view of a matrix in shared memory."""
-    return ref.transpose((1, 0))
 
 
 def gpu_accumulate(
@@ -65,7 +67,6 @@ def gpu_accumulate(
     The interpreter can't store to an accumulator, so there ``start`` is added afterwards.
     """
     from jax.experimental import pallas
-    from jax.experimental.pallas import mosaic_gpu
 
     def scoped(total: Any, *rest: Any) -> tuple[jax.Array, Any]:
         if not interpret:
@@ -73,4 +74,53 @@ def gpu_accumulate(
         result = body(total, *rest)
         return (total[...] + start if interpret else total[...]), result
 
-    return pallas.run_scoped(scoped, mosaic_gpu.ACC(start.shape, start.dtype), *others)
+    return pallas.run_scoped(scoped, _mosaic_gpu().ACC(start.shape, start.dtype), *others)
+
+
+# The interpreter has neither `mma` nor `cp.async`; there they are a plain product and a plain copy.
+
+
+def gpu_mma(total: jax.Array, left: Any, right: Any, interpret: bool) -> jax.Array:
+    """``total + left @ right``. ``right`` is in shared memory, and ``left`` may be."""
+    gpu = _mosaic_gpu()
+    left_layout, right_layout = gpu.Layout.MMA_LHS(left.dtype), gpu.Layout.MMA_RHS(right.dtype)
+    if isinstance(left, jax.Array) and not isinstance(left, jax.Ref):
+        left = left if interpret else _as_left_operand(left, left_layout)
+    else:
+        left = gpu.load(left, layout=left_layout)
+    right = gpu.load(right, layout=right_layout)
+    if interpret:
+        return total + jnp.dot(left, right, preferred_element_type=total.dtype)
+    return gpu.mma(total, left, right)
+
+
+def _as_left_operand(x: jax.Array, layout: Any) -> jax.Array:
+    """An accumulator's layout and a left operand's give each thread the same elements in the same
+    order, but Mosaic GPU has no conversion between them."""
+    from jax.experimental.mosaic.gpu import FragmentedArray
+
+    gpu, target = _mosaic_gpu(), layout.to_mgpu()
+
+    @gpu.inline_mgpu(
+        arg_types=(gpu.Layout.WGMMA,), return_type=gpu.ShapeDtypeStruct(x.shape, x.dtype, layout)
+    )
+    def relabel(_: Any, array: Any) -> Any:
+        registers = array.registers.reshape(target.registers_shape(array.shape))
+        return FragmentedArray(_registers=registers, _layout=target, _is_signed=None)
+
+    return relabel(x)
+
+
+def gpu_copy_async(source: Any, destination: Any, interpret: bool) -> None:
+    """Starts a ``cp.async`` from global to shared memory."""
+    gpu = _mosaic_gpu()
+    if interpret:
+        destination[...] = source[...]
+    else:
+        gpu.copy_gmem_to_smem(source, destination, oob_mode=gpu.OOBFillMode.PROMISE_IN_BOUNDS)
+
+
+def gpu_wait_for_copies(interpret: bool) -> None:
+    """Waits for every ``cp.async``, then for the whole warpgroup."""
+    if not interpret:
+        _mosaic_gpu().wait_gmem_to_smem(0)

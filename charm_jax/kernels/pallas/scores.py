@@ -7,7 +7,7 @@ columns keys, or the other way round.
 import functools
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -98,9 +98,9 @@ class Block:
 
     shape: tuple[int, int]
     rules: Rules
-    rows: Mapping[str, Array]  # in registers
-    columns: Mapping[str, Any]  # in shared memory
-    slope: Callable[[], Array] | None
+    rows: Mapping[str, Any]  # vectors in registers, matrices in shared memory
+    columns: Mapping[str, Any]  # in memory
+    slope: Array | None
 
     def row(self, name: str) -> Array:
         return spread(self.rows[name], self.shape)
@@ -117,7 +117,7 @@ class Block:
             values, unit = values * unit, 1.0
         if self.slope is not None:
             distance = jnp.abs((self.row("place") - self.column("place")).astype(jnp.float32))
-            values = values - distance * (self.slope() * (LOG2_E / unit))
+            values = values - distance * (self.slope * (LOG2_E / unit))
         return Logits(values, unit, squashed)
 
     def visible(self) -> Array:

@@ -6,15 +6,12 @@ import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 WARPGROUP_ROWS = 64  # the height of one wgmma
 HEAD_SIZES = (64, 128, 192, 256)
+KERNELS = ("forward", "query_gradient", "key_gradient")
 TABLE = Path(__file__).with_name("tuning.json")
-
-# Of an H100's 227 KiB a block, less what barriers and the tokens' vectors may take.
-MATRIX_BYTES = 212 * 1024
-# Of a thread's registers, less what addresses and temporaries take, by computing warpgroups.
-MATRIX_REGISTERS = {1: 200, 2: 192, 3: 128}
 
 
 @dataclass(frozen=True)
@@ -25,18 +22,6 @@ class Blocks:
     rows: int
     columns: int
     stages: int
-
-    def __post_init__(self) -> None:
-        if self.rows not in (64, 128, 192):
-            raise ValueError(f"rows={self.rows} is not 1 to 3 warpgroups; use 64, 128 or 192")
-        if self.columns not in (64, 128, 192, 256):
-            raise ValueError(f"columns={self.columns} fits no wgmma; use 64, 128, 192 or 256")
-        if self.stages < 1:
-            raise ValueError(f"stages={self.stages} leaves no buffer; use 1 or more")
-
-    @property
-    def warpgroups(self) -> int:
-        return self.rows // WARPGROUP_ROWS
 
 
 @dataclass(frozen=True)
@@ -51,10 +36,34 @@ class Tuning:
     query_gradient: Blocks
     key_gradient: Blocks
     joint: bool = True
-    thread_blocks: int = 256  # about two waves of an H100's multiprocessors
+    thread_blocks: int = 256  # about two for each multiprocessor
 
 
-KERNELS = ("forward", "query_gradient", "key_gradient")
+class Limits(NamedTuple):
+    rows: tuple[int, ...]
+    columns: tuple[int, ...]
+    stages: tuple[int, ...]
+    memory: int  # shared, a thread block, less what barriers and the tokens' vectors may take
+    registers: Mapping[int, int]  # by rows: what a thread has for its matrices, for each 64 rows
+
+
+ARCHITECTURES = {
+    "hopper": Limits(
+        (64, 128, 192), (64, 128, 192), (1, 2, 3, 4), 212 * 1024, {64: 200, 128: 192, 192: 128}
+    ),
+    # The memory is Ada's, the least of the family.
+    "ampere": Limits((64, 128), (16, 32, 64, 128), (2,), 96 * 1024, {64: 160, 128: 80}),
+}
+
+
+def check(tuning: Tuning, architecture: str) -> None:
+    for kernel in KERNELS:
+        for field, value in asdict(getattr(tuning, kernel)).items():
+            if value not in (allowed := getattr(ARCHITECTURES[architecture], field)):
+                raise ValueError(
+                    f"{kernel} has {field}={value}, which {architecture} can't run;"
+                    f" use one of {allowed}"
+                )
 
 
 def padded_head_size(size: int) -> int:
@@ -62,55 +71,61 @@ def padded_head_size(size: int) -> int:
 
 
 @functools.cache
-def _table() -> dict[int, Tuning]:
-    return {
-        int(size): Tuning(**entry | {name: Blocks(**entry[name]) for name in KERNELS})
-        for size, entry in json.loads(TABLE.read_text()).items()
-    }
+def _table() -> dict[str, dict[str, dict[str, Any]]]:
+    return json.loads(TABLE.read_text())
 
 
-def default(head_size: int) -> Tuning:
+def default(head_size: int, architecture: str = "hopper") -> Tuning:
     """The table's entry for the larger of a problem's key and value head sizes."""
-    return _table()[padded_head_size(head_size)]
+    entry = _table()[architecture][str(padded_head_size(head_size))]
+    fields: dict[str, Any] = entry | {name: Blocks(**entry[name]) for name in KERNELS}
+    return Tuning(**fields)
 
 
-def with_room(head_size: int, extras: int) -> Tuning:
+def table_text(entries: Mapping[int, Tuning], architecture: str = "hopper") -> str:
+    """The contents of ``TABLE`` with some head sizes' entries replaced."""
+    changes = {str(padded_head_size(size)): asdict(entry) for size, entry in entries.items()}
+    return json.dumps(_table() | {architecture: _table()[architecture] | changes}, indent=2) + "\n"
+
+
+def with_room(head_size: int, extras: int, architecture: str = "hopper") -> Tuning:
     """The default, narrowed so that so many of the soft cap, ALiBi and dropout spill nothing."""
-    tuning = default(head_size)
+    tuning = default(head_size, architecture)
     if not extras:
         return tuning
+
+    def narrowed(blocks: Blocks) -> Blocks:
+        return replace(blocks, columns=min(blocks.columns, 64 if architecture == "hopper" else 32))
+
     return replace(
         tuning,
-        query_gradient=replace(tuning.query_gradient, columns=64),
-        key_gradient=replace(tuning.key_gradient, columns=64),
+        query_gradient=narrowed(tuning.query_gradient),
+        key_gradient=narrowed(tuning.key_gradient),
         joint=tuning.joint and (extras == 1 or head_size <= 64),
     )
 
 
-def candidates(head_size: int) -> dict[str, list[Tuning]]:
+def candidates(head_size: int, architecture: str = "hopper") -> dict[str, list[Tuning]]:
     """For each of ``KERNELS``, the default with that kernel's blocks replaced in every way that
-    fits an H100. The kernels are independent, so the fastest blocks of each combine."""
-    base, size = default(head_size), padded_head_size(head_size)
-    shapes = itertools.product((128, 192, 64), (64, 128, 192), (2, 3, 4))
-    choices = [Blocks(*shape) for shape in shapes]
-    found = {}
+    fits the GPU. The kernels are independent, so the fastest blocks of each combine."""
+    base, limits = default(head_size, architecture), ARCHITECTURES[architecture]
+    shapes = itertools.product(limits.rows, limits.columns, limits.stages)
+    choices = [blocks for blocks in itertools.starmap(Blocks, shapes) if blocks.stages > 1]
+    size, found = padded_head_size(head_size), {}
     for kernel in KERNELS:
-        fitting = [blocks for blocks in choices if _fits(kernel, blocks, size, base.joint)]
-        # One warpgroup leaves the tensor cores idle during its softmax: a last resort.
-        worthy = [blocks for blocks in fitting if blocks.warpgroups > 1] or fitting
-        found[kernel] = [Tuning(**vars(base) | {kernel: blocks}) for blocks in worthy]
+        fitting = [blocks for blocks in choices if _fits(kernel, blocks, size, base.joint, limits)]
+        if architecture == "hopper":  # a lone warpgroup idles the tensor cores during its softmax
+            fitting = [blocks for blocks in fitting if blocks.rows > WARPGROUP_ROWS] or fitting
+        changes: list[dict[str, Any]] = [{kernel: blocks} for blocks in fitting]
+        found[kernel] = [replace(base, **change) for change in changes]
     return found
 
 
-def _fits(kernel: str, blocks: Blocks, size: int, joint: bool) -> bool:
+def _fits(kernel: str, blocks: Blocks, size: int, joint: bool, limits: Limits) -> bool:
+    if blocks.columns == 16 and size % 128:  # its copy would not divide among four warps
+        return False
     kept = 1 if kernel == "forward" else 2
     memory = 2 * size * (kept * blocks.rows + 2 * blocks.stages * blocks.columns)
     sums = size if kernel == "key_gradient" and joint else size // 2
     scores = blocks.columns * 3 // 4 if kernel == "forward" else blocks.columns
-    return memory <= MATRIX_BYTES and sums + scores <= MATRIX_REGISTERS[blocks.warpgroups]
-
-
-def table_text(entries: Mapping[int, Tuning]) -> str:
-    """The contents of ``TABLE`` with some head sizes' entries replaced."""
-    merged = _table() | {padded_head_size(size): entry for size, entry in entries.items()}
-    return json.dumps({size: asdict(merged[size]) for size in HEAD_SIZES}, indent=2) + "\n"
+    return memory <= limits.memory and sums + scores <= limits.registers[blocks.rows]

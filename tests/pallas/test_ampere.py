@@ -1,0 +1,38 @@
+"""The `mma` kernels, compiled for Ampere and Ada."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+pytestmark = pytest.mark.h100
+
+
+@pytest.mark.parametrize("arguments", ["A100 64+ 128", "Ada 192 256"])
+def test_compiles_without_spills(arguments):
+    command = [sys.executable, "-m", "pallas.ampere_gpus", *arguments.split()]
+    run = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+
+
+def test_an_accumulator_and_a_left_operand_order_their_registers_alike():
+    """The kernels relabel the one as the other, which the interpreter can't check."""
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    def owners(layout, shape=(128, 32)):
+        """Each element's warp, lane, register, and place in the register."""
+        tiled, registers = layout.tiling.tile_shape(shape), layout.registers_shape(shape)
+        for element in np.ndindex(shape):
+            index = layout.tiling.tile_indices(element)
+            place = [
+                [index[d] for d in dims]
+                for dims in (layout.partitioned_warp_dims, layout.lane_dims)
+            ]
+            within = [i if size > 1 else 0 for i, size in zip(index, registers, strict=True)]
+            assert [tiled[d] for d in layout.lane_dims] == [8, 4]
+            yield place, np.ravel_multi_index(within, registers), index[layout.vector_dim]
+
+    left = plgpu.Layout.MMA_LHS(np.float16).to_mgpu()
+    assert list(owners(plgpu.Layout.WGMMA.to_mgpu())) == list(owners(left))
