@@ -187,7 +187,8 @@ def _setting(
     queries: int,
     keys: int,
 ) -> Setting:
-    layouts.check_layout(layout, queries, shards, "query length")
+    if not (decoding and queries == 1):  # One query has only one order.
+        layouts.check_layout(layout, queries, shards, "query length")
     layouts.check_layout(layout, keys, shards, "key length")
     if topology is None:
         topology = meshes.topology_of(mesh, axes.seq, shards)

@@ -1,10 +1,12 @@
 """Every private JAX API that the project uses, and every difference between JAX versions."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import jax
 from jax import lax
+from jax._src import core as private_core
 from jax._src import mesh as private_mesh
 from jax.experimental import xla_metadata
 
@@ -27,6 +29,11 @@ def ambient_concrete_mesh() -> jax.sharding.Mesh | None:
     """The mesh of ``jax.set_mesh`` with its devices, which the public API hides under ``jit``."""
     mesh = private_mesh.get_concrete_mesh()
     return None if mesh is None or mesh.empty else mesh
+
+
+def vmapped_axes(sizes: Mapping[str, int]) -> AbstractContextManager[Any]:
+    """Rebinds the names of ``vmap``'s axes, which are lost by the time a custom VJP runs."""
+    return private_core.extend_axis_env_nd(sizes.items())
 
 
 def varying_axes(tree: Any) -> frozenset[str]:

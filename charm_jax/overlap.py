@@ -5,10 +5,12 @@ synchronously. A step overlaps when its permutes form one launch (`permute_toget
 results meet those of its compute, with every other live buffer, in one `fence`.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from jax import lax
 
 from charm_jax import compat
@@ -35,10 +37,22 @@ def permute_together(
     def send(*values: Any) -> list[Any]:
         return [lax.ppermute(x, axis_name, p) for x, p in zip(values, pairs, strict=True)]
 
-    if not trees:
-        return []
     # A launch can't be batched over its own axis, and a vmapped axis has nothing to overlap.
-    return compat.one_launch(send)(*trees) if is_mesh_axis(axis_name) else send(*trees)
+    if not trees or not is_mesh_axis(axis_name):
+        return send(*trees)
+    axis_name, number = _in_mesh_order(axis_tuple(axis_name))
+    pairs = [[(number[source], number[target]) for source, target in each] for each in pairs]
+    return compat.one_launch(send)(*trees)
+
+
+def _in_mesh_order(names: tuple[str, ...]) -> tuple[tuple[str, ...], list[int]]:
+    """``ppermute`` numbers devices in the mesh's order of axes, and ``axis_index`` in the given
+    order. Gives the axes in the mesh's order, and the first number for each of the second."""
+    mesh = jax.sharding.get_abstract_mesh()
+    ordered = tuple(name for name in mesh.axis_names if name in names)
+    shape = [mesh.shape[name] for name in ordered]
+    numbers = np.arange(math.prod(shape)).reshape(shape)
+    return ordered, numbers.transpose([ordered.index(name) for name in names]).ravel().tolist()
 
 
 def fence(tree: Tree) -> Tree:

@@ -48,11 +48,21 @@ def zigzag_shards(
 
 
 def _stripe_shard(x: Array, axis: int, axis_name: AxisName, back: bool) -> Array:
-    shards = lax.axis_size(axis_name)
-    before, after = x.shape[:axis], x.shape[axis + 1 :]
-    dealt = x.reshape(*before, *((shards, -1) if back else (-1, shards)), *after)
-    split, concat = (axis, axis + 1) if back else (axis + 1, axis)
-    return lax.all_to_all(dealt, axis_name, split, concat, tiled=True).reshape(x.shape)
+    """An all-to-all, made of permutes because XLA's own would gather the other Auto axes."""
+    shards, me = lax.axis_size(axis_name), lax.axis_index(axis_name)
+    by_target, by_source = (axis, axis + 1) if back else (axis + 1, axis)
+    dealt = x.reshape(
+        *x.shape[:axis], *((shards, -1) if back else (-1, shards)), *x.shape[axis + 1 :]
+    )
+    own, *leaving = (
+        lax.dynamic_index_in_dim(dealt, (me + shift) % shards, by_target, keepdims=False)
+        for shift in range(shards)
+    )
+    routes = [pairs(np.roll(np.arange(shards), shift)) for shift in range(1, shards)]
+    by_shift = jnp.stack([own, *overlap.permute_together(leaving, routes, axis_name)], by_source)
+    return by_shift.take((me - jnp.arange(shards)) % shards, by_source, mode="clip").reshape(
+        x.shape
+    )
 
 
 def _reorder(x: Any, layout: str, shards: int, axis: int, back: bool) -> Any:
@@ -79,7 +89,11 @@ def _reorder(x: Any, layout: str, shards: int, axis: int, back: bool) -> Any:
         own = jnp.asarray(order).reshape(-1, shard.shape[axis])[lax.axis_index(names)]
         return lax.all_gather(shard, names, axis=axis, tiled=True).take(own, axis)
 
-    spec = jax.P(*[None] * axis, names)
+    # Other Explicit axes keep their places. Other Auto ones are left to XLA, which can see them.
+    spec = jax.P(
+        *(names if i == axis else each for i, each in enumerate(jax.typeof(x).sharding.spec))
+    )
+    mapped = {*names, *mesh.explicit_axes}
     return jax.jit(
-        jax.shard_map(on_shard, mesh=mesh, in_specs=spec, out_specs=spec, axis_names=set(names))
+        jax.shard_map(on_shard, mesh=mesh, in_specs=spec, out_specs=spec, axis_names=mapped)
     )(x)

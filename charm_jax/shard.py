@@ -99,6 +99,7 @@ def _job(operands: Operands, context: Context, options: Options, setting: Settin
         problem.layout,
         shards,
         setting.decoding,
+        tuple((name, lax.axis_size(name)) for name in axis_name if not overlap.is_mesh_axis(name)),
     )
 
 

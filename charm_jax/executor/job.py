@@ -49,3 +49,4 @@ class Job:
     shards: int
     # Every device has all the queries and attends them to its own keys, as a plan of one device.
     decoding: bool = False
+    vmapped: tuple[tuple[str, int], ...] = ()  # The axes, with their sizes, if `vmap` binds them.

@@ -146,7 +146,7 @@ def _attend_backward(job: Job, saved: Any, cotangents: Any) -> tuple[Operands, N
     operands, context, (out, lse), wanted = saved
     d_out, d_lse = cotangents
     d_out = jnp.zeros_like(out) if isinstance(d_out, SymbolicZero) else d_out
-    with jax.named_scope("attention_backward"):
+    with jax.named_scope("attention_backward"), compat.vmapped_axes(dict(job.vmapped)):
         d_out = d_out.astype(operands.query.dtype)
         delta = (d_out.astype(jnp.float32) * out.astype(jnp.float32)).sum(-1).swapaxes(1, 2)
         if not isinstance(d_lse, SymbolicZero):

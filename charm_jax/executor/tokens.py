@@ -28,7 +28,9 @@ def positions(job: Job, side: Side, owner: Index, chunk: Span) -> Array:
     tokens = job.problem.tokens(side)
     if job.decoding:
         if side is Side.QUERY:
-            return jnp.asarray(layouts.positions(tokens, job.layout, job.shards))
+            return jnp.asarray(
+                layouts.positions(tokens, job.layout, job.shards) if tokens > 1 else [0]
+            )
         owner = lax.axis_index(job.axis_name)
     return shard_positions(owner, job.layout, job.shards, tokens, chunk)
 

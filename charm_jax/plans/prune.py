@@ -1,6 +1,5 @@
 """Drops the tiles and transfers that a static mask makes useless."""
 
-from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
@@ -34,8 +33,8 @@ def prune(plan: Plan, needed: np.ndarray) -> Plan:
         for step in plan.steps
     ]
     fetched = list(dict.fromkeys(t.target for step in steps for t in step.fetches))
-    skipped = _want_sources(fetched, wanted)
-    return Plan(plan.devices, _close_gaps(_rewire(steps, fetched, wanted, skipped)), needed)
+    parents = _want_sources(fetched, wanted)
+    return Plan(plan.devices, _close_gaps(_rewire(steps, parents, wanted)), needed)
 
 
 def _want(wanted: Wanted, piece: Piece, devices: np.ndarray) -> None:
@@ -70,29 +69,29 @@ def _uses(owners: np.ndarray, others: np.ndarray, needed: np.ndarray) -> np.ndar
     return (needed.astype(np.float32) @ present)[owners, devices] > 0
 
 
-def _want_sources(fetched: list[Piece], wanted: Wanted) -> set[Piece]:
-    """Marks the pieces that wanted ones come from. Gives those that only pass one piece on."""
-    in_tiles = set(wanted)
-    children: dict[Piece, int] = defaultdict(int)
+def _want_sources(fetched: list[Piece], wanted: Wanted) -> dict[Piece, Piece]:
+    """Gives each wanted piece its source, in the order of fetching, and marks the sources wanted.
+
+    A relay is cut short where it would carry a piece through a device that has no use for it.
+    """
+    in_tiles, parents = dict(wanted), {}
     for piece in reversed(fetched):
-        if piece in wanted and piece.parent is not None:
-            _want(wanted, piece.parent, wanted[piece][route(piece, piece.parent)])
-            children[piece.parent] += 1
-    return {piece for piece in fetched if piece not in in_tiles and children[piece] == 1}
+        if piece not in wanted or (parent := piece.parent) is None:
+            continue
+        passes_through = wanted[piece][route(piece, parent)] > in_tiles.get(parent, False)
+        if piece.relayed and passes_through.any():
+            while parent.relayed and parent.parent is not None:
+                parent = parent.parent
+        parents[piece] = parent
+        _want(wanted, parent, wanted[piece][route(piece, parent)])
+    return dict(reversed(parents.items()))
 
 
-def _rewire(
-    steps: list[Step], fetched: list[Piece], wanted: Wanted, skipped: set[Piece]
-) -> list[Step]:
-    """Fetches each wanted piece from its nearest ancestor that is not skipped."""
+def _rewire(steps: list[Step], parents: dict[Piece, Piece], wanted: Wanted) -> list[Step]:
     new: dict[Piece, Piece] = {}
-    for piece in filter(wanted.__contains__, fetched):
-        assert piece.parent is not None
-        parent = new.get(piece.parent, piece.parent)
-        if piece.parent in skipped:
-            new[piece] = replace(parent, owner=piece.owner)
-        else:
-            new[piece] = replace(piece, parent=parent)
+    for piece, parent in parents.items():
+        relayed = piece.relayed and parent is piece.parent
+        new[piece] = replace(piece, parent=new.get(parent, parent), relayed=relayed)
 
     def refetch(transfer: Transfer) -> Transfer:
         piece = new[transfer.target]
@@ -106,7 +105,7 @@ def _rewire(
     return [
         Step(
             tuple(Tile(renamed(tile.queries), renamed(tile.keys)) for tile in step.tiles),
-            tuple(refetch(t) for t in step.fetches if t.target in new and t.target not in skipped),
+            tuple(refetch(t) for t in step.fetches if t.target in new),
         )
         for step in steps
     ]

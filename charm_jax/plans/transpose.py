@@ -32,7 +32,7 @@ def _with_returns(plan: Plan, sides: Collection[Side]) -> Plan:
     relays = {t.source: t.target for t in reversed(fetches) if t.target.relayed}
     destinations = {piece: _destination(piece, relays) for piece in holding}
 
-    finished: dict[Piece, int] = defaultdict(int)
+    finished: dict[Piece, int] = {}
     for index, step in enumerate(steps):
         for tile in step.tiles:
             finished.update(dict.fromkeys(tile.queries + tile.keys, index))
@@ -47,11 +47,12 @@ def _with_returns(plan: Plan, sides: Collection[Side]) -> Plan:
         if plan.needed is not None:
             sender = np.where(holding[piece][sender], sender, NOBODY)
         running = relays.get(piece) is target
-        first = finished[piece] + 1
-        for index, part in enumerate(shares(steps[first : first + pace] or [Step()]), first):
-            if part.start < part.stop:
-                returns[index].append(Transfer(piece, target, sender, part, running))
-                finished[target] = max(finished[target], index)
+        if piece in finished:  # Else it only passed data on, and has no results.
+            first = finished[piece] + 1
+            for index, part in enumerate(shares(steps[first : first + pace] or [Step()]), first):
+                if part.start < part.stop:
+                    returns[index].append(Transfer(piece, target, sender, part, running))
+                    finished[target] = max(finished.get(target, 0), index)
         if not target.at_home:
             holding[target] = holding[target] | (sender != NOBODY)
             awaited[target] -= 1

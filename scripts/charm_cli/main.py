@@ -5,9 +5,13 @@ from collections.abc import Sequence
 
 import typer
 
+from charm_cli.generate import generate
 from charm_cli.output import Mistake
+from charm_cli.train import train
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+app.command()(train)
+app.command()(generate)
 
 
 @app.callback()
@@ -25,7 +29,7 @@ def run(arguments: Sequence[str]) -> int:
         # Typer's usage errors come from click or from its own copy of it, by version.
         if not hasattr(error, "format_message"):
             raise
-        return _refuse(f"{error.format_message()} See --help.")
+        return _refuse(f"{error.format_message().rstrip('.')}; see --help")
     return status or 0
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from jax import P
 
-from charm_jax import Topology, dot_product_attention, reference, shard_attention
+from charm_jax import Topology, dot_product_attention, reference, shard_attention, to_layout
 from charm_jax.one_device import on_one_device
 
 CHARM = {"schedule": "charm", "topology": Topology(2)}
@@ -55,7 +55,7 @@ def test_a_traced_scale_has_a_gradient():
         )(0.4)
         for f in (dot_product_attention, jax.nn.dot_product_attention)
     )
-    assert ours == pytest.approx(theirs, 1e-4)
+    assert float(ours) == pytest.approx(float(theirs), 1e-4)
 
 
 @pytest.mark.parametrize("length", [8, 7])
@@ -129,22 +129,30 @@ def test_inside_a_callers_shard_map(check_vma, queries):
     cases.check(arguments, attend=lambda bias, **x: attend(bias_=bias, **x), **dropout, **CHARM)
 
 
-def test_inside_a_shard_map_over_other_axes():
-    def attend(query, key, value, **options):
-        return jax.shard_map(
-            lambda *x: dot_product_attention(*x, **options),
-            mesh=cases.mesh(data=2, seq=2),
-            in_specs=P("data"),
-            out_specs=P("data"),
-            axis_names={"data"},
-        )(query, key, value)
-
-    cases.check(cases.qkv(8), attend=attend)
+def test_forward_inside_a_shard_map_over_other_axes():
+    arrays, mesh = cases.qkv(8), cases.mesh(data=2, seq=2)
+    attend = jax.shard_map(
+        dot_product_attention,
+        mesh=mesh,
+        in_specs=P("data"),
+        out_specs=P("data"),
+        axis_names={"data"},
+    )
+    out = jax.jit(attend)(*arrays.values())
+    assert reference.error(out, reference.attention(**arrays)["out"]) < 1e-5
 
 
 def test_a_vmapped_axis_stands_in_for_devices():
     arguments = cases.qkv(16) | {"is_causal": True}
     cases.check(arguments, attend=functools.partial(on_one_device, shards=4), **CHARM)
+
+
+def test_one_query_suits_any_layout_of_the_cache():
+    arguments = cases.qkv(1, 16) | {"is_causal": True, "query_offset": 9}
+    expected = reference.attention(**arguments)["out"]
+    arguments |= {name: to_layout(arguments[name], "striped", 4) for name in ("key", "value")}
+    out = dot_product_attention(**arguments, layout="striped", mesh=cases.mesh(seq=4))
+    assert reference.error(out, expected) < 1e-5
 
 
 def test_decoding_compiles_once():

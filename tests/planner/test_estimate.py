@@ -47,7 +47,8 @@ def test_modelled_bytes_equal_traced_bytes(schedule, mask):
 
 def test_the_paper_preset_is_the_fit_and_predicts_the_ring():
     preset, fitted = Topology.preset("h100-paper"), calibration.fit(calibration.ROWS)
-    assert dataclasses.asdict(preset) == pytest.approx(dataclasses.asdict(fitted), 0.01, 1e-7)
+    for name, value in dataclasses.asdict(fitted).items():
+        assert value is None or getattr(preset, name) == pytest.approx(value, 0.01, 1e-7), name
     errors = np.abs(calibration.ring_errors(preset, calibration.ROWS))
     assert np.median(errors) <= 0.10 and errors.max() <= 0.25
 

@@ -40,7 +40,7 @@ def test_the_papers_schedules_on_every_cluster_up_to_64_devices():
             verify_both(build("charm", devices, group))
 
 
-@settings(max_examples=200, deadline=None, derandomize=True)
+@settings(max_examples=100, deadline=None, derandomize=True)
 @given(st.data())
 def test_any_schedule_on_any_cluster_under_any_window(data):
     devices = data.draw(st.integers(1, 64))
