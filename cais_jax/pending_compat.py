@@ -1,7 +1,8 @@
 """Private JAX APIs that ``cais_jax`` needs."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -20,7 +21,7 @@ def call_unchecked(function: Callable[..., Any], *arguments: Any) -> Any:
     An interpreted ``pallas_call`` fails that check. Results vary as the arguments do.
     """
     leaves, tree = jax.tree.flatten(arguments)
-    with private_config._check_vma(False):
+    with _unchecked_scope():
         shapes = jax.eval_shape(function, *jax.tree.unflatten(tree, map(_plain, leaves)))
 
     def flat(*leaves: Any) -> list[Any]:
@@ -30,17 +31,27 @@ def call_unchecked(function: Callable[..., Any], *arguments: Any) -> Any:
     return vary(jax.tree.unflatten(jax.tree.structure(shapes), results), varying_axes(leaves))
 
 
+@contextlib.contextmanager
+def _unchecked_scope() -> Iterator[None]:
+    """Explicit axes left outside a partly manual ``shard_map`` trip the interpreter as well."""
+    mesh = jax.sharding.get_abstract_mesh()
+    types = dict.fromkeys(mesh.explicit_axes, jax.sharding.AxisType.Auto)
+    relaxed = jax.sharding.use_abstract_mesh(mesh.update_axis_types(types))
+    with private_config._check_vma(False), relaxed:
+        yield
+
+
 def _plain(value: Any) -> jax.core.ShapedArray:
     return jax.core.ShapedArray(value.shape, value.dtype)
 
 
 def _shapes(*avals: Any, function: Callable[..., Any]) -> list[Any]:
-    with private_config._check_vma(False):
+    with _unchecked_scope():
         return list(map(_plain, jax.eval_shape(function, *map(_plain, avals))))
 
 
 def _lower(context: Any, *values: Any, function: Callable[..., Any]) -> Any:
-    with private_config._check_vma(False):
+    with _unchecked_scope():
         plain = context.replace(avals_in=list(map(_plain, context.avals_in)))
         return mlir.lower_fun(function, multiple_results=True)(plain, *values)
 

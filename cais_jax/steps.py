@@ -6,16 +6,14 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
 from cais_jax import checks, instructions
 from cais_jax.switch import Switch
 from charm_jax import compat
-from charm_jax.overlap import AxisName, axis_tuple, fence, is_mesh_axis, permute_together
+from charm_jax.overlap import AxisName, fence, permute_together
 
 Arrays = tuple[Array, ...]
 
@@ -205,34 +203,21 @@ def _peer(options: Options, distance: int) -> Array:
     return (lax.axis_index(options.axis_name) + distance) % options.devices
 
 
-def _permute_ids(axis_name: AxisName) -> tuple[AxisName, list[int]]:
-    """The axes for ``ppermute``, and its number for each ``axis_index``.
-
-    Unlike the other collectives, it counts a tuple's devices in the mesh's order of axes.
-    """
-    names = axis_tuple(axis_name)
-    if len(names) == 1 or not is_mesh_axis(axis_name):
-        return axis_name, list(range(lax.axis_size(axis_name)))
-    ordered = tuple(name for name in jax.sharding.get_abstract_mesh().axis_names if name in names)
-    ids = np.arange(lax.axis_size(names)).reshape([lax.axis_size(name) for name in ordered])
-    return ordered, ids.transpose([ordered.index(name) for name in names]).ravel().tolist()
-
-
 def _overlapped(options: Options, reduce: Reduce | None, load: Load | None) -> Result:
     """One turn for each device, whose transfers go straight to a peer behind that turn's matmuls.
 
     Nothing is relayed, so a partial sum is rounded at most once however many devices there are.
     """
-    axes, ids = _permute_ids(options.axis_name)
+    devices = options.devices
     reducer = _Reducer(options, reduce.xs, {"ws": reduce.ws}) if reduce else None
     loader = _Loader(options, load, {"ws": load.ws, "shard": load.shard}) if load else None
     sides = [side for side in (reducer, loader) if side]
-    for turn in range(options.devices):
+    for turn in range(devices):
         sends = [(side, *sent) for side in sides if (sent := side.outgoing(turn))]
         arrived = permute_together(
             [value for _, value, _ in sends],
-            [list(zip(ids, ids[shift:] + ids[:shift], strict=True)) for _, _, shift in sends],
-            axes,
+            [[(i, (i + shift) % devices) for i in range(devices)] for _, _, shift in sends],
+            options.axis_name,
         )
         for side in sides:
             side.compute(turn)

@@ -71,7 +71,7 @@ class Pipeline:
             lanes = [(0, machine.packets[0], 1), (0, machine.packets[1], 0)]
             routes = [0, 1] * self.problem.pieces
         else:
-            packet, room = machine.packets[0], round(entries / lines)
+            packet, room = machine.packets[0], entries // lines
             lanes = [(switch, packet, room) for switch in range(machine.switches)]
             routes = machine.routes()
         ports = [

@@ -17,10 +17,11 @@ from cais_jax.switch import Switch
 
 MAX_GPUS = 64
 MAX_TILES = 32
-BUDGET = 80_000
+BUDGET = 100_000
 MAX_BUDGET = 10_000_000
 # What the turns of `overlap` cost to simulate: so many lone blocks make a packet, and a turn.
 BLOCKS_PER_PACKET, TURN_COST = 100, 100
+MAX_BLOCK_SECONDS = 10
 BLOCK_ROWS = 128
 # A norm reads the sum and the residual, and writes the new residual and its own output.
 NORM_PASSES = 4
@@ -62,7 +63,7 @@ def simulate(
         packet_bytes: Simulates every switch, with packets of this size, down to one line. By
             default one switch stands for all, and a block's lines on it are one packet.
         budget: The most packets to simulate, counted once for each GPU. A larger problem is run at
-            two smaller numbers of tokens and extrapolated. Each 10,000 take about half a second.
+            two smaller numbers of tokens and extrapolated. The default takes a few seconds.
         record: Keeps the timeline, for `Simulation.write_trace` and `Simulation.link_trace`.
     """
     return prepare(
@@ -169,6 +170,11 @@ def _problem(
     inner, outer = workloads.widths(model, sublayer)
     per_width = 2 * piece / gpus / hardware.block_flops
     norm = NORM_PASSES * piece * ELEMENT_BYTES * hardware.sms / hardware.memory_rate
+    if (longest := max(norm, per_width * max(inner, outer))) > MAX_BLOCK_SECONDS:
+        raise ValueError(
+            f"a thread block would take {longest:.3g} s and the limit is {MAX_BLOCK_SECONDS}; "
+            "raise sm_flops or memory_rate, or use a narrower model"
+        )
     return Problem(
         hardware,
         switch,

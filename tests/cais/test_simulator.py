@@ -246,7 +246,8 @@ def test_simulating_starts_no_backend():
         ({"tiles": 99}, "from 1 to 32"),
         ({"system": "t3", "tiles": 2}, "pass tiles=None"),
         ({"packet_bytes": 100}, "use one of 128, 256"),
-        ({"packet_bytes": 128}, "needs a budget of .* not 80,000"),
+        ({"packet_bytes": 128}, "needs a budget of .* not 100,000"),
+        ({"hardware": Hardware(sm_flops=1e6)}, "the limit is 10"),
         ({"switch": Switch(line_bytes=65536)}, "use line_bytes=8192"),
     ],
 )
