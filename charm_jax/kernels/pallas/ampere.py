@@ -10,9 +10,9 @@ import jax
 from jax import Array
 from jax.experimental import pallas as pl
 
+from charm_jax.compat import gpu_copy_async, gpu_mma, gpu_wait_for_copies
 from charm_jax.kernels.pallas import backward, forward
 from charm_jax.kernels.pallas.launch import quotient_and_remainder
-from charm_jax.kernels.pallas.pending_compat import gpu_copy_async, gpu_mma, gpu_wait_for_copies
 from charm_jax.kernels.pallas.scores import Block, filled, spread
 from charm_jax.kernels.pallas.sweep import (
     Arrays,

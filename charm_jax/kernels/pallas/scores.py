@@ -16,9 +16,9 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from charm_jax.compat import gpu_load
 from charm_jax.kernels import dropout
 from charm_jax.kernels.interface import Rules, Tile, Tokens
-from charm_jax.kernels.pallas.pending_compat import gpu_load
 
 LOG2_E = math.log2(math.e)
 LOWEST, HIGHEST = int(np.iinfo(np.int32).min), int(np.iinfo(np.int32).max)

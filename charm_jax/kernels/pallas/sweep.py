@@ -14,10 +14,10 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from charm_jax.compat import gpu_load, gpu_store
 from charm_jax.kernels.interface import Rules
 from charm_jax.kernels.pallas import work
 from charm_jax.kernels.pallas.launch import Launch, quotient_and_remainder
-from charm_jax.kernels.pallas.pending_compat import gpu_load, gpu_store
 from charm_jax.kernels.pallas.scores import MATRIX, PER_ROW, Block, filled
 from charm_jax.kernels.pallas.tuning import Blocks
 

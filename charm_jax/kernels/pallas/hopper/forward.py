@@ -11,11 +11,11 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from charm_jax.compat import gpu_accumulate
 from charm_jax.kernels.pallas import forward
 from charm_jax.kernels.pallas.forward import Absorbed, Softmax
 from charm_jax.kernels.pallas.hopper.pipeline import Pipeline, Scratch, accumulator, finished
 from charm_jax.kernels.pallas.launch import quotient_and_remainder
-from charm_jax.kernels.pallas.pending_compat import gpu_accumulate
 from charm_jax.kernels.pallas.scores import spread
 from charm_jax.kernels.pallas.sweep import Share
 

@@ -5,8 +5,7 @@ import pytest
 from jax.experimental import pallas as pl
 from jax.sharding import PartitionSpec as P
 
-from cais_jax.pending_compat import call_unchecked
-from charm_jax.compat import varying_axes
+from charm_jax.compat import call_unchecked, varying_axes
 
 
 def double(x):
