@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from charm_jax import arguments, compat, layouts, meshes, sharded
 from charm_jax.arguments import Call
 from charm_jax.checks import flag
-from charm_jax.kernels.select import is_hopper
+from charm_jax.kernels.select import architecture
 from charm_jax.meshes import AnyMesh, Axes
 from charm_jax.overlap import AxisName
 from charm_jax.schedules import Schedule
@@ -199,10 +199,10 @@ def _setting(
 def _check_device(call: Call, setting: Setting) -> None:
     """A traced call may yet be lowered for another platform, so only an eager one is refused."""
     eager = not isinstance(call.operands.query, jax.core.Tracer)
-    if call.options.implementation == "pallas" and eager and not is_hopper(setting.device_kind):
+    if call.options.implementation == "pallas" and eager and not architecture(setting.device_kind):
         raise ValueError(
-            f'implementation="pallas" needs a Hopper GPU, not {setting.device_kind};'
-            ' use "xla" or None'
+            f'implementation="pallas" needs an Ampere, Ada or Hopper GPU,'
+            f' not {setting.device_kind}; use "xla" or None'
         )
 
 

@@ -31,6 +31,7 @@ BETWEEN = ("keys", "queries", "slices")
 INSIDE = ("keys", "queries", "slices", "ring", "remerge")
 # "4q8k" is a block of 4 query shards × 8 key shards; the side named last comes from neighbours.
 BLOCK = re.compile(r"([1-9]\d*)(q|k)([1-9]\d*)(?!\2)[qk]")
+REBALANCE = "+rebalance"
 
 
 @dataclass(frozen=True)
@@ -56,19 +57,18 @@ class Schedule:
                 )
 
     def __str__(self) -> str:
-        names = dict.fromkeys((self.forward, self.backward))
-        return ",".join([*names, "rebalance"] if self.rebalance else names)
+        return ":".join(dict.fromkeys((self.forward, self.backward))) + REBALANCE * self.rebalance
 
 
 def parse(schedule: "str | Schedule") -> Schedule | None:
-    """Reads ``FORWARD[,BACKWARD][,rebalance]``. ``None`` stands for ``"auto"``."""
+    """Reads ``FORWARD[:BACKWARD][+rebalance]``. ``None`` stands for ``"auto"``."""
     if isinstance(schedule, Schedule):
         return schedule
     if schedule == "auto":
         return None
-    passes = str(schedule).removesuffix(",rebalance")
-    forward, comma, backward = passes.partition(",")
-    return Schedule(forward, backward if comma else forward, passes != str(schedule))
+    passes = str(schedule).removesuffix(REBALANCE)
+    forward, colon, backward = passes.partition(":")
+    return Schedule(forward, backward if colon else forward, passes != str(schedule))
 
 
 def build(name: str, grid: Grid) -> Plan:

@@ -94,7 +94,7 @@ def check_draw(schedule, seed):
 
 
 @pytest.mark.parametrize("seed", range(DRAWS))
-@pytest.mark.parametrize("schedule", [*schedules.NAMED, "auto", "ring,charm,rebalance"])
+@pytest.mark.parametrize("schedule", [*schedules.NAMED, "auto", "ring:charm+rebalance"])
 def test_drawn_features(schedule, seed):
     check_draw(schedule, seed)
 
