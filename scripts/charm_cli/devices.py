@@ -103,5 +103,13 @@ def make_mesh(sizes: Mapping[str, int] | None) -> "Mesh":
 def default_group_size(mesh: "Mesh") -> int | None:
     """One process's CPU devices pose as two nodes. Elsewhere ``None``: the mesh knows."""
     shards = mesh.shape["seq"]
-    pretend = not mesh.is_multi_process and mesh.devices.flat[0].platform == "cpu"
+    pretend = not mesh.is_multi_process and on_cpu(mesh)
     return shards // 2 if pretend and shards % 2 == 0 else None
+
+
+def on_cpu(mesh: "Mesh") -> bool:
+    return mesh.devices.flat[0].platform == "cpu"
+
+
+def usual_dtype(mesh: "Mesh") -> str:
+    return "float32" if on_cpu(mesh) else "bfloat16"

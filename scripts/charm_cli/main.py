@@ -5,13 +5,21 @@ from collections.abc import Sequence
 
 import typer
 
+from charm_cli import bench
+from charm_cli.doctor import doctor
 from charm_cli.generate import generate
 from charm_cli.output import Mistake
+from charm_cli.plan import plan
+from charm_cli.switch import switch
 from charm_cli.train import train
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command()(train)
 app.command()(generate)
+app.add_typer(bench.app, name="bench")
+app.command()(plan)
+app.command()(switch)
+app.command()(doctor)
 
 
 @app.callback()
@@ -22,7 +30,13 @@ def about() -> None:
 def run(arguments: Sequence[str]) -> int:
     """Runs a command line and gives its exit status."""
     try:
-        status = app(list(arguments) or ["--help"], prog_name="charm-jax", standalone_mode=False)
+        # A command that has to run itself again finds its arguments in its context's `obj`.
+        status = app(
+            list(arguments) or ["--help"],
+            prog_name="charm-jax",
+            standalone_mode=False,
+            obj=arguments,
+        )
     except Mistake as mistake:
         return _refuse(str(mistake))
     except Exception as error:
@@ -30,7 +44,7 @@ def run(arguments: Sequence[str]) -> int:
         if not hasattr(error, "format_message"):
             raise
         return _refuse(f"{error.format_message().rstrip('.')}; see --help")
-    return status or 0
+    return int(status or 0)
 
 
 def _refuse(message: str) -> int:

@@ -1,0 +1,68 @@
+"""``charm-jax bench kernel --tune``: regenerates the Pallas kernel's table of block sizes."""
+
+import functools
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from jax.errors import JaxRuntimeError
+from jax.sharding import Mesh
+
+from charm_cli import bench_kernel
+from charm_cli.attention_case import Case
+from charm_cli.bench_report import Report
+from charm_cli.flags import Shapes
+from charm_cli.output import Mistake
+from charm_cli.timing import WrongResult
+from charm_jax import dot_product_attention
+from charm_jax.kernels.pallas import PallasKernel, Tuning, tuning
+from charm_jax.kernels.select import architecture
+
+
+def run(report: Report, mesh: Mesh, shapes: Shapes) -> None:
+    family = architecture(mesh.devices.flat[0].device_kind)
+    if family is None:
+        raise Mistake("--tune times the Pallas kernel; run it on an Ampere, Ada or Hopper GPU")
+    if not os.access(tuning.TABLE, os.W_OK):
+        raise Mistake(f"--tune can't write {tuning.TABLE}; install charm-jax where you can write")
+    sweep = bench_kernel.sweep(shapes, mesh, length=[8192], head_dim=list(tuning.HEAD_SIZES))
+    if len({tuning.padded_head_size(shape.head_dim) for shape in sweep}) < len(sweep):
+        raise Mistake("--tune keeps one entry for each head size; give the other sizes once")
+    entries = {}
+    for shape in sweep:
+        seconds = functools.partial(_seconds, report, Case(shape, mesh), family)
+        entries[shape.head_dim] = fastest(shape.head_dim, family, seconds)
+        tuning.TABLE.write_text(tuning.table_text(entries, family))
+    report.notes.append(f"The fastest blocks are now in {tuning.TABLE}.")
+
+
+def fastest(
+    head_size: int, family: str, seconds: Callable[[str, list[Tuning]], Mapping[Tuning, float]]
+) -> Tuning:
+    """The three kernels are independent, so the fastest blocks of each combine."""
+    best = tuning.default(head_size, family)
+    for kernel, options in tuning.candidates(head_size, family).items():
+        if times := seconds(kernel, options):
+            best = replace(best, **{kernel: getattr(min(times, key=times.__getitem__), kernel)})
+    return best
+
+
+def _seconds(
+    report: Report, case: Case, family: str, kernel: str, options: list[Tuning]
+) -> dict[Tuning, float]:
+    entered = {}
+    for option in options:
+        blocks = getattr(option, kernel)
+        name = f"{blocks.rows} x {blocks.columns}, {blocks.stages} stages"
+        attend = functools.partial(
+            dot_product_attention,
+            **case.options,
+            mesh=case.mesh,
+            implementation=PallasKernel(tuning=option, architecture=family),  # type: ignore[arg-type]
+        )
+        try:
+            entered[option] = case.contenders(name, attend)[kernel != "forward"]
+        except (WrongResult, ValueError, JaxRuntimeError) as error:
+            report.notes.append(f"{kernel} {name} is left out: {str(error).splitlines()[0]}")
+    report.race(f"{case.shape.label()}, {kernel}", list(entered.values()))
+    return {option: contender.median for option, contender in entered.items()}

@@ -1,0 +1,116 @@
+"""Measures a topology's rates on the live mesh, with every device busy at once."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import P
+from jax.sharding import Mesh, NamedSharding
+
+from charm_cli import timing
+from charm_jax import Topology, overlap, shard_attention
+from charm_jax.plans.plan import NOBODY, pairs
+from charm_jax.schedules.grid import Grid
+from charm_jax.topology import Placement
+
+ENOUGH_SECONDS = 0.1  # Sizes grow until a transfer takes this long, or reach their limit.
+
+
+def measure(mesh: Mesh, topology: Topology) -> Topology:
+    """``topology`` gives the groups, and whatever the mesh has no link to measure."""
+    probe = _Probe(mesh)
+    found: dict[str, Any] = probe.kernel()
+    order = Placement(topology, mesh.shape["seq"]).order
+    grid = Grid(tuple(order.tolist()), topology.group_size)
+    slowest = None
+    if grid.inside.size > 1:
+        slowest = "inside_rate", grid.inside.behind(1)
+        found["inside_rate"], found["inside_latency"] = probe.link(slowest[1])
+    if grid.between.size > 1:
+        everyone = grid.between.behind(1)
+        slowest = "between_rate", np.where(grid.inside.rank == 0, everyone, NOBODY)
+        found["between_rate"], found["between_latency"] = probe.link(slowest[1])
+        slowdown = found["between_rate"] / probe.link(everyone)[0]
+        divisors = (n for n in range(1, grid.group_size + 1) if grid.group_size % n == 0)
+        found["devices_per_uplink"] = min(divisors, key=lambda n: abs(np.log(n / slowdown)))
+    if slowest is not None:
+        found["interference"] = probe.interference(slowest[1], found[slowest[0]])
+    return replace(topology, **found)
+
+
+class _Probe:
+    def __init__(self, mesh: Mesh) -> None:
+        self.mesh, self.spec = mesh, P(mesh.axis_names)
+        on_cpu = mesh.devices.flat[0].platform == "cpu"
+        self.dtype = jnp.float32 if on_cpu else jnp.bfloat16
+        self.tile = (1, 256, 8, 128) if on_cpu else (1, 8192, 16, 128)
+        self.most_bytes = 2**23 if on_cpu else 2**29
+        self.floor = self.seconds(lambda x: x + 1, self.bytes(4))  # The cost of any call at all.
+
+    def noise(self, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+        """``shape`` on each device."""
+        whole = (shape[0] * self.mesh.size, *shape[1:])
+        return jax.jit(
+            lambda: jax.random.normal(jax.random.key(0), whole, dtype),
+            out_shardings=NamedSharding(self.mesh, self.spec),
+        )()
+
+    def bytes(self, size: int) -> jax.Array:
+        whole, sharding = (max(size // 4, 1) * self.mesh.size,), NamedSharding(self.mesh, self.spec)
+        return jax.make_array_from_callback(
+            whole, sharding, lambda _: np.ones(sharding.shard_shape(whole), np.float32)
+        )
+
+    def seconds(self, function: Callable[..., Any], *arguments: jax.Array) -> float:
+        mapped = jax.shard_map(function, mesh=self.mesh, in_specs=self.spec, out_specs=self.spec)
+        return timing.seconds_of(mapped, *arguments)
+
+    def net(self, function: Callable[..., Any], *arguments: jax.Array) -> float:
+        seconds = self.seconds(function, *arguments)
+        return max(seconds - self.floor, seconds / 10)
+
+    @staticmethod
+    def attend(x: jax.Array) -> jax.Array:
+        return shard_attention(x, x, x, axis_name=())
+
+    @staticmethod
+    def send(x: jax.Array, route: np.ndarray) -> jax.Array:
+        return overlap.permute_together([x], [pairs(route)], "seq")[0]
+
+    def kernel(self) -> dict[str, float]:
+        x = self.noise(self.tile, self.dtype)
+        forward = self.net(self.attend, x)
+        both = self.net(lambda x: jax.vjp(self.attend, x)[1](x)[0], x)
+        flops = 4 * self.tile[1] * np.prod(self.tile, dtype=float)
+        return {
+            "forward_flops": flops / forward,
+            "backward_flops": 2.5 * flops / max(both - forward, forward),
+            "memory_rate": 2
+            * self.most_bytes
+            / self.net(lambda x: x + 1, self.bytes(self.most_bytes)),
+        }
+
+    def link(self, route: np.ndarray) -> tuple[float, float]:
+        """(rate, latency)."""
+
+        def seconds(size: int) -> float:
+            return self.net(lambda x: self.send(x, route), self.bytes(size))
+
+        latency, size = seconds(4), 2**17
+        while (elapsed := seconds(size)) < ENOUGH_SECONDS and size < self.most_bytes:
+            size *= 8
+        if size < self.most_bytes:  # The difference of two sizes leaves out any initial burst.
+            return 2 * size / max(seconds(3 * size) - elapsed, elapsed), latency
+        return size / max(elapsed - latency, elapsed / 2), latency
+
+    def interference(self, route: np.ndarray, rate: float) -> float:
+        """From a tile and a transfer of about equal length, apart and together."""
+        x = self.noise(self.tile, self.dtype)
+        compute = self.net(self.attend, x)
+        load = self.bytes(min(int(compute * rate), self.most_bytes))
+        faster, slower = sorted((compute, self.net(lambda y: self.send(y, route), load)))
+        both = self.net(lambda x, y: overlap.fence((self.attend(x), self.send(y, route))), x, load)
+        return float(np.clip((both - slower) / faster, 0, 1))
