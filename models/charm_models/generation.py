@@ -171,9 +171,7 @@ def _decode(
             cache = _store(cache, entries, layer, slot)
             options = {"layout": LAYOUT, "replicated_queries": True, "query_offset": position}
             keys, values = (part[layer] for part in cache)
-            # The layout holds for the queries too, and needs one for each shard. Row 0 is ours.
-            rows = jnp.repeat(query, parallel.size("seq"), 1)
-            return layers.attention(parallel, rows, keys, values, **options)[:, :1], cache
+            return layers.attention(parallel, query, keys, values, **options), cache
 
         decoder = layers.Decoder(config, parallel, gathered=True, decoding=True)
         hidden, table, cache = decoder(

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import tempfile
 import warnings
 from pathlib import Path
@@ -92,6 +93,8 @@ def save_pretrained(model: GPT, folder: str | Path, tokenizer: Tokenizer | None 
             hf_weights.write(draft, model.config, arrays)
             for name, text in _text_files(model.config, tokenizer).items():
                 (draft / name).write_text(text, "utf-8")
+            # safetensors leaves its file readable by the owner alone.
+            shutil.copymode(draft / "config.json", draft / "model.safetensors")
             draft.replace(folder)
     processes.wait_for_all()
 

@@ -58,26 +58,21 @@ def _walk(folder: Path) -> Iterator[Path]:
 
 def read_pieces(path: Path, field: str | None = None) -> Iterator[Piece]:
     """A text file is one document, as is a line of JSON Lines and a row of an array."""
-    try:
-        with _open_bytes(path) as file:
-            if file.peek(6).startswith(b"\x93NUMPY"):
-                yield from _array_pieces(file, path)
-            elif is_json(path):
-                yield from _json_pieces(_decode(file), path, field or "text")
-            else:
-                yield from _text_pieces(_decode(file), path)
-    except (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError) as error:
-        raise ValueError(f"{path} is damaged or cut short ({error}); copy it again") from error
-    except UnicodeError as error:
-        raise ValueError(f"{path} is damaged ({error}); save it as UTF-8") from error
+    with _open_bytes(path) as file:
+        if file.peek(6).startswith(b"\x93NUMPY"):
+            yield from _array_pieces(file, path)
+        elif is_json(path):
+            yield from _json_pieces(_decode(file), path, field or "text")
+        else:
+            yield from _text_pieces(_decode(file), path)
 
 
 def read_text(path: Path) -> str:
     """A small text file, whole."""
     with _open_bytes(path) as file:
-        return "".join(
-            str(piece.content) for piece in _text_pieces(_decode(file), path, "give text")
-        )
+        text = _decode(file).read()
+    _check_text(text, path, 1, "give a text file")
+    return text
 
 
 def is_json(path: Path) -> bool:
@@ -92,7 +87,12 @@ def _open_bytes(path: Path) -> Iterator[Any]:
         unpack = next(
             (opener for magic, opener in COMPRESSED.items() if re.match(magic, head)), None
         )
-        yield io.BufferedReader(unpack(file)) if unpack else file
+        try:
+            yield io.BufferedReader(unpack(file)) if unpack else file
+        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+            raise ValueError(f"{path} is damaged or cut short ({error}); copy it again") from error
+        except UnicodeError as error:
+            raise ValueError(f"{path} is damaged ({error}); save it as UTF-8") from error
 
 
 def _decode(file: Any) -> IO[str]:
@@ -125,21 +125,21 @@ def _check_text(text: str, path: Path, line: int, formats: str = FORMATS) -> Non
         raise ValueError(f"{place}: not valid UTF-8 or UTF-16; save the file as UTF-8")
 
 
-def _text_pieces(file: IO[str], path: Path, formats: str = FORMATS) -> Iterator[Piece]:
+def _text_pieces(file: IO[str], path: Path) -> Iterator[Piece]:
+    """The text ends with one line break, however many its editor left."""
     line, rest, first = 1, "", True
     while block := file.read(PIECE):
-        _check_text(block, path, line, formats)
-        if first and len(block) < PIECE and block.isspace():
-            return
+        _check_text(block, path, line)
         line += block.count("\n")
         text = rest + block
         # Tokenizers split before a space between two words anyway, so a cut there changes nothing.
         gap = re.search(r"\S \S", text[::-1])
-        cut = len(text) - gap.start() - 2 if gap else len(text)
-        yield Piece(text[:cut], first, str(path))
-        rest, first = text[cut:], False
-    if rest:
-        yield Piece(rest, False, str(path))
+        cut = len(text) - gap.start() - 2 if gap else len(text.rstrip())
+        if cut:
+            yield Piece(text[:cut], first, str(path))
+        rest, first = text[cut:], first and not cut
+    if not first:
+        yield Piece(rest.rstrip() + "\n", False, str(path))
 
 
 def _json_pieces(file: IO[str], path: Path, field: str) -> Iterator[Piece]:

@@ -4,7 +4,6 @@ import codecs
 import dataclasses
 import functools
 import hashlib
-import itertools
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -48,8 +47,8 @@ class Tokenizer:
         """What the tokenizer puts before every text."""
         if not self.files:
             return []
-        encoding = self._backend.encode("a")
-        return encoding.ids[: len(list(itertools.takewhile(bool, encoding.special_tokens_mask)))]
+        wrapped, bare = list(self._backend.encode("a").ids), self.encode_pieces(["a"])[0]
+        return wrapped[: wrapped.index(bare[0])] if len(bare) else []
 
     def encode(self, text: str) -> list[int]:
         return self.start_tokens + self.encode_pieces([text])[0].tolist()
@@ -88,7 +87,8 @@ class Tokenizer:
         description = json.loads(self.files["tokenizer.json"])
         # Some files ask to cut or pad every text to one length.
         description.update(truncation=None, padding=None)
-        return tokenizers.Tokenizer.from_str(json.dumps(description))
+        backend = tokenizers.Tokenizer.from_str(json.dumps(description))
+        return backend.compile() if hasattr(backend, "compile") else backend  # From tokenizers 1.0.
 
 
 def load_hf_tokenizer(source: str | Path) -> Tokenizer:

@@ -1,5 +1,6 @@
 """``charm-jax generate``"""
 
+import io
 import math
 import sys
 import warnings
@@ -81,6 +82,8 @@ def generate(
             {"prompt": text, "text": "".join(coder.decode_stream(ids, tokens)), "tokens": ids}
         )
         return
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A model can say what the locale can't.
     print(text, end="", flush=True)
     for piece in coder.decode_stream(new, tokens):
         print(piece, end="", flush=True)

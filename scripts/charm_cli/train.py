@@ -18,6 +18,10 @@ def train(**flags: Any) -> None:
     """Train or fine-tune the GPT. With no flags, a small one on Python's own documentation."""
     options = Options(**flags)
     sizes = devices.parse_mesh(options.mesh)
+    import jax
+
+    # JAX's own handler would swallow a SIGTERM that comes before the first step.
+    jax.config.update("jax_enable_preemption_service", False)
     devices.start(
         math.prod(sizes.values()) if sizes else None,
         options.coordinator,
@@ -26,8 +30,6 @@ def train(**flags: Any) -> None:
         options.slurm,
         heartbeat_timeout_seconds=options.peer_timeout or PEER_TIMEOUT,
     )
-    import jax
-
     from charm_cli.train_run import run
 
     several = jax.process_count() > 1

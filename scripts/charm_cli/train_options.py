@@ -151,6 +151,8 @@ def read_options(path: Path) -> dict[str, Any]:
         raise Mistake(
             f"{path} is not valid TOML: {error}; write lines such as steps = 100"
         ) from error
+    if not document:
+        raise Mistake(f"{path} has no options; write lines such as steps = 100")
     hints = typing.get_type_hints(Options)
     del hints["config"]
     values: dict[str, Any] = {}
@@ -170,6 +172,8 @@ def read_options(path: Path) -> dict[str, Any]:
 
 def _convert(value: Any, hint: Any, path: Path, key: str) -> Any:
     kind = typing.get_args(hint)[0] if isinstance(hint, types.UnionType) else hint
+    if value in ("", []):
+        raise Mistake(f"{path}: {key} is empty; give it a value, or drop the line")
     if key == "mesh" and isinstance(value, dict):
         return ",".join(f"{axis}={size}" for axis, size in value.items())
     if typing.get_origin(kind) is list:

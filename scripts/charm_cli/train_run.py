@@ -14,7 +14,7 @@ from charm_models.gpt import GPT
 from charm_cli import train_report as report
 from charm_cli.output import mistakes, print_json, print_table
 from charm_cli.train_options import KEEP, Options
-from charm_cli.train_setup import Setup, check_same_run, set_up
+from charm_cli.train_setup import Setup, check_processes_agree, check_same_run, set_up
 
 
 def run(options: Options) -> int:
@@ -24,6 +24,7 @@ def run(options: Options) -> int:
         if options.metrics:
             report.check_metrics_file(options.metrics)
         setup = set_up(options)
+        check_processes_agree(options, setup)
         folder = options.checkpoint_dir
         resuming = folder is not None and bool(checkpoints.steps(folder))
         if folder and resuming:

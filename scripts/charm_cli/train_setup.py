@@ -2,10 +2,11 @@
 
 import dataclasses
 import os
+import zlib
 from pathlib import Path
 from typing import Any
 
-from charm_models import checkpoints, corpus, pretrained, readers, step
+from charm_models import checkpoints, corpus, pretrained, processes, readers, step
 from charm_models.config import PRESETS, ModelConfig, preset
 from charm_models.parallel import Parallelism, usual_dtype
 from charm_models.tokenizer import Tokenizer
@@ -16,7 +17,7 @@ import charm_jax
 from charm_cli import devices
 from charm_cli.output import Mistake
 from charm_cli.train_options import CHECKPOINT_EVERY, EVAL_BATCHES, SIZES, Options, flag
-from charm_jax.kernels.select import is_hopper
+from charm_jax.kernels.select import architecture
 
 # What a resumed run must share with the saved one, or its data position means nothing.
 IDENTITY = ("data", "length", "seed")
@@ -55,6 +56,18 @@ def set_up(options: Options) -> Setup:
     return Setup(checkpoints.Record(0, 0, config, tokenizer, settings), parallel, optimizer, loop)
 
 
+def check_processes_agree(options: Options, setup: Setup) -> None:
+    """Hosts with other data would train in silence on a mixture, and with other steps, hang."""
+    saved = checkpoints.steps(options.checkpoint_dir) if options.checkpoint_dir else None
+    rhythm = options.steps, options.checkpoint_every, options.eval_every, options.mesh
+    shared = setup.record.config, {**setup.record.settings, "model": None}, rhythm, saved
+    if len(set(processes.gather(zlib.crc32(repr(shared).encode())))) > 1:
+        raise Mistake(
+            "the processes differ in their options, data or checkpoints; give each the same"
+            " command and files, and a --checkpoint-dir that they share"
+        )
+
+
 def check_same_run(folder: Path, saved: checkpoints.Record, new: checkpoints.Record) -> list[str]:
     """Refuses another model or other data. Returns the harmless changes, in words."""
     old_config, new_config = vars(saved.config), vars(new.config)
@@ -87,8 +100,10 @@ def _change(name: str, old: Any, new: Any) -> str:
 def _parallelism(options: Options) -> Parallelism:
     mesh = devices.make_mesh(devices.parse_mesh(options.mesh))
     kind = mesh.devices.flat[0].device_kind
-    if options.implementation == "pallas" and not is_hopper(kind):
-        raise Mistake(f"--implementation pallas needs a Hopper GPU, not {kind}; use xla or drop it")
+    if options.implementation == "pallas" and not architecture(kind):
+        raise Mistake(
+            f"--implementation pallas needs an Ampere, Ada or Hopper GPU, not {kind}; use xla"
+        )
     topology = charm_jax.Topology.from_mesh(mesh, "seq")
     if group_size := options.group_size or devices.default_group_size(mesh):
         if mesh.shape["seq"] % group_size:

@@ -5,8 +5,10 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from charm_cli.main import run
 from charm_models import Tokenizer, checkpoints, weights
 from charm_models.parallel import Parallelism
+from models.commands import lines, words
 from models.plain_gpt import LLAMA, mesh, random_weights
 
 FORMAT_1 = Path(__file__).parent / "checkpoint_format_1"
@@ -91,3 +93,14 @@ def test_a_later_format_is_refused_and_not_passed_over(folder):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
     with pytest.raises(ValueError, match=r"format version 2.*upgrade"):
         assert_restores(folder, 1)
+
+
+def test_format_1_still_resumes(tmp_path):
+    """The folder is a run stopped after step 2, with its data and options. Never write it anew."""
+    folder = shutil.copytree(FORMAT_1, tmp_path / "copy")
+    assert run(words("train --steps 4 --config", folder / "run.toml")) == 0
+    resumed, unbroken = lines(folder / "metrics.jsonl"), lines(folder / "unbroken.jsonl")[2:]
+    assert [line["step"] for line in resumed] == [3, 4]
+    for name in ("loss", "weight_norm"):
+        expected = [line[name] for line in unbroken]
+        np.testing.assert_allclose([line[name] for line in resumed], expected, rtol=1e-5)

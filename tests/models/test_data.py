@@ -20,6 +20,8 @@ SAVED = {
     "utf-32": lambda text: text.encode("utf-32"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
+    "blank lines at the end": lambda text: f"{text}\n  \n".encode(),
+    "no last line break": lambda text: text.rstrip().encode(),
     "gzip": lambda text: gzip.compress(text.encode()),
     "gzip of utf-16": lambda text: gzip.compress(text.replace("\n", "\r\n").encode("utf-16")),
     "bzip2": lambda text: bz2.compress(text.encode()),
@@ -60,7 +62,7 @@ def test_json_lines_skip_blanks_and_take_another_field(tmp_path):
 
 def test_a_long_text_is_one_document(tmp_path, monkeypatch):
     monkeypatch.setattr(readers, "PIECE", 7)
-    text = TEXT * 3 + "x" * 30
+    text = TEXT * 3 + "x" * 30 + "\n"
     loaded = load(tmp_path, "a.txt", text.replace("\n", "\r\n"))
     assert documents(loaded) == encoded(text)
     assert not loaded.packed
@@ -71,7 +73,7 @@ def test_folders_are_read_in_order_without_hidden_files(tmp_path):
     for name in ("c.txt", "b/x.md", "a", ".DS_Store"):
         (tmp_path / name).write_text(name)
     assert documents(corpus.load_corpus([tmp_path], Tokenizer(), 257)) == encoded(
-        "a", "b/x.md", "c.txt"
+        "a\n", "b/x.md\n", "c.txt\n"
     )
 
 
@@ -126,7 +128,7 @@ def test_the_cache_is_reused_until_a_file_changes(tmp_path, monkeypatch):
         patch.setattr(readers, "read_pieces", None)
         again = corpus.load_corpus([tmp_path / "a.txt"], Tokenizer(), 257, cache_dir=cache)
     assert again.fingerprint == first.fingerprint
-    assert documents(load(tmp_path, "a.txt", "other", cache_dir=cache)) == encoded("other")
+    assert documents(load(tmp_path, "a.txt", "other", cache_dir=cache)) == encoded("other\n")
 
 
 def test_labels_are_shifted_before_the_zigzag():

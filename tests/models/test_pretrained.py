@@ -6,7 +6,6 @@ import jax
 import ml_dtypes
 import numpy as np
 import pytest
-import tokenizers
 from charm_models import GPT, RotaryScaling, corpus, readers
 from models.plain_gpt import GPT2, LLAMA, mesh, random_weights
 from safetensors.numpy import load_file, save_file
@@ -97,24 +96,36 @@ def test_an_export_overwrites_nothing(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
 
 
-TEXT = "the théâtre  of the thin 🙂 things\n\nthe end"
+TEXT = "the théâtre  of the thin 🙂 things\n\nthe end\n"
 
 
 @pytest.fixture
 def tokenizer(tmp_path):
     """Byte-level BPE that starts texts with token 0, ends them with 1, and asks to be cut short."""
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    merges = [("t", "h"), ("th", "e"), ("Ġ", "the"), ("Ġ", "th")]
+    alphabet = map(chr, [*range(33, 127), *range(161, 173), *range(174, 324)])
+    merges = [["t", "h"], ["th", "e"], ["Ġ", "the"], ["Ġ", "th"]]
     words = ["<s>", "</s>", *alphabet, *map("".join, merges)]
-    backend = tokenizers.Tokenizer(
-        tokenizers.models.BPE({w: n for n, w in enumerate(words)}, merges)
-    )
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    backend.add_special_tokens(["<s>", "</s>"])
-    backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", None, [("<s>", 0)])
-    backend.enable_truncation(4)
-    backend.save(str(tmp_path / "tokenizer.json"))
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+    plain = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    template = [
+        {"SpecialToken": {"id": "<s>", "type_id": 0}},
+        {"Sequence": {"id": "A", "type_id": 0}},
+    ]
+    description = {
+        "version": "1.0",
+        "truncation": {"max_length": 4, "strategy": "LongestFirst", "stride": 0},
+        "added_tokens": [{"id": n, "content": words[n], "special": True, **plain} for n in (0, 1)],
+        "pre_tokenizer": byte_level,
+        "decoder": byte_level,
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": template,
+            "pair": [*template, {"Sequence": {"id": "B", "type_id": 0}}],
+            "special_tokens": {"<s>": {"id": "<s>", "ids": [0], "tokens": ["<s>"]}},
+        },
+        "model": {"type": "BPE", "vocab": {w: n for n, w in enumerate(words)}, "merges": merges},
+    }
+    (tmp_path / "tokenizer.json").write_text(json.dumps(description))
     (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "</s>"}')
     return charm_models.load_tokenizer(tmp_path)
 
