@@ -10,20 +10,20 @@ from jax.typing import DTypeLike
 
 from cais_jax.switch import Switch
 from charm_jax import compat
-from charm_jax.overlap import AxisName
+from charm_jax.overlap import AxisName, is_mesh_axis
 
 MODES = ("barrier", "overlap", "switch")
 
 Tree = TypeVar("Tree")
 
 
-def device_count(axis_name: AxisName) -> int:
-    try:
-        return lax.axis_size(axis_name)
-    except NameError:
+def mesh_axis(axis_name: AxisName) -> AxisName:
+    """``axis_name``, made hashable. An axis of ``vmap`` won't do: a backward pass can't see it."""
+    if not is_mesh_axis(axis_name):
         bound = jax.sharding.get_abstract_mesh().manual_axes
         where = f"use one of {bound}" if bound else "call this inside jax.shard_map"
-        raise ValueError(f"axis_name={axis_name!r} is not a mapped axis; {where}") from None
+        raise ValueError(f"axis_name={axis_name!r} is not an axis of a shard_map; {where}")
+    return axis_name if isinstance(axis_name, str) else tuple(axis_name)
 
 
 def switch_for(mode: str, switch: Switch | None) -> Switch | None:
@@ -52,7 +52,7 @@ def leading_axis(name: str, axis: int, x: Array) -> int:
 
 
 def check_divides(x: Array, axis: int, axis_name: AxisName) -> None:
-    length, devices = x.shape[axis], device_count(axis_name)
+    length, devices = x.shape[axis], lax.axis_size(axis_name)
     if length % devices:
         raise ValueError(
             f"axis {axis} of x has length {length}, which does not divide among the {devices} "
@@ -97,6 +97,12 @@ def checked_axes(axis_name: AxisName) -> frozenset[str]:
 
 def vary_together(tree: Tree, axis_name: AxisName) -> Tree:
     """Types all leaves alike, so that JAX sums the gradients of those that were replicated."""
+    for leaf in jax.tree.leaves(tree):
+        if unmapped := jax.tree.leaves(tuple(jax.typeof(leaf).sharding.spec)):
+            raise ValueError(
+                f"an operand is sharded over the Explicit axis {unmapped[0]!r}, which shard_map "
+                "does not map; add it to axis_names and to the specs, or make it an Auto axis"
+            )
     return compat.vary(tree, compat.varying_axes(tree) | checked_axes(axis_name))
 
 

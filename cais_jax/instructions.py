@@ -29,7 +29,7 @@ def ld_cais(x: Array, *, axis_name: AxisName, axis: int = 0, switch: Switch | No
 
     Equals ``lax.all_gather(x, axis_name, axis=axis, tiled=True)``. Its gradient is `red_cais`.
     """
-    x, axis, switch = _arguments(x, axis_name, axis, switch)
+    x, axis_name, axis, switch = _arguments(x, axis_name, axis, switch)
     return exchange(None, x, axis_name, axis, switch)[1]
 
 
@@ -41,17 +41,17 @@ def red_cais(
     Equals ``lax.psum_scatter(x, axis_name, scatter_dimension=axis, tiled=True)``. Terms travel in
     the dtype of ``x`` and are summed in at least 32 bits. Its gradient is `ld_cais`.
     """
-    x, axis, switch = _arguments(x, axis_name, axis, switch)
+    x, axis_name, axis, switch = _arguments(x, axis_name, axis, switch)
     checks.check_divides(x, axis, axis_name)
     return exchange(x, None, axis_name, axis, switch)[0].astype(x.dtype)
 
 
 def _arguments(x: Array, axis_name: AxisName, axis: int, switch: Switch | None) -> Any:
-    x = jnp.asarray(x)
-    checks.device_count(axis_name)
+    x, axis_name = jnp.asarray(x), checks.mesh_axis(axis_name)
     if not -x.ndim <= axis < x.ndim:
         raise ValueError(f"x has shape {x.shape}, so no axis {axis}; use one that it has")
-    return checks.vary_together(x, axis_name), axis % x.ndim, checks.switch_for("switch", switch)
+    x = checks.vary_together(x, axis_name)
+    return x, axis_name, axis % x.ndim, checks.switch_for("switch", switch)
 
 
 def exchange(
@@ -62,6 +62,8 @@ def exchange(
     Gives the sum, in the accumulator's dtype, and the gathered shards.
     """
     dtypes = tuple(None if x is None else x.dtype for x in (terms, shard))
+    if any(dtype is not None and dtype.kind == "c" for dtype in dtypes):
+        raise ValueError("the switch carries no complex numbers; send real and imaginary parts")
     total, gathered, counts = _exchange(_Route(axis_name, axis, switch), dtypes, terms, shard)
     # Inside the custom_vjp, the callback would stop jax.checkpoint from repeating the transfer.
     if switch.meter is not None and counts is not None:

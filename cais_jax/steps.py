@@ -43,7 +43,7 @@ def options_for(
     partial_dtype: DTypeLike | None,
 ) -> Options:
     switch = checks.switch_for(mode, switch)
-    checks.device_count(axis_name)
+    axis_name = checks.mesh_axis(axis_name)
     dtype = None if partial_dtype is None else jnp.dtype(partial_dtype)
     if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(f"partial_dtype={dtype} is not a float; use jnp.bfloat16 or None")

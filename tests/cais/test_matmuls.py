@@ -78,21 +78,25 @@ def test_any_device_count(name, mode, devices):
 
 @pytest.mark.parametrize(
     ("mode", "axis", "axis_name"),
-    [("overlap", 0, ("a", "b")), ("overlap", -2, ("b", "a")), ("switch", 2, ("b", "a"))],
+    [("barrier", 0, ["b", "a"]), ("overlap", -2, ("b", "a")), ("switch", 2, ("b", "a"))],
 )
 def test_any_leading_axis_and_a_tuple_of_mesh_axes(mode, axis, axis_name):
-    rows = P(*[None] * (axis % 4), axis_name)
+    rows, columns = P(*[None] * (axis % 4), tuple(axis_name)), P(None, tuple(axis_name))
     options = {"axis_name": axis_name, **settings(mode)}
 
-    @jax.shard_map(mesh=mesh_of(a=2, b=2), in_specs=(rows, P(None, axis_name)), out_specs=rows)
+    @jax.shard_map(mesh=mesh_of(a=2, b=2), in_specs=(rows, columns), out_specs=rows)
     def there_and_back(x, w):
         h = cais_jax.all_gather_matmul(x, w, gather_axis=axis, **options)
         h *= lax.broadcasted_iota(h.dtype, h.shape, axis % 4)
         return cais_jax.matmul_reduce_scatter(h, w.T, scatter_axis=axis, **options)
 
     x, w = integers(0, 4, 2, 4, 3), integers(1, 3, 4)
-    expected = (x @ w @ w.T) * np.indices(x.shape)[axis % 4]
-    np.testing.assert_array_equal(jax.jit(there_and_back)(x, w), expected)
+    places, dy = np.indices(x.shape)[axis % 4], integers(2, *x.shape)
+    jax.tree.map(
+        np.testing.assert_array_equal,
+        value_and_cotangents(there_and_back, (x, w), dy),
+        value_and_cotangents(lambda x, w: x @ w @ w.T * places, (x, w), dy),
+    )
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -172,6 +176,19 @@ def test_errors_name_the_fix(x_shape, w_shape, options, message):
         jax.eval_shape(function, np.ones(x_shape), np.ones(w_shape))
 
 
-def test_outside_shard_map():
+def squared(x):
+    return cais_jax.matmul_all_reduce(x, x, axis_name="tensor")
+
+
+@pytest.mark.parametrize("function", [squared, jax.vmap(squared, axis_name="tensor")])
+def test_outside_shard_map(function):
     with pytest.raises(ValueError, match=r"call this inside jax\.shard_map"):
-        cais_jax.matmul_all_reduce(np.ones((2, 2)), np.ones((2, 2)), axis_name="tensor")
+        function(np.ones((2, 2, 2)))
+
+
+def test_an_operand_on_an_unmapped_explicit_axis():
+    function = jax.shard_map(squared, in_specs=P(), out_specs=P(), axis_names={"tensor"})
+    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "tensor"), devices=jax.devices()[:4])):
+        x = jnp.ones((2, 2), out_sharding=P("data"))
+        with pytest.raises(ValueError, match=r"'data', which shard_map does not map; add it"):
+            jax.eval_shape(function, x)

@@ -162,6 +162,11 @@ def test_bad_settings_name_the_fix(settings, message):
         Switch(**settings)
 
 
+def test_complex_numbers_are_refused():
+    with pytest.raises(ValueError, match="send real and imaginary parts"):
+        jax.eval_shape(on_rows(load_and_reduce(None)), np.ones(4, np.complex64))
+
+
 def test_an_oversized_transfer_is_refused():
     with pytest.raises(ValueError, match="raise line_bytes to 768"):
         jax.eval_shape(
