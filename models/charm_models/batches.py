@@ -4,8 +4,12 @@ Targets, positions and segments are worked out in natural order, on the host, an
 zigzag order. Sequence n of a run depends on the corpus, the length and the seed alone.
 """
 
+import contextlib
 import dataclasses
-from collections.abc import Generator
+import functools
+import importlib.util
+import sys
+from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
 import jax
@@ -84,16 +88,18 @@ class Sequences:
         return example(*self.corpus.read(index * self.length, self.length + 1), self.padded_length)
 
 
+def has_grain() -> bool:
+    """It is a dependency, but images for accelerators often come without it."""
+    return importlib.util.find_spec("grain") is not None
+
+
 def training_batches(
     corpus: Corpus, parallel: Parallelism, size: int, length: int, seed: int, position: int = 0
 ) -> Batches:
     """Batches without end from sequence ``position`` on, shuffled anew in each epoch."""
-    import grain
-
     source = Sequences(corpus, length, parallel.padded_length(length))
-    sequences = grain.MapDataset.source(source).shuffle(seed).repeat()
-    steps = (len(sequences) - position) // size
-    return _batches(sequences, range(position, position + steps * size, size), source, parallel)
+    starts = range(position, sys.maxsize - size, size)
+    return _batches(_shuffled(source, seed), starts, source, parallel)
 
 
 def evaluation_batches(
@@ -101,23 +107,45 @@ def evaluation_batches(
 ) -> Batches:
     """The corpus once, in order, or its first ``most`` batches."""
     source = Sequences(corpus, length, parallel.padded_length(length))
-    return _batches(source, range(0, min(len(source), most * size), size), source, parallel)
+    starts = range(0, min(len(source), most * size), size)
+    return _batches(source.__getitem__, starts, source, parallel)
 
 
-def _batches(sequences: Any, starts: range, source: Sequences, parallel: Parallelism) -> Batches:
-    import grain
+def _shuffled(source: Sequences, seed: int) -> Callable[[int], Batch]:
+    """Sequence n of a run."""
+    if has_grain():
+        import grain
 
+        return grain.MapDataset.source(source).shuffle(seed).repeat().__getitem__
+
+    @functools.lru_cache(1)
+    def order(epoch: int) -> np.ndarray:
+        return np.random.default_rng([seed, epoch]).permutation(len(source))
+
+    return lambda n: source[int(order(n // len(source))[n % len(source)])]
+
+
+def _batches(
+    sequence: Callable[[int], Batch], starts: range, source: Sequences, parallel: Parallelism
+) -> Batches:
     shapes = abstract_batch(parallel, starts.step, source.length, source.corpus.packed)
     mine = _local_rows(shapes.tokens)
-    loaded = grain.MapDataset.range(len(starts)).map(
-        lambda step: {row: sequences[starts[step] + row] for row in mine}
-    )
-    ahead = iter(loaded.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=2)))
-    try:
-        for rows in ahead:
+
+    def load(step: int) -> dict[int, Batch]:
+        return {row: sequence(starts[step] + row) for row in mine}
+
+    with contextlib.closing(_read_ahead(load, len(starts))) as loaded:
+        for rows in loaded:
             yield to_devices(rows, shapes, parallel)
-    finally:
-        ahead.close()
+
+
+def _read_ahead(load: Callable[[int], Any], count: int) -> Any:
+    if not has_grain():
+        return (load(step) for step in range(count))
+    import grain
+
+    options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=2)
+    return iter(grain.MapDataset.range(count).map(load).to_iter_dataset(options))
 
 
 def _local_rows(array: jax.ShapeDtypeStruct) -> list[int]:

@@ -14,7 +14,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from etils import epath
 from jax import Array, lax
 
 from charm_models import processes, weights
@@ -158,6 +157,7 @@ def _read_arrays(
     path: Path, trees: Sequence[str], wanted: Any, checksums: Mapping[str, Any]
 ) -> dict[str, Weights]:
     import orbax.checkpoint as ocp
+    from etils import epath
 
     # The bare handler has no barrier, at which the others would wait for a process that failed.
     handler, arrays, failure = ocp.StandardCheckpointHandler(), {}, None

@@ -2,8 +2,23 @@
 
 import dataclasses
 import math
+from typing import Any
 
 FAMILIES = ("llama", "gpt2")
+
+
+def check_size(name: str, value: object) -> None:
+    if type(value) is not int or value < 1:
+        raise ValueError(f"{name} is {value!r}; give a whole number from 1")
+
+
+def _check_numbers(config: Any) -> None:
+    for field in dataclasses.fields(config):
+        value = getattr(config, field.name)
+        if field.type is int:
+            check_size(field.name, value)
+        if field.type is float and not (isinstance(value, int | float) and 0 < value < math.inf):
+            raise ValueError(f"{field.name} is {value!r}; give a positive number")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,6 +30,11 @@ class RotaryScaling:
     original_length: int | None = None
     low_frequency_factor: float = 1.0
     high_frequency_factor: float = 4.0
+
+    def __post_init__(self) -> None:
+        _check_numbers(self)
+        if self.original_length is not None:
+            check_size("original_length", self.original_length)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,14 +62,7 @@ class ModelConfig:
     def __post_init__(self) -> None:
         if self.family not in FAMILIES:
             raise ValueError(f"unknown family {self.family!r}; choose {' or '.join(FAMILIES)}")
-        for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            if field.type is int and (type(value) is not int or value < 1):
-                raise ValueError(f"{field.name} is {value!r}; give a whole number from 1")
-            if field.type is float and not (
-                isinstance(value, int | float) and 0 < value < math.inf
-            ):
-                raise ValueError(f"{field.name} is {value!r}; give a positive number")
+        _check_numbers(self)
         if self.heads % self.kv_heads:
             raise ValueError(
                 f"{self.heads} heads can't share {self.kv_heads} key heads evenly;"

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from charm_models.config import ModelConfig, RotaryScaling
+from charm_models.config import ModelConfig, RotaryScaling, check_size
 
 ARCHITECTURES = {"gpt2": "GPT2LMHeadModel", "llama": "LlamaForCausalLM"}
 
@@ -17,6 +17,7 @@ ANY_FAMILY: dict[str, tuple] = {
     "is_encoder_decoder": (False,),
     "add_cross_attention": (False,),
     "is_causal": (True,),
+    "tie_word_embeddings": (True, False),
 }
 SUPPORTED: dict[str, dict[str, tuple]] = {
     "gpt2": {
@@ -33,21 +34,29 @@ SUPPORTED: dict[str, dict[str, tuple]] = {
     },
 }
 
+SIZES = {
+    "gpt2": "vocab_size n_layer n_embd n_inner n_head n_positions",
+    "llama": "vocab_size num_hidden_layers hidden_size intermediate_size num_attention_heads"
+    " num_key_value_heads head_dim max_position_embeddings",
+}
+DERIVED_IF_NULL = ("n_inner", "num_key_value_heads", "head_dim")
+
 
 def from_hf(fields: Mapping[str, Any]) -> ModelConfig:
     family = fields.get("model_type")
-    if family not in ARCHITECTURES:
+    if not isinstance(family, str) or family not in ARCHITECTURES:
         raise ValueError(f"model_type {family!r} is not supported; use a gpt2 or llama model")
     for name in fields.get("architectures") or ():
         if name != ARCHITECTURES[family]:
             raise ValueError(f"architecture {name} is not supported; use a {ARCHITECTURES[family]}")
     _refuse_unsupported(fields, ANY_FAMILY | SUPPORTED[family])
+    for name in SIZES[family].split():
+        if name in fields and not (fields[name] is None and name in DERIVED_IF_NULL):
+            check_size(name, fields[name])
     try:
         return _gpt2(fields) if family == "gpt2" else _llama(fields)
     except KeyError as error:
         raise ValueError(f"the field {error} is missing; add it") from error
-    except (TypeError, ZeroDivisionError) as error:
-        raise ValueError(f"a size is not a positive number ({error}); correct it") from error
 
 
 def _refuse_unsupported(fields: Mapping[str, Any], supported: Mapping[str, tuple]) -> None:
@@ -80,6 +89,8 @@ def _llama(fields: Mapping[str, Any]) -> ModelConfig:
     width, heads = fields["hidden_size"], fields["num_attention_heads"]
     # transformers 5 gathers in rope_parameters what version 4 has in rope_theta and rope_scaling.
     rotary = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
+    if not isinstance(rotary, Mapping):
+        raise ValueError(f"rope_scaling is {rotary!r}; give an object with a rope_type, or null")
     return ModelConfig(
         family="llama",
         vocab_size=fields["vocab_size"],

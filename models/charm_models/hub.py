@@ -17,7 +17,8 @@ def require(package: str) -> ModuleType:
         return importlib.import_module(package)
     except ImportError as error:
         raise ValueError(
-            f"pretrained models and tokenizers need {package}; pip install 'charm-jax[hf]'"
+            f"pretrained models and tokenizers need {package};"
+            ' run pip install ".[hf]" in a clone of charm-jax'
         ) from error
 
 

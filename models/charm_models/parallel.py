@@ -94,7 +94,3 @@ def parallelism(mesh: Mesh | None = None, **options: Any) -> Parallelism:
     if mesh is None:
         mesh = Mesh(np.array(jax.local_devices()[:1]), ("seq",))
     return Parallelism(mesh, **options)
-
-
-def usual_dtype(mesh: Mesh) -> str:
-    return "float32" if mesh.devices.flat[0].platform == "cpu" else "bfloat16"

@@ -61,6 +61,8 @@ def read_pieces(path: Path, field: str | None = None) -> Iterator[Piece]:
     with _open_bytes(path) as file:
         if file.peek(6).startswith(b"\x93NUMPY"):
             yield from _array_pieces(file, path)
+        elif _suffix(path) == ".npy":
+            raise ValueError(f"{path} is not a NumPy array; write the tokens with np.save")
         elif is_json(path):
             yield from _json_pieces(_decode(file), path, field or "text")
         else:
@@ -76,8 +78,12 @@ def read_text(path: Path) -> str:
 
 
 def is_json(path: Path) -> bool:
+    return _suffix(path) in JSON_SUFFIXES
+
+
+def _suffix(path: Path) -> str:
     suffixes = [s.lower() for s in path.suffixes if s.lower() not in COMPRESSED_SUFFIXES]
-    return bool(suffixes) and suffixes[-1] in JSON_SUFFIXES
+    return suffixes[-1] if suffixes else ""
 
 
 @contextlib.contextmanager
@@ -127,19 +133,18 @@ def _check_text(text: str, path: Path, line: int, formats: str = FORMATS) -> Non
 
 def _text_pieces(file: IO[str], path: Path) -> Iterator[Piece]:
     """The text ends with one line break, however many its editor left."""
-    line, rest, first = 1, "", True
+    line, text, first = 1, "", True
     while block := file.read(PIECE):
         _check_text(block, path, line)
         line += block.count("\n")
-        text = rest + block
         # Tokenizers split before a space between two words anyway, so a cut there changes nothing.
         gap = re.search(r"\S \S", text[::-1])
-        cut = len(text) - gap.start() - 2 if gap else len(text.rstrip())
-        if cut:
+        if cut := len(text) - gap.start() - 2 if gap else len(text.rstrip()):
             yield Piece(text[:cut], first, str(path))
-        rest, first = text[cut:], first and not cut
-    if not first:
-        yield Piece(rest.rstrip() + "\n", False, str(path))
+            first = False
+        text = text[cut:] + block
+    if text.strip() or not first:
+        yield Piece(text.rstrip() + "\n", first, str(path))
 
 
 def _json_pieces(file: IO[str], path: Path, field: str) -> Iterator[Piece]:
@@ -199,3 +204,5 @@ def _array_pieces(file: IO[bytes], path: Path) -> Iterator[Piece]:
                 raise EOFError("the array ends early")
             place = f"{path}, row {row}" if len(shape) == 2 else str(path)
             yield Piece(np.frombuffer(data, dtype), start == 0, place)
+    if file.read(1):
+        raise ValueError(f"{path} goes on after its array; save each array in a file of its own")

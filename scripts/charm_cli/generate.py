@@ -48,7 +48,7 @@ def generate(
 
     import charm_models
     import numpy as np
-    from charm_models import generation, parallel, pretrained, readers
+    from charm_models import generation, pretrained, readers
     from charm_models.config import PRESETS
 
     if model in PRESETS:
@@ -64,7 +64,7 @@ def generate(
         tokens = coder.encode(text) or list(coder.end_tokens[:1])
         generation.check_prompt(config, np.array(tokens), max_new_tokens)
         gpt = charm_models.from_pretrained(
-            model, mesh=grid, dtype=dtype or parallel.usual_dtype(grid)
+            model, mesh=grid, dtype=dtype or devices.usual_dtype(grid)
         )
     new = charm_models.generate(
         gpt,

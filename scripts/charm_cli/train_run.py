@@ -35,6 +35,8 @@ def run(options: Options) -> int:
         _print(_description(setup) | _memory(traced.lower().compile()), options.json)
         return 0
     report.say(_headline(setup))
+    if not batches.has_grain():
+        report.warn("grain is not installed, so this seed shuffles the data in another order")
     with mistakes():
         record, state = _resume(options, setup) if resuming else _begin(options, setup)
     summary: dict[str, Any] = {"step": record.step}

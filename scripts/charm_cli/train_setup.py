@@ -1,14 +1,15 @@
 """Turns the options of ``charm-jax train`` into a model, data and a mesh, checking all of them."""
 
 import dataclasses
+import importlib
 import os
 import zlib
 from pathlib import Path
 from typing import Any
 
-from charm_models import checkpoints, corpus, pretrained, processes, readers, step
+from charm_models import batches, checkpoints, corpus, pretrained, processes, readers, step
 from charm_models.config import PRESETS, ModelConfig, preset
-from charm_models.parallel import Parallelism, usual_dtype
+from charm_models.parallel import Parallelism
 from charm_models.tokenizer import Tokenizer
 from charm_models.training import Loop
 
@@ -41,6 +42,7 @@ def set_up(options: Options) -> Setup:
     if options.export:
         pretrained.check_export(config, options.export)
     if options.checkpoint_dir:
+        _check_installed()
         _check_writable(options)
     loop = _loop(options, config, tokenizer)
     settings = {
@@ -59,12 +61,15 @@ def set_up(options: Options) -> Setup:
 def check_processes_agree(options: Options, setup: Setup) -> None:
     """Hosts with other data would train in silence on a mixture, and with other steps, hang."""
     saved = checkpoints.steps(options.checkpoint_dir) if options.checkpoint_dir else None
-    rhythm = options.steps, options.checkpoint_every, options.eval_every, options.mesh
-    shared = setup.record.config, {**setup.record.settings, "model": None}, rhythm, saved
+    loop, settings = setup.loop, {**setup.record.settings, "model": None}
+    rhythm = loop.steps, loop.checkpoint_every, loop.eval_every, loop.eval_batches, loop.accumulate
+    held_out = loop.held_out and loop.held_out.fingerprint
+    mesh = dict(setup.parallel.mesh.shape), options.schedule, options.tensor_mode
+    shared = setup.record.config, settings, rhythm, held_out, mesh, saved, batches.has_grain()
     if len(set(processes.gather(zlib.crc32(repr(shared).encode())))) > 1:
         raise Mistake(
             "the processes differ in their options, data or checkpoints; give each the same"
-            " command and files, and a --checkpoint-dir that they share"
+            " command, files and packages, and a --checkpoint-dir that they share"
         )
 
 
@@ -106,10 +111,11 @@ def _parallelism(options: Options) -> Parallelism:
         )
     topology = charm_jax.Topology.from_mesh(mesh, "seq")
     if group_size := options.group_size or devices.default_group_size(mesh):
-        if mesh.shape["seq"] % group_size:
+        if (shards := mesh.shape["seq"]) % group_size:
+            divisors = ", ".join(str(n) for n in range(1, shards + 1) if shards % n == 0)
             raise Mistake(
-                f"--group-size {group_size} does not divide the {mesh.shape['seq']} devices along"
-                " seq; give one that does"
+                f"--group-size {group_size} does not divide the {shards} devices along seq;"
+                f" choose from {divisors}"
             )
         topology = dataclasses.replace(topology, group_size=group_size)
     switch = None
@@ -122,7 +128,7 @@ def _parallelism(options: Options) -> Parallelism:
         switch = cais_jax.Switch(seed=options.seed, meter=cais_jax.Meter(), **settings)
     return Parallelism(
         mesh,
-        dtype=options.dtype or usual_dtype(mesh),
+        dtype=options.dtype or devices.usual_dtype(mesh),
         schedule=options.schedule,
         topology=topology,
         implementation=options.implementation,
@@ -204,6 +210,15 @@ def _check_data_paths(options: Options) -> None:
         raise Mistake(
             "--field does nothing without JSON Lines; name such files *.jsonl, or drop it"
         )
+
+
+def _check_installed() -> None:
+    """Without Grain the data comes in another order, in which a saved position means nothing."""
+    for module, package in {"grain": "grain", "orbax.checkpoint": "orbax-checkpoint"}.items():
+        try:
+            importlib.import_module(module)
+        except ImportError as error:
+            raise Mistake(f"--checkpoint-dir needs {package}; pip install {package}") from error
 
 
 def _check_writable(options: Options) -> None:

@@ -2,6 +2,7 @@ import bz2
 import gzip
 import io
 import lzma
+import sys
 import tracemalloc
 
 import numpy as np
@@ -100,6 +101,8 @@ def test_token_arrays_are_taken_as_they_are(tmp_path):
         ("a.npy", npy(np.array([[1, 2], [3, 257]])), "a.npy, row 1: token 257 is outside"),
         ("a.npy", npy(np.ones(4)), "holds float64"),
         ("a.npy", npy(np.arange(9))[:-3], "cut short"),
+        ("a.npy", npy(np.arange(9)) * 2, "goes on after its array"),
+        ("a.npy", "1 2 3", "a.npy is not a NumPy array"),
     ],
     ids=lambda value: value if isinstance(value, str) and value.isprintable() else "",
 )
@@ -150,7 +153,10 @@ def test_packed_documents_neither_see_nor_predict_each_other(tmp_path):
     assert second.targets.tolist() == [8, -1, -1, -1, -1, -1]
 
 
-def test_shuffling_is_seeded_resumable_and_the_same_on_any_mesh(tmp_path):
+@pytest.mark.parametrize("grain", [True, False])
+def test_shuffling_is_seeded_resumable_and_the_same_on_any_mesh(tmp_path, monkeypatch, grain):
+    if not grain:
+        monkeypatch.setitem(sys.modules, "grain", None)
     loaded = load(tmp_path, "a.npy", npy(np.arange(12 * 8 + 1)))
 
     def first_tokens(count, size=4, seed=0, position=0, **sizes):

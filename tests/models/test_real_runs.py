@@ -55,6 +55,16 @@ def test_the_default_run_learns_and_ring_and_charm_follow_its_curve(start, tmp_p
         np.testing.assert_allclose(losses(tmp_path / name), curve[:12], atol=1e-4)
 
 
+def test_only_checkpoints_need_grain_and_orbax(start, tmp_path):
+    absent = "grain", "orbax", "etils", "tensorstore", "huggingface_hub", "tokenizers"
+    command = TRAIN, "--mesh seq=1 --holdout 0.01 --json"
+    out, log = finish(start(*command, without=absent))
+    assert json.loads(out)["eval_loss"] < 0.75 * np.log(257)
+    assert "warning: grain is not installed" in log
+    _, log = finish(start(*command, "--checkpoint-dir", tmp_path, without=absent), 2)
+    assert "--checkpoint-dir needs grain" in log
+
+
 def test_a_switch_run_on_twelve_devices_ends_with_its_counters(start, unbroken):
     flags = "--steps 2 --mesh data=2,seq=2,tensor=3 --tensor-mode switch --json"
     summary = json.loads(finish(start(TRAIN, flags))[0])
