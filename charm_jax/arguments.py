@@ -75,7 +75,8 @@ def check(given: dict[str, Any], key_shards: int = 1) -> Call:
     context = Context(
         _dense("mask", given["mask"], scores),
         *_segments(given["segment_ids"], batch, queries, keys),
-        *(_per_row(n, given[n], batch) for n in ("query_seq_lengths", "key_value_seq_lengths")),
+        _per_row("query_seq_lengths", given["query_seq_lengths"], batch),
+        _per_row("key_value_seq_lengths", given["key_value_seq_lengths"], batch),
         offset=None if static_offset == 0 else _per_row("query_offset", offset, batch),
         seeds=_dropout_seeds(rate, given["dropout_rng"]),
     )

@@ -49,7 +49,8 @@ def attention(
         of_rows, of_columns = segment_ids if isinstance(segment_ids, tuple) else [segment_ids] * 2
         seen &= np.array(of_rows)[:, None, :, None] == np.array(of_columns)[:, None, None, :]
 
-    logits, cap_slope = scale * q @ k.swapaxes(2, 3), 1.0
+    logits = scale * q @ k.swapaxes(2, 3)
+    cap_slope: Any = 1.0
     if logits_soft_cap is not None:
         logits = logits_soft_cap * np.tanh(logits / logits_soft_cap)
         cap_slope = 1 - (logits / logits_soft_cap) ** 2

@@ -68,6 +68,7 @@ class Topology:
     inside_latency: float = 10e-6
     between_latency: float = 25e-6
     devices_per_uplink: int = 1
+    swap_slowdown: float = 1.0  # Of two devices in different groups that send to each other.
     devices_per_bus: int = 1  # On PCIe: neighbours whose traffic to all others shares one link,
     bus_rate: float | None = None  # at this rate, or else at `inside_rate`.
     forward_flops: float = 595e12  # The kernel's rate on a large tile.
@@ -91,6 +92,8 @@ class Topology:
             object.__setattr__(self, name, value)
         if self.interference > 1:
             raise ValueError(f"interference is {self.interference}; give a share from 0 to 1")
+        if self.swap_slowdown < 1:
+            raise ValueError(f"swap_slowdown is {self.swap_slowdown}; give a factor from 1")
 
     def _checked_groups(self) -> tuple[int, ...] | None:
         if self.groups is None:
@@ -144,7 +147,7 @@ class Topology:
             groups.append(numbers.setdefault((node, seen[node] // size), len(numbers)))
             seen[node] += 1
         scattered = None if groups == sorted(groups) else tuple(groups)
-        return cls(**fields | {"group_size": size, "groups": scattered})
+        return cls._from_fields(fields | {"group_size": size, "groups": scattered})
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Topology":

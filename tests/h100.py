@@ -12,6 +12,7 @@ from jax.experimental import topologies
 
 from charm_jax.compat import JAX_VERSION
 
+USABLE_BYTES = 0.75 * 80e9  # The share of an H100 that JAX takes by default.
 PACKAGES = {
     "xla_cuda_plugin.so": "jax-cuda13-pjrt",
     "ptxas": "nvidia-cuda-nvcc",
@@ -57,13 +58,20 @@ def mesh(nodes, per_node, axes=None, explicit=False):
     return jax.sharding.Mesh(grid, tuple(axes), axis_types=(kind,) * len(axes))
 
 
-def order(compiled, kernel=r"mosaic_gpu", computation=None):
+def memory(compiled):
+    """Bytes on each device."""
+    use = compiled.memory_analysis()
+    kept = use.argument_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
+    return kept + use.temp_size_in_bytes
+
+
+def order(compiled, kernel=r"mosaic_gpu", within=""):
     """The scheduled program as letters: S and D start and finish a transfer, K is a `kernel`,
-    and B is a transfer that blocks."""
-    text = compiled.as_text()
-    body = text.split("\nENTRY " if computation is None else f"\n%{computation} ")[1]
+    and B is a transfer that blocks. Only instructions whose text holds `within` count."""
     letters = ""
-    for line in body.split("\n}")[0].splitlines():
+    for line in compiled.as_text().split("\nENTRY ")[1].split("\n}")[0].splitlines():
+        if within not in line:
+            continue
         line = re.sub(r", metadata=\{[^}]*\}", "", line)
         if re.search(r" \S+-start\(", line):
             letters += "B" if '"is_sync":true' in line else "S"

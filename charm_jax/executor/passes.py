@@ -73,9 +73,12 @@ class Backward(Run):
 
     def compute(self, tile: Tile, arrays: interface.Tile, queries: Data) -> None:
         assert queries.cotangent is not None
+        (d_query,) = self.take(tile.queries) or (None,)
+        d_key, d_value = self.take(tile.keys) or (None, None)
         carry = Gradients(
-            *(self.take(tile.queries) or (None,)),
-            *(self.take(tile.keys) or (None, None)),
+            d_query,
+            d_key,
+            d_value,
             _zeros(arrays.bias) if "bias" in self.results else None,
             _zeros(arrays.slopes) if "slopes" in self.results else None,
         )
@@ -160,7 +163,7 @@ def _attend_backward(job: Job, saved: Any, cotangents: Any) -> tuple[Operands, N
             sinks = -(weights * delta).sum((0, 2))
         extras = (run.results.get("bias"), run.results.get("slopes"), sinks)
         sums = (*run.total(Side.QUERY), *run.total(Side.KEY), *extras)
-    cast = (
+    cast: Any = (
         x if x is None else x.astype(like.dtype) for x, like in zip(sums, operands, strict=True)
     )
     return compat.vary(Operands(*cast), compat.varying_axes(operands)), None

@@ -113,7 +113,7 @@ class Run(ABC):
         leaves, tree = jax.tree.flatten((payloads, [list(store.values()) for store in stores]))
         distinct = {id(leaf): leaf for leaf in leaves}
         fenced = dict(zip(distinct, overlap.fence(list(distinct.values())), strict=True))
-        payloads, contents = tree.unflatten(fenced[id(leaf)] for leaf in leaves)
+        payloads, contents = jax.tree.unflatten(tree, [fenced[id(leaf)] for leaf in leaves])
         for store, values in zip(stores, contents, strict=True):
             store.update(zip(list(store), values, strict=True))
         return payloads
@@ -172,18 +172,16 @@ class Run(ABC):
     def _tile(self, tile: Tile) -> None:
         window = self.window(tile.queries[0])
         queries, keys = (buffers.join([self._read(p) for p in tile.pieces(side)]) for side in Side)
-        described = (
+        rows, columns = (
             tokens.describe(self.job, self.context, pieces, data.segments, window, self.device)
             for pieces, data in ((tile.queries, queries), (tile.keys, keys))
         )
-        slopes = self.operands.slopes
-        arrays = interface.Tile(
-            *queries.arrays,
-            *keys.arrays,
-            *described,  # type: ignore[arg-type]
-            **{name: self._dense_block(name, tile) for name in self.dense},
-        )._replace(slopes=None if slopes is None else window.take(slopes, heads=0))
-        self.compute(tile, arrays, queries)
+        (query,), (key, value), slopes = queries.arrays, keys.arrays, self.operands.slopes
+        slopes = None if slopes is None else window.take(slopes, heads=0)
+        dense = {name: self._dense_block(name, tile) for name in self.dense}
+        self.compute(
+            tile, interface.Tile(query, key, value, rows, columns, slopes, **dense), queries
+        )
 
     def _dense_block(self, name: str, tile: Tile) -> Array:
         dense, arrived = self.dense[name], iter(self.arrived.pop((name, tile), ()))

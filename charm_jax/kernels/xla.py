@@ -58,16 +58,17 @@ class XlaKernel:
         self, tile: Tile, rules: Rules, cotangent: Cotangent, carry: Gradients
     ) -> Gradients:
         grid = self._grid(tile, rules)
-        zeros = (jnp.zeros(x.shape, jnp.float32) for x in tile[:3])
-        sums = (zero if x is None else x for x, zero in zip(carry[:3], zeros, strict=True))
-        carry = Gradients(*sums, *carry[3:])
+        missing = (name for name in ("query", "key", "value") if getattr(carry, name) is None)
+        carry = carry._replace(
+            **{name: jnp.zeros(getattr(tile, name).shape, jnp.float32) for name in missing}
+        )
         if grid.is_one_block:
             return xla_block.backward(tile, rules, cotangent, carry, masked=True)
         padded, cotangent = grid.pad_tile(tile), grid.pad(cotangent)
 
         def visit(total: Gradients, at: tuple[Array, Array], masked: bool) -> Gradients:
-            block, its_cotangent, its_sums = (grid.read(x, at) for x in (padded, cotangent, total))
-            sums = xla_block.backward(block, rules, its_cotangent, its_sums, masked)
+            block, sums = grid.read(padded, at), grid.read(total, at)
+            sums = xla_block.backward(block, rules, grid.read(cotangent, at), sums, masked)
             return grid.write(total, sums, at)
 
         return grid.sweep(padded, rules, visit, carry)

@@ -92,7 +92,8 @@ def _best_inside(problem: Problem, topology: Topology) -> list[str]:
     topology = replace(topology, groups=None)
     links = Links(Placement(topology, group.devices))
     moves = ("keys", "queries", "ring")
-    found = {m: evaluate(Schedule(*[f"keys/{m}"] * 2), group, topology, links) for m in moves}
+    alone = {move: Schedule(f"keys/{move}", f"keys/{move}") for move in moves}
+    found = {move: evaluate(alone[move], group, topology, links) for move in moves}
     forward = min(moves, key=lambda move: found[move].forward_seconds)
     backward = min(moves, key=lambda move: found[move].backward_seconds)
     return list(dict.fromkeys((forward, backward)))

@@ -13,7 +13,8 @@ Traffic = Iterable[tuple[np.ndarray, int]]  # Each transfer's route, and the byt
 class Links:
     """Every link has a direction: each device's link into its group, each bus, and each uplink.
 
-    A load is an array with the bytes on every link.
+    A load is an array with the bytes on every link, and then with those that each device swaps
+    with a device of another group, for transports on which the two take turns.
     """
 
     def __init__(self, placement: Placement) -> None:
@@ -22,14 +23,13 @@ class Links:
         self.group = placement.sharing(topology.group_size)
         self.uplink = placement.sharing(topology.devices_per_uplink)
         self.bus = placement.sharing(topology.devices_per_bus)
-        self.inside, self.between, self.buses = (
-            slice(2 * devices * tier, 2 * devices * (tier + 1)) for tier in range(3)
-        )
-        self.tiers = 3 if topology.devices_per_bus > 1 else 2
+        self.has_buses, self.has_swaps = topology.devices_per_bus > 1, topology.swap_slowdown > 1
+        edges = np.cumsum([0, 2, 2, 2 * self.has_buses, self.has_swaps]) * devices
+        self.inside, self.between, self.buses, self.swaps = map(slice, edges, edges[1:])
         self._unit_loads: dict[bytes, np.ndarray] = {}
 
     def load(self, traffic: Traffic) -> np.ndarray:
-        total = np.zeros(2 * self.devices * self.tiers)
+        total = np.zeros(self.swaps.stop)
         for sender, size in traffic:
             key = sender.tobytes()
             if key not in self._unit_loads:
@@ -41,10 +41,13 @@ class Links:
         """Until the busiest link is done: (inside groups, between them)."""
         topology = self.topology
         inside = load[self.inside].max() / topology.inside_rate
-        if self.tiers == 3:
+        if self.has_buses:
             bus_rate = topology.bus_rate or topology.inside_rate
             inside = max(inside, load[self.buses].max() / bus_rate)
         between = load[self.between].max() / topology.between_rate
+        if self.has_swaps:
+            swapped = load[self.swaps].max() * topology.swap_slowdown
+            between = max(between, swapped / topology.between_rate)
         return (
             float(inside and inside + topology.inside_latency),
             float(between and between + topology.between_latency),
@@ -56,11 +59,14 @@ class Links:
         sources = sender[targets]
         leaves = self.group[sources] != self.group[targets]
         tiers = [(devices, ~leaves), (self.uplink, leaves)]
-        if self.tiers == 3:
+        if self.has_buses:
             tiers.append((self.bus, self.bus[sources] != self.bus[targets]))
         counts = [
             np.bincount(link[ends[crossing]], minlength=self.devices)
             for link, crossing in tiers
             for ends in (sources, targets)
         ]
+        if self.has_swaps:
+            swapping = targets[leaves & (sender[sources] == targets)]
+            counts.append(np.bincount(swapping, minlength=self.devices))
         return np.concatenate(counts).astype(np.int16)

@@ -70,8 +70,7 @@ def _destination(piece: Piece, relays: dict[Piece, Piece]) -> tuple[Piece, int]:
     if piece in relays:
         return relays[piece], 1
     # The end of a relay holds the sums of all of it, and goes back to where the relay came from.
-    assert piece.parent is not None
-    while piece.relayed and piece.parent.parent is not None:
+    while piece.relayed and piece.parent is not None and piece.parent.parent is not None:
         piece = piece.parent
-        assert piece.parent is not None
+    assert piece.parent is not None
     return piece.parent, piece.pace

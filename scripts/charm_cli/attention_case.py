@@ -27,7 +27,10 @@ class Case:
 
     def __init__(self, shape: Shape, mesh: Mesh, shards: int | None = None) -> None:
         self.shape, self.mesh = shape, mesh
-        self.options = {"is_causal": shape.is_causal, "local_window_size": shape.local_window_size}
+        self.options: dict[str, Any] = {
+            "is_causal": shape.is_causal,
+            "local_window_size": shape.local_window_size,
+        }
         self.shards = shards or mesh.shape["seq"]
         batch, length, heads, kv_heads, size = shape[:5]
         whole = batch * heads * length * length <= MOST_SCORES

@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Sequence
+from pathlib import Path
 
 from jax.sharding import Mesh
 
-from charm_cli import cluster, devices, session
+from charm_cli import devices, session
 from charm_cli.attention_case import Case
 from charm_cli.bench_report import Report
 from charm_cli.flags import Shape, Shapes
@@ -14,18 +15,10 @@ from charm_jax import Estimate, Topology, dot_product_attention, estimate
 
 # (batch, length) by GPU count, from Tables 9 to 12 of CHARM+; all have 12 heads of 192.
 PAPER_SHAPES = {
-    16: [
-        (1, 215040),
-        (2, 107520),
-        (4, 53760),
-        (2, 26880),
-        (16, 26880),
-        (16, 13440),
-        (8, 3360),
-        (128, 3360),
-    ],
+    16: [(1, 215040), (2, 107520), (4, 53760), (2, 26880), (16, 26880), (16, 13440), (8, 3360),
+         (128, 3360)],
     32: [(2, 126976), (4, 63488), (2, 31744), (16, 31744), (8, 3968), (128, 3968)],
-}
+}  # fmt: skip
 
 
 def paper_shapes(mesh: Mesh) -> list[Shape]:
@@ -56,8 +49,11 @@ def run(
         for name in names:
             _estimate(name, session.groups_of(mesh), shape, mesh)
     topology = session.find_topology(topology_flag, mesh)
-    # The default rates describe GPUs, so on CPU there is a model only of a described machine.
-    modelled = not devices.on_cpu(mesh) or topology_flag is not None or cluster.current()
+    # Default and preset rates describe GPUs.
+    from_file = topology_flag is not None and Path(topology_flag).is_file()
+    modelled = not devices.on_cpu(mesh) or from_file or session.is_measured(topology_flag)
+    if session.is_measured(topology_flag):
+        report.notes.append(f"Measured: {topology}")
     for shape in shapes:
         case, contenders = Case(shape, mesh), []
         for name in names:

@@ -95,12 +95,14 @@ def _torch(case: Case) -> list[Contender]:
         return torch.from_numpy(heads_first).to(getattr(torch, case.shape.dtype))
 
     inputs, d_out = [tensor(x).requires_grad_() for x in case.inputs], tensor(case.cotangent)
-    attend = functools.partial(
-        torch.nn.functional.scaled_dot_product_attention,
-        *inputs,
-        is_causal=case.shape.is_causal,
-        enable_gqa=case.shape.heads != case.shape.kv_heads,
-    )
+    query, key, value = inputs
+
+    def attend() -> Any:
+        causal, grouped = case.shape.is_causal, case.shape.heads != case.shape.kv_heads
+        return torch.nn.functional.scaled_dot_product_attention(
+            query, key, value, is_causal=causal, enable_gqa=grouped
+        )
+
     out = attend()
     gradients = functools.partial(torch.autograd.grad, out, inputs, retain_graph=True)
     results = (out, *gradients(tensor(case.sparse_cotangent)))
@@ -117,10 +119,8 @@ def _share_of_a_plan(case: Case, shards: int) -> list[Contender]:
     """One zigzag shard's queries against all the keys: in one call, and a shard at a time."""
     shape, (query, key, value) = case.shape, case.inputs
     rules = Rules(shape.head_dim**-0.5, *window(shape.is_causal, shape.local_window_size))
-    where, tokens = (
-        jnp.asarray(positions(shape.length, "zigzag", shards))[None],
-        shape.length // shards,
-    )
+    where = jnp.asarray(positions(shape.length, "zigzag", shards))[None]
+    tokens = shape.length // shards
     query, d_out, rows = query[:, :tokens], case.cotangent[:, :tokens], Tokens(where[:, :tokens])
 
     def tiles(count: int) -> list[Tile]:
@@ -140,7 +140,8 @@ def _share_of_a_plan(case: Case, shards: int) -> list[Contender]:
 
     out, lse = forward(tiles(1))
     cotangent = Cotangent(d_out, lse, (d_out * out).sum(-1).swapaxes(1, 2))
-    entered, expected = [], {}
+    entered = []
+    expected: dict[str, np.ndarray] = {}
     for name, count in (("one call", 1), (f"{shards} tiles", shards)):
         for function, arguments in (
             (forward, [tiles(count)]),

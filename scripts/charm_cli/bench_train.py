@@ -29,16 +29,16 @@ def run(
         for name in names:
             schedules.parse(name)
     dtype = dtype or devices.usual_dtype(mesh)
-    common = {"dtype": dtype, "topology": session.find_topology(topology_flag, mesh)}
+    topology = session.find_topology(topology_flag, mesh)
     for batch, length in itertools.product(*sizes):
         config, contenders = preset(model, length), []
         states: list[Any] = []  # A step consumes its state, and all contenders share one.
         for name, mode in itertools.product(names, modes):
-            options = common | {"schedule": name, "tensor_mode": mode}
+            options: dict[str, Any] = {"schedule": name, "tensor_mode": mode, "topology": topology}
             states.clear()
             with mistakes():
                 step, state, tokens = build_step(
-                    config, mesh, batch=batch, length=length, **options
+                    config, mesh, batch=batch, length=length, dtype=dtype, **options
                 )
                 compiled, facts = timing.compile_for(step, state, tokens)
             states.append(state)

@@ -19,6 +19,7 @@ from charm_cli.output import Mistake
 
 VARIABLE = "CHARM_JAX_CLUSTER"
 SLOW_INTERFACE = "slow"
+SCRATCH = Path("/run")  # The namespaces mount their own, which all the ranks see.
 MOST_RANKS = 32  # Linux's default neighbour table fits no more.
 _UNSHARE = ("unshare", "--map-root-user", "--net", "--mount", "--pid", "--fork", "--kill-child")
 

@@ -7,10 +7,9 @@ import sys
 import threading
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
 from charm_cli import cluster as clusters
-from charm_cli.cluster import SLOW_INTERFACE, Cluster
+from charm_cli.cluster import SCRATCH, SLOW_INTERFACE, Cluster
 
 TCP_SETTINGS = {
     "tcp_congestion_control": "reno",
@@ -29,7 +28,7 @@ def wiring(cluster: Cluster) -> Iterator[str]:
     def cable(name: str, on: str, peer: str) -> Iterator[str]:
         yield f"ip link add {name} mtu 9000 master {on} up type veth peer mtu 9000 name {peer}"
 
-    yield "mount -t tmpfs none /run"
+    yield f"mount -t tmpfs none {SCRATCH}"
     yield from bridge("core")
     for node in range(cluster.nodes):
         yield from bridge(f"near{node}")
@@ -87,8 +86,8 @@ def _build(cluster: Cluster) -> None:
         run(command)
     # gloo listens on the address that its host name resolves to.
     names = [f"{cluster.address(rank)} {_host(rank)}\n" for rank in range(cluster.ranks)]
-    Path("/run/hosts").write_text("".join(["127.0.0.1 localhost\n", *names]))
-    run("mount --bind /run/hosts /etc/hosts")
+    (SCRATCH / "hosts").write_text("".join(["127.0.0.1 localhost\n", *names]))
+    run(f"mount --bind {SCRATCH}/hosts /etc/hosts")
 
 
 def _start(cluster: Cluster, arguments: list[str]) -> subprocess.Popen[bytes]:
@@ -96,19 +95,9 @@ def _start(cluster: Cluster, arguments: list[str]) -> subprocess.Popen[bytes]:
     program = (
         f"import socket; socket.sethostname({host!r}); from charm_cli.main import main; main()"
     )
+    on_host = ["ip", "netns", "exec", host, "unshare", "--uts"]
     return subprocess.Popen(
-        [
-            "ip",
-            "netns",
-            "exec",
-            host,
-            "unshare",
-            "--uts",
-            sys.executable,
-            "-c",
-            program,
-            *arguments,
-        ],
+        [*on_host, sys.executable, "-c", program, *arguments],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL if cluster.rank else None,
         env=os.environ | {clusters.VARIABLE: cluster.encode()},

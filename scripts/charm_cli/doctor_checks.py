@@ -80,15 +80,16 @@ def _features(attend: Callable[..., Any]) -> Row:
         "segment_ids": np.sort(rng.integers(0, 2, (2, length))),
         "key_value_seq_lengths": np.array([length, 250]),
         "logits_soft_cap": 4.0,
-        "alibi_slopes": np.float32([0.1, 0.01, 0.001, 0]),
-        "sinks": np.float32([0, 1, 2, 3]),
+        "alibi_slopes": np.array([0.1, 0.01, 0.001, 0], "float32"),
+        "sinks": np.arange(4, dtype="float32"),
     }
     dropout: dict[str, Any] = {"dropout_rate": 0.25, "dropout_rng": jax.random.key(0)}
     # With flat logits and the identity for values, the output is the dropout mask.
     identity = np.broadcast_to(np.eye(length, dtype="float32")[:, None], (2, length, 2, length))
     flat = (np.zeros((2, length, n, 1), "float32") for n in (4, 2))
     kept = np.asarray(attend(*flat, identity, **dropout, implementation="xla")).swapaxes(1, 2) > 0
-    expected = reference.attention(*inputs, d_out, **options, dropout_scale=kept / 0.75)
+    query, key, value = inputs
+    expected = reference.attention(query, key, value, d_out, **options, dropout_scale=kept / 0.75)
     out, back = jax.vjp(functools.partial(attend, **options, **dropout), *inputs)
     found = zip((out, *back(d_out)), ("out", "query", "key", "value"), strict=True)
     return _verdict(max(reference.error(x, expected[name]) for x, name in found), "bfloat16")
@@ -121,7 +122,8 @@ def _speed(mesh: Mesh) -> Iterator[Row]:
     sizes = (1024, 8, 8, 64) if devices.on_cpu(mesh) else (4096, 16, 16, 128)
     shape = Shape(1, *sizes, devices.usual_dtype(mesh), is_causal=True)
     case = functools.cache(lambda: Case(shape, mesh))
-    rows, entered = {}, list[Contender]()
+    rows: dict[str, Row] = {}
+    entered: list[Contender] = []
 
     def enter(name: str) -> Row:
         entered.extend(bench_kernel.contenders(name, case()))

@@ -23,7 +23,8 @@ Schedules = Annotated[str | None, typer.Option("--schedule", help="Schedules, as
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
     """Shows typer each of a command's dataclass parameters as that dataclass's fields."""
-    groups, flat = {}, []
+    groups: dict[str, Any] = {}
+    flat: list[inspect.Parameter] = []
     for name, parameter in inspect.signature(command).parameters.items():
         if dataclasses.is_dataclass(parameter.annotation):
             groups[name] = parameter.annotation
@@ -34,7 +35,7 @@ def grouped(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(**given: Any) -> None:
         for name, group in groups.items():
-            given[name] = group(**{f.name: given.pop(f.name) for f in dataclasses.fields(group)})  # type: ignore[operator]
+            given[name] = group(**{f.name: given.pop(f.name) for f in dataclasses.fields(group)})
         command(**given)
 
     run.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
@@ -126,13 +127,12 @@ class Shapes:
 
     def sweep(self, **defaults: Any) -> Iterator[Shape]:
         """Every combination, with ``defaults`` for the sizes and dtype that are not given."""
-        sizes = [
-            numbers(f"--{name.replace('_', '-')}", text)
-            if text is not None
-            else defaults.get(name, [0])
-            for name in ("batch", "length", "heads", "kv_heads", "head_dim")
-            for text in [getattr(self, name)]
-        ]
+
+        def given(name: str) -> list[int]:
+            text, flag = getattr(self, name), f"--{name.replace('_', '-')}"
+            return defaults.get(name, [0]) if text is None else numbers(flag, text)
+
+        sizes = map(given, ("batch", "length", "heads", "kv_heads", "head_dim"))
         window = None
         if self.window is not None:
             if len(sides := numbers("--window", self.window, least=0)) > 2:

@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from charm_cli import timing
 from charm_jax import Topology, overlap, shard_attention
-from charm_jax.plans.plan import NOBODY, pairs
+from charm_jax.plans.plan import NOBODY, invert, pairs
 from charm_jax.schedules.grid import Grid
 from charm_jax.topology import Placement
 
@@ -30,10 +30,13 @@ def measure(mesh: Mesh, topology: Topology) -> Topology:
         slowest = "inside_rate", grid.inside.behind(1)
         found["inside_rate"], found["inside_latency"] = probe.link(slowest[1])
     if grid.between.size > 1:
-        everyone = grid.between.behind(1)
-        slowest = "between_rate", np.where(grid.inside.rank == 0, everyone, NOBODY)
-        found["between_rate"], found["between_latency"] = probe.link(slowest[1])
-        slowdown = found["between_rate"] / probe.link(everyone)[0]
+        whole_group = np.where(grid.between.rank == 1, grid.between.behind(1), NOBODY)
+        one_device = np.where(grid.inside.rank == 0, whole_group, NOBODY)
+        swap = np.maximum(one_device, invert(one_device))
+        rate, found["between_latency"] = probe.link(one_device)
+        found["between_rate"], slowest = rate, ("between_rate", one_device)
+        found["swap_slowdown"] = float(np.clip(rate / probe.link(swap)[0], 1, 2))
+        slowdown = rate / probe.link(whole_group)[0]
         divisors = (n for n in range(1, grid.group_size + 1) if grid.group_size % n == 0)
         found["devices_per_uplink"] = min(divisors, key=lambda n: abs(np.log(n / slowdown)))
     if slowest is not None:
@@ -84,13 +87,12 @@ class _Probe:
         x = self.noise(self.tile, self.dtype)
         forward = self.net(self.attend, x)
         both = self.net(lambda x: jax.vjp(self.attend, x)[1](x)[0], x)
+        copy = self.net(lambda x: x + 1, self.bytes(self.most_bytes))
         flops = 4 * self.tile[1] * np.prod(self.tile, dtype=float)
         return {
             "forward_flops": flops / forward,
             "backward_flops": 2.5 * flops / max(both - forward, forward),
-            "memory_rate": 2
-            * self.most_bytes
-            / self.net(lambda x: x + 1, self.bytes(self.most_bytes)),
+            "memory_rate": 2 * self.most_bytes / copy,
         }
 
     def link(self, route: np.ndarray) -> tuple[float, float]:

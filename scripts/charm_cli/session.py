@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import sys
+import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated
@@ -74,6 +75,11 @@ def started(where: Where, context: typer.Context, axis: str = "seq") -> Iterator
         if jax.process_index():  # Every process finds the same mistake, and the first reports it.
             raise typer.Exit(0 if rank else 2) from None
         raise
+    except Exception as error:
+        if jax.process_count() == 1 or isinstance(error, typer.Exit):
+            raise
+        traceback.print_exc()
+        os._exit(1)  # An orderly exit would wait minutes for the other processes.
 
 
 @contextlib.contextmanager
@@ -91,11 +97,15 @@ def _only_results_on_stdout() -> Iterator[None]:
             yield
 
 
+def is_measured(topology_flag: str | None) -> bool:
+    """An emulated cluster is measured by default, since no preset describes it."""
+    return topology_flag == "measure" or (topology_flag is None and cluster.current() is not None)
+
+
 def find_topology(text: str | None, mesh: "Mesh") -> "Topology":
-    """An emulated cluster is measured, since no preset describes it."""
     from charm_cli.measure import measure
 
-    if text == "measure" or (text is None and cluster.current()):
+    if is_measured(text):
         return measure(mesh, groups_of(mesh))
     return groups_of(mesh) if text is None else flags.topology(text, mesh.shape["seq"])
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
+from jax.experimental import multihost_utils, serialize_executable
 
 from charm_cli import cluster
 from charm_jax import compat
@@ -38,13 +38,24 @@ def compile_for(function: Any, *arguments: Any) -> tuple[Callable[..., Any], dic
     """The compiled function, and facts about it."""
     start = time.perf_counter()
     jitted = function if hasattr(function, "lower") else jax.jit(function)
-    compiled = jitted.lower(*arguments).compile()
+    traced = jitted.trace(*arguments)
+    compiled = _compile_once(traced) if cluster.current() else traced.lower().compile()
     facts = {"compile_s": time.perf_counter() - start}
     if memory := compiled.memory_analysis():
         held = memory.argument_size_in_bytes + memory.output_size_in_bytes
         facts["memory_MB"] = (held + memory.temp_size_in_bytes - memory.alias_size_in_bytes) / 1e6
     sync()  # gloo gives up on a rank that is late to a first collective.
     return compiled, facts
+
+
+def _compile_once(traced: Any) -> Any:
+    """The ranks of an emulated cluster share one machine's cores, so the first compiles for all."""
+    path = cluster.SCRATCH / "executable"
+    if jax.process_index() == 0:
+        path.write_bytes(serialize_executable.serialize(traced.lower().compile())[0])
+    sync()
+    trees = traced.in_tree, jax.tree.structure(traced.out_info)
+    return serialize_executable.deserialize_and_load(path.read_bytes(), *trees)
 
 
 def passes(
