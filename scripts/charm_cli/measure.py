@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from charm_cli import timing
 from charm_jax import Topology, overlap, shard_attention
-from charm_jax.plans.plan import NOBODY, invert, pairs
+from charm_jax.plans.plan import NOBODY, pairs
 from charm_jax.schedules.grid import Grid
 from charm_jax.topology import Placement
 
@@ -32,7 +32,8 @@ def measure(mesh: Mesh, topology: Topology) -> Topology:
     if grid.between.size > 1:
         whole_group = np.where(grid.between.rank == 1, grid.between.behind(1), NOBODY)
         one_device = np.where(grid.inside.rank == 0, whole_group, NOBODY)
-        swap = np.maximum(one_device, invert(one_device))
+        swap, (target,) = one_device.copy(), np.flatnonzero(one_device != NOBODY)
+        swap[one_device[target]] = target
         rate, found["between_latency"] = probe.link(one_device)
         found["between_rate"], slowest = rate, ("between_rate", one_device)
         found["swap_slowdown"] = float(np.clip(rate / probe.link(swap)[0], 1, 2))
