@@ -27,6 +27,11 @@ _barriers = itertools.count()
 
 def one_launch(collectives: Callable[..., Tree]) -> Callable[..., Tree]:
     """Has XLA:GPU start all the collectives of a function together, as one asynchronous call."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    if device is not None and device.device_kind == "cpu":
+        # XLA:CPU may start a later call's collectives before the last of an earlier one's, in
+        # another order on each process, and gloo matches messages by their order alone.
+        return collectives
     source: Any = xla_metadata
     if not hasattr(source, "xla_metadata_call"):  # jax 0.10
         from jax.experimental import scheduling_groups

@@ -24,9 +24,10 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
     except tomllib.TOMLDecodeError as error:
         raise ValueError(f"{path} is not TOML: {error}; write lines like group_size = 8") from None
     if (version := fields.pop("format", FORMAT)) != FORMAT:
+        is_newer = isinstance(version, int) and version > FORMAT
+        fix = "upgrade charm-jax" if is_newer else f"write format = {FORMAT}"
         raise ValueError(
-            f"{path} has format {version!r}, and this release reads format {FORMAT};"
-            " upgrade charm-jax"
+            f"{path} has format {version!r}, and this release reads format {FORMAT}; {fix}"
         )
     return fields
 

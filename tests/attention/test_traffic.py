@@ -1,5 +1,7 @@
 """What travels, counted from the traced program."""
 
+import functools
+
 import cases
 import jax
 import jax.numpy as jnp
@@ -19,7 +21,7 @@ from charm_jax import (
 
 def sends(shards, group, tokens=8, **options):
     def attend(*arrays):
-        mesh = cases.mesh(seq=shards)
+        mesh = jax.sharding.AbstractMesh((shards,), ("seq",))
         return dot_product_attention(*arrays, mesh=mesh, topology=Topology(group), **options)
 
     return traffic.sends(attend, *cases.qkv(tokens * shards, kv_heads=4).values())
@@ -39,6 +41,12 @@ def test_shards_on_the_busiest_link_between_groups(shards, group):
 
 def test_a_ring_makes_no_spare_hop():
     assert [send.launch for send in sends(4, 4, schedule="ring")] == [0, 0, 1, 1, 2, 2]
+
+
+def test_on_cpu_no_permute_is_inside_a_launch():
+    """There, launches can start in a different order on each process."""
+    attend = functools.partial(dot_product_attention, mesh=cases.mesh(seq=4), schedule="ring")
+    assert [send.launch for send in traffic.sends(attend, *cases.qkv(8).values())] == [None] * 6
 
 
 @pytest.mark.parametrize("schedule", [*schedules.NAMED, "auto"])

@@ -97,6 +97,16 @@ def test_auto_beats_every_named_schedule_and_unloads_the_uplink(shape, factor):
     assert estimate(str(auto.schedule), H100, devices=32, **shape) == auto
 
 
+def test_a_slow_swap_costs_only_the_schedules_that_swap():
+    def between(schedule, **fields):
+        found = estimate(schedule, Topology(4, between_latency=0, **fields), **shape)
+        return sum(step.between for step in found.forward.steps)
+
+    shape = {"devices": 8, "batch": 1, "length": 4096, **PAPER}
+    assert between("charm", swap_slowdown=2) == pytest.approx(2 * between("charm"))
+    assert between("ring", swap_slowdown=2) == between("ring")
+
+
 def test_auto_rebalances_long_causal_input_that_it_cannot_deal_out():
     shape = {"devices": 8, "batch": 1, "length": 2**18, "heads": 8, "kv_heads": 1, "head_dim": 128}
     assert estimate("auto", H100, **shape, is_causal=True).schedule.rebalance

@@ -40,6 +40,8 @@ def test_format_1_opens(request):
         ("group_size = 2\ngroups = [0, 0, 0, 1]", "name each group group_size=2 times"),
         ('preset = "a100"', "unknown preset 'a100'"),
         ("format = 2\ngroup_size = 8", "upgrade charm-jax"),
+        ('format = "1"\ngroup_size = 8', "write format = 1"),
+        ("group_size = 8\nswap_slowdown = 0.5", "swap_slowdown is 0.5"),
         ("group_size: 8", r"not TOML.*line 1"),
         ("", "group_size is missing"),
     ],
