@@ -10,6 +10,9 @@ from charm_jax.plans.transpose import transpose, with_outputs
 from charm_jax.schedules.grid import Grid
 from charm_jax.topology import Placement, Topology
 
+# A swap stays on one rail of the network, which is worth a slowdown up to this.
+SLOW_SWAP = 1.2
+
 
 @functools.lru_cache(maxsize=2)  # For the two passes; a large cluster's plans are large.
 def _fetches_and_tiles(name: str, problem: Problem, topology: Topology) -> Plan:
@@ -20,6 +23,7 @@ def _fetches_and_tiles(name: str, problem: Problem, topology: Topology) -> Plan:
         slices=problem.batch * problem.kv_heads,
         key_tokens=problem.key_tokens,
         may_swap=problem.left is None or problem.layout != "contiguous",
+        slow_swaps=topology.swap_slowdown > SLOW_SWAP,
     )
     plan = schedules.build(name, grid)
     return prune(plan, problem.pairs() > 0) if problem.masked else plan

@@ -19,9 +19,9 @@ NAMED: dict[str, Callable[[Grid], Stage]] = {
     "ring": lambda grid: ring(grid.whole),
     "merge": lambda grid: merge(grid.whole),
     "remerge": lambda grid: remerge(grid.whole),
-    "charm": lambda grid: visit(grid.between, Side.QUERY, remerge(grid.inside)),
-    "all_gather": lambda grid: all_gather(grid.between, grid.inside),
-    "double_ring": lambda grid: visit(grid.between, Side.KEY, ring(grid.inside)),
+    "charm": lambda grid: visit(grid.across, Side.QUERY, remerge(grid.inside)),
+    "all_gather": lambda grid: all_gather(grid.across, grid.inside),
+    "double_ring": lambda grid: visit(grid.across, Side.KEY, ring(grid.inside)),
     "tasp": lambda grid: tasp(grid.whole, grid.key_tokens),
     "all_to_all": lambda grid: deal(grid.whole, grid.slices),
 }
@@ -93,7 +93,8 @@ def _stage(name: str, grid: Grid) -> Stage:
         return NAMED["all_to_all"](grid)
     if inside == "slices":
         return deal(grid.inside, grid.slices, _move(between, grid.between, local, grid))
-    return _move(between, grid.between, _move(inside, grid.inside, local, grid), grid)
+    outer = grid.between if between == "slices" else grid.across
+    return _move(between, outer, _move(inside, grid.inside, local, grid), grid)
 
 
 def _move(what: str, level: Level, inner: Stage, grid: Grid) -> Stage:

@@ -60,6 +60,18 @@ class Level:
         return result
 
 
+@dataclass(frozen=True, eq=False)
+class _Skewed(Level):
+    """From a lower rank, a device receives not from its peer but from that peer's ``neighbour``.
+    No two devices then send to each other, and teams are no longer closed."""
+
+    neighbour: np.ndarray
+
+    def peer(self, number: int) -> np.ndarray:
+        route = super().peer(number)
+        return np.where(self.rank[route] < self.rank, self.neighbour[route], route)
+
+
 @dataclass(frozen=True)
 class Grid:
     order: tuple[int, ...]  # The devices, group by group.
@@ -68,6 +80,7 @@ class Grid:
     key_tokens: int = 1  # In a shard.
     # A window needs one rotation to reach the next shard, where it would need log2(n) swaps.
     may_swap: bool = True
+    slow_swaps: bool = False  # Between groups.
 
     @property
     def devices(self) -> int:
@@ -80,6 +93,13 @@ class Grid:
     @property
     def between(self) -> Level:
         return self.whole.split(self.group_size)[0]
+
+    @property
+    def across(self) -> Level:
+        """`between`, for a stage to which it is all one where in a group a visitor lands."""
+        if not (self.slow_swaps and self.may_swap):
+            return self.between
+        return _Skewed(self.between.teams, self.may_swap, self.inside.behind(1))
 
     @property
     def inside(self) -> Level:

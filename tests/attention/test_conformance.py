@@ -36,6 +36,12 @@ def test_charm_on_larger_meshes(shards, group):
     cases.check(cases.qkv(24), shards, mesh=mesh, schedule="charm", topology=Topology(group))
 
 
+@pytest.mark.parametrize("schedule", ["charm:double_ring", "all_gather:charm"])
+def test_routes_around_slow_swaps(schedule):
+    how = {"schedule": schedule, "topology": Topology(2, swap_slowdown=2)}
+    cases.check(cases.qkv(16) | {"is_causal": True}, 4, mesh=cases.mesh(seq=4), **how)
+
+
 def draw_features(pick, rng, batch, heads, queries, keys):
     def dense_shape():
         return [size if pick.random() < 0.7 else 1 for size in (batch, heads, queries, keys)]

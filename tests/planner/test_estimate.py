@@ -103,8 +103,9 @@ def test_a_slow_swap_costs_only_the_schedules_that_swap():
         return sum(step.between for step in found.forward.steps)
 
     shape = {"devices": 8, "batch": 1, "length": 4096, **PAPER}
-    assert between("charm", swap_slowdown=2) == pytest.approx(2 * between("charm"))
-    assert between("ring", swap_slowdown=2) == between("ring")
+    assert between("all_to_all", swap_slowdown=2) == pytest.approx(2 * between("all_to_all"))
+    for schedule in ("ring", "charm"):
+        assert between(schedule, swap_slowdown=2) == between(schedule)
 
 
 def test_auto_rebalances_long_causal_input_that_it_cannot_deal_out():

@@ -53,11 +53,23 @@ def test_any_schedule_on_any_cluster_under_any_window(data):
         slices=data.draw(st.sampled_from([1, 4, 6, 48])),
         key_tokens=data.draw(st.integers(1, 5)),
         may_swap=data.draw(st.booleans()),
+        slow_swaps=data.draw(st.booleans()),
     )
     reach = st.none() | st.integers(-3, 4 * devices)
     layout = data.draw(st.sampled_from(layouts.LAYOUTS))
     needed = layouts.visible_pairs(layout, devices, 4, 4, data.draw(reach), data.draw(reach)) > 0
     verify_both(prune(schedules.build(name, grid), needed))
+
+
+@pytest.mark.parametrize("name", ["charm", "double_ring", "all_gather", "keys/queries"])
+@pytest.mark.parametrize(("devices", "group"), [(4, 2), (8, 2), (8, 4), (12, 3)])
+def test_where_swaps_are_slow_no_two_groups_devices_swap(name, devices, group):
+    plan = schedules.build(name, Grid(tuple(range(devices)), group, slow_swaps=True))
+    verify_both(plan)
+    everyone = np.arange(devices)
+    for step in transpose(plan).steps:
+        for sender in (transfer.sender for transfer in step.fetches + step.returns):
+            assert not ((sender // group != everyone // group) & (sender[sender] == everyone)).any()
 
 
 def change(plan, index, **fields):
