@@ -1,5 +1,6 @@
 """The clock, links and SMs. Time is in whole picoseconds, so that ties are exact."""
 
+import gc
 import itertools
 from collections import deque
 from collections.abc import Callable
@@ -42,10 +43,16 @@ class Clock:
         heappush(self._heap, (time, -next(self._order), action, arguments))
 
     def run(self) -> None:
-        heap = self._heap
-        while heap:
-            self.now, _, action, arguments = heappop(heap)
-            action(*arguments)
+        heap, collecting = self._heap, gc.isenabled()
+        # Events leave no cycles behind, and the search for some would take a quarter of the time.
+        gc.disable()
+        try:
+            while heap:
+                self.now, _, action, arguments = heappop(heap)
+                action(*arguments)
+        finally:
+            if collecting:
+                gc.enable()
 
 
 class Link:

@@ -31,6 +31,8 @@ MECHANISMS = {
     "+ throttle": "throttle",
 }
 TABLE_ENTRIES = (64, 128, 192, 320, 640, 1280, 2560)
+# A table that never evicts.
+UNLIMITED: Row = {"entries": MAX_ENTRIES, "timeout": 0.5}
 # A low and a high value of each assumed parameter.
 ASSUMED = {
     "gemm_efficiency": (0.5, 0.9),
@@ -47,7 +49,7 @@ ASSUMED = {
     "timeout": (10e-6, 100e-6),
     "tiles": (3, 18),
 }
-SENSITIVE = ("tp-nvls", "sp-nvls", "t3", "coconet-nvls", "cais-base")
+SENSITIVE = ("tp-nvls", "sp-nvls", "t3", "coconet-nvls", "cais-base", "overlap")
 
 
 def communication_ratio(result: Simulation) -> float:
@@ -138,7 +140,7 @@ class Evaluation:
         def worst(step: str, hardware: Hardware) -> tuple[float, float]:
             count = ["none", *MECHANISMS].index(step)
             flags: Row = dict.fromkeys(list(MECHANISMS.values())[:count], True)
-            switch = Switch(MAX_ENTRIES, coordinated=False, timeout=0.5, **flags)
+            switch = Switch(coordinated=False, **UNLIMITED, **flags)
             runs = [self._run(m, "cais", "prefill", hardware, switch=switch) for m in self.models]
             table = max(run.counters.peak_bytes for run in runs) / 1024
             return table, max(run.request_gap for run in runs) * 1e6
@@ -226,7 +228,10 @@ class Evaluation:
         return _study(row, (8, 16, 32))
 
     def sensitivity(self) -> Study:
-        """CAIS's speedup in LLaMA-7B's sub-layer L1, calibrated, with one assumption changed."""
+        """CAIS's speedup in LLaMA-7B's sub-layer L1, calibrated, with one assumption changed.
+
+        Then the table that merges everything, with coordination and without.
+        """
 
         def row(name: str, value: Any) -> Row:
             hardware, switch = self.machines["calibrated"], Switch()
@@ -235,13 +240,21 @@ class Evaluation:
             elif hasattr(switch, name):
                 switch = dataclasses.replace(switch, **{name: value})
 
-            def seconds(system: str) -> float:
-                tiles = value if name == "tiles" and SYSTEMS[system].bands != "none" else None
-                options = {"switch": switch, "tiles": tiles}
-                return self._run(self.model, system, "L1", hardware, **options).seconds
+            def run(system: str, **changes: Any) -> Any:
+                tiles = value if name == "tiles" and SYSTEMS[system].bands == "blocks" else None
+                options = {"switch": dataclasses.replace(switch, **changes), "tiles": tiles}
+                return self._run(self.model, system, "L1", hardware, **options)
 
-            speedups = {system: seconds(system) / seconds("cais") for system in SENSITIVE}
-            return {"parameter": name, "value": value and f"{value:g}", **speedups}
+            def table(coordinated: bool) -> float:
+                return run("cais", coordinated=coordinated, **UNLIMITED).counters.peak_bytes / 1024
+
+            return {
+                "parameter": name,
+                "value": value and f"{value:g}",
+                **{system: run(system).seconds / run("cais").seconds for system in SENSITIVE},
+                "table_kb": table(True),
+                "uncoordinated_kb": table(False),
+            }
 
         return [functools.partial(row, name, value) for name, value in _variations()]
 

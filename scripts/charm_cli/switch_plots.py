@@ -12,7 +12,7 @@ Rows = Sequence[dict[str, Any]]
 Figure = Any
 Axes = Any
 
-MISSING = "plots need matplotlib; pip install 'charm-jax[plot]'"
+MISSING = 'plots need matplotlib; run pip install ".[plot]" in a clone'
 COLOURS = {"paper": "0.55", "stated": "tab:blue", "calibrated": "tab:orange"}
 MACHINES = ("stated", "calibrated")
 

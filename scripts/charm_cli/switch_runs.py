@@ -33,6 +33,10 @@ def _fields(kind: type) -> dict[str, type]:
 ARGUMENTS = {"phase": str, "gpus": int, "tiles": int, "packet_bytes": int, "budget": int}
 MODEL, HARDWARE, SWITCH = _fields(Workload), _fields(Hardware), _fields(Switch)
 TYPES = {"workload": str, "system": str, **ARGUMENTS, **MODEL, **HARDWARE, **SWITCH}
+CAIS_ONLY = (
+    *("entries", "timeout", "coordinated", "groups", "launch_sync", "access_sync", "throttle"),
+    *("throttle_window", "issue_seconds", "resident_blocks"),
+)
 
 
 def run(
@@ -51,6 +55,9 @@ def run(
         raise Mistake(f"--trace records one run, not {count}; choose one system and drop --sweep")
     points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
     jobs = [_job(point, record=trace is not None) for point in points]
+    for name in CAIS_ONLY:
+        if name in axes and not any(job.system.merges for job in jobs):
+            raise Mistake(f"{name} acts only on a merging switch; add cais to --system or drop it")
     for path in filter(None, (plot, trace)):
         if path.is_dir() or not path.parent.is_dir():
             raise Mistake(f"can't write {path}; name a file in a folder that exists")

@@ -225,12 +225,12 @@ def test_the_model_never_reads_the_published_figures():
     assert readers == ["evaluation.py"]
 
 
-def test_simulating_starts_no_backend():
+def test_simulating_starts_no_backend_and_leaves_the_collector_on():
     program = (
-        "import cais_jax, jax\n"
+        "import cais_jax, gc, jax\n"
         "cais_jax.simulate(cais_jax.Workload(256, 512, 8, 128, 1), 'cais')\n"
         "jax.config.update('jax_num_cpu_devices', 3)\n"
-        "assert jax.device_count() == 3"
+        "assert jax.device_count() == 3 and gc.isenabled()"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
 

@@ -75,6 +75,8 @@ def test_the_paper_stands_beside_both_runs(command, tmp_path, tiny_paper):
     compared = [row for row in studies["speedups"] if row["paper"]]
     assert len(compared) == 3 * len(published.SPEEDUPS)
     assert all(row["stated"] > 0 and row["calibrated"] > 0 for row in compared)
+    tables = {(row["parameter"], row["value"]): row["table_kb"] for row in studies["sensitivity"]}
+    assert tables["throttle_window", "1"] < tables["throttle_window", "6"]
     assert json.loads((tmp_path / "figures/scaling.json").read_text()) == studies["scaling"]
     drawn = {path.stem for path in (tmp_path / "figures").glob("*.png")}
     assert drawn == (set(switch_plots.STUDIES) if switch_plots.available() else set())
@@ -83,9 +85,9 @@ def test_the_paper_stands_beside_both_runs(command, tmp_path, tiny_paper):
 def test_without_matplotlib(command, monkeypatch, tiny_paper):
     monkeypatch.setattr(switch_plots, "available", lambda: False)
     status, out, err = command("--paper --study utilisation")
-    assert (status, "cais-partial" in out, "charm-jax[plot]" in err) == (0, True, True)
+    assert (status, "cais-partial" in out, ".[plot]" in err) == (0, True, True)
     status, _, err = command(f"{SMALL} --plot times.png")
-    assert (status, "charm-jax[plot]" in err) == (2, True)
+    assert (status, ".[plot]" in err) == (2, True)
 
 
 @pytest.mark.parametrize("options", ["--system cais,t3", "--sweep entries=64,320"])
@@ -101,6 +103,7 @@ def test_plots(command, tmp_path, options):
         ("--entries 0", "try entries=320"),
         ("--system nccl", "use one of tp-nvls"),
         ("--sweep gpus=8,4096", "from 2 to 64"),
+        ("--system t3,overlap --entries 64", "add cais to --system"),
         ("--sweep gpus", "write NAME=VALUE"),
         ("--set colour=red", "unknown setting 'colour'"),
         ("--set throttle=maybe", "give true or false"),

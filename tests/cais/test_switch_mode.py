@@ -31,15 +31,29 @@ def load_and_reduce(switch, axis=0):
     return function
 
 
+SWITCHES = {
+    "entries": st.integers(1, 40),
+    "skew": st.floats(0, 1e-3),
+    "seed": st.integers(0, 2**32),
+    "coordinated": st.booleans(),
+}
+
+
 @hypothesis_settings(max_examples=4, deadline=None, derandomize=True)
 @example(entries=1, skew=1e-3, seed=1, coordinated=False)
-@given(
-    entries=st.integers(1, 40),
-    skew=st.floats(0, 1e-3),
-    seed=st.integers(0, 2**32),
-    coordinated=st.booleans(),
-)
+@given(**SWITCHES)
 def test_any_table_skew_and_seed_give_the_exact_product(entries, skew, seed, coordinated):
+    assert_exact_product(entries, skew, seed, coordinated)
+
+
+@pytest.mark.slow
+@hypothesis_settings(max_examples=25, deadline=None, derandomize=True)
+@given(**SWITCHES)
+def test_many_more_tables_skews_and_seeds(entries, skew, seed, coordinated):
+    assert_exact_product(entries, skew, seed, coordinated)
+
+
+def assert_exact_product(entries, skew, seed, coordinated):
     switch = Switch(entries, coordinated, seed, skew=skew, line_bytes=16, switches=2)
     function = jax.shard_map(
         lambda x, w: cais_jax.all_gather_matmul(
