@@ -22,8 +22,8 @@ def forward(tile: Tile, rules: Rules, masked: bool) -> Partial:
     peak = jnp.where(jnp.isneginf(peak), 0.0, peak)
     weights = jnp.exp(logits - peak)
     mass = _ungroup(weights.sum(-1))
-    out = _dot("bkgts,bskv->btkgv", _drop(weights, tile, rules), value)
-    out = out.reshape(*tile.query.shape[:3], -1) / per_token(jnp.where(mass == 0, 1.0, mass))
+    out = _sum_over_keys(_drop(weights, tile, rules), value)
+    out /= per_token(jnp.where(mass == 0, 1.0, mass))
     return Partial(out, _ungroup(peak[..., 0]) + jnp.log(mass))
 
 
@@ -31,7 +31,7 @@ def backward(
     tile: Tile, rules: Rules, cotangent: Cotangent, sums: Gradients, masked: bool
 ) -> Gradients:
     logits, cap_slope = _logits(tile, rules)
-    query, key, d_out = _by_key_head(tile.query, tile), tile.key, _by_key_head(cotangent.out, tile)
+    query, key, d_out = tile.query, tile.key, cotangent.out
     lse = jnp.where(jnp.isneginf(cotangent.lse), 0.0, cotangent.lse)
     seen = _seen(tile, rules) if masked else None
     if seen is not None:
@@ -42,10 +42,9 @@ def backward(
         return x if seen is None else jnp.where(seen, x, 0.0)
 
     weights = hide(jnp.exp(logits - _group(lse[..., None], tile)))
-    d_weights = _drop(_dot("btkgv,bskv->bkgts", d_out, tile.value), tile, rules)
+    d_weights = _drop(_pairs(d_out, tile.value), tile, rules)
     d_logits = hide(weights * (d_weights - _group(cotangent.delta[..., None], tile)))
     d_scores = d_logits if cap_slope is None else hide(d_logits * cap_slope)
-    d_query = _dot("bkgts,bskh->btkgh", d_scores, key).reshape(tile.query.shape)
 
     assert sums.query is not None and sums.key is not None and sums.value is not None
     bias, slopes = sums.bias, sums.slopes
@@ -55,9 +54,9 @@ def backward(
     if slopes is not None:
         slopes -= _ungroup(d_logits * _distance(tile)).sum((0, 2, 3))
     return Gradients(
-        sums.query + rules.scale * d_query,
-        sums.key + rules.scale * _dot("bkgts,btkgh->bskh", d_scores, query),
-        sums.value + _dot("bkgts,btkgv->bskv", _drop(weights, tile, rules), d_out),
+        sums.query + rules.scale * _sum_over_keys(d_scores, key),
+        sums.key + rules.scale * _sum_over_queries(d_scores, query),
+        sums.value + _sum_over_queries(_drop(weights, tile, rules), d_out),
         bias,
         slopes,
     )
@@ -65,7 +64,7 @@ def backward(
 
 def _logits(tile: Tile, rules: Rules) -> tuple[Array, Array | None]:
     """The logits, and the soft cap's derivative."""
-    logits = rules.scale * _dot("btkgh,bskh->bkgts", _by_key_head(tile.query, tile), tile.key)
+    logits = rules.scale * _pairs(tile.query, tile.key)
     cap_slope = None
     if rules.soft_cap is not None:
         squashed = jnp.tanh(logits / rules.soft_cap)
@@ -99,12 +98,39 @@ def _drop(x: Array, tile: Tile, rules: Rules) -> Array:
     return jnp.where(kept, x / (1 - rules.dropout_rate), 0.0)
 
 
-def _dot(subscripts: str, a: Array, b: Array) -> Array:
-    """In ``b``'s dtype, summed in float32. Float32 means float32, not a GPU's default TF32."""
+def _pairs(of_queries: Array, of_keys: Array) -> Array:
+    """``[B, T, N, H], [B, S, K, H] -> [B, K, G, T, S]``."""
+    (batch, queries, _, _), (_, keys, key_heads, _) = of_queries.shape, of_keys.shape
+    product = _matmul(_heads_first(of_queries, key_heads), _heads_first(of_keys, key_heads).mT)
+    return product.reshape(batch, key_heads, -1, queries, keys)
+
+
+def _sum_over_keys(weights: Array, of_keys: Array) -> Array:
+    """``[B, K, G, T, S], [B, S, K, H] -> [B, T, N, H]``."""
+    batch, key_heads, group, queries, keys = weights.shape
+    weights = weights.reshape(batch, key_heads, -1, keys).astype(of_keys.dtype)
+    product = _matmul(weights, _heads_first(of_keys, key_heads))
+    return product.reshape(batch, key_heads * group, queries, -1).swapaxes(1, 2)
+
+
+def _sum_over_queries(weights: Array, of_queries: Array) -> Array:
+    """``[B, K, G, T, S], [B, T, N, H] -> [B, S, K, H]``."""
+    batch, key_heads, *_, keys = weights.shape
+    weights = weights.reshape(batch, key_heads, -1, keys).astype(of_queries.dtype)
+    # Without the barriers, XLA transposes the weights, which are far larger.
+    rows = lax.optimization_barrier(_heads_first(of_queries, key_heads).mT)
+    return lax.optimization_barrier(_matmul(rows, weights)).transpose(0, 3, 1, 2)
+
+
+def _heads_first(x: Array, key_heads: int) -> Array:
+    """``[B, T, N, H] -> [B, K, G * T, H]``."""
+    return x.swapaxes(1, 2).reshape(x.shape[0], key_heads, -1, x.shape[3])
+
+
+def _matmul(a: Array, b: Array) -> Array:
+    """Summed in float32. Float32 means float32, not a GPU's default TF32."""
     precision = lax.Precision.HIGHEST if b.dtype == jnp.float32 else lax.Precision.DEFAULT
-    return jnp.einsum(
-        subscripts, a.astype(b.dtype), b, precision=precision, preferred_element_type=jnp.float32
-    )
+    return jnp.matmul(a, b, precision=precision, preferred_element_type=jnp.float32)
 
 
 def _finite(x: Array) -> Array:
@@ -114,11 +140,6 @@ def _finite(x: Array) -> Array:
 def _taint(x: Array) -> Array:
     """``[B, T, N, H] -> [B, N, T]``: NaN for a token that `_finite` changes, else zero."""
     return jnp.where(jnp.isfinite(x).all(-1), 0.0, jnp.nan).astype(jnp.float32).swapaxes(1, 2)
-
-
-def _by_key_head(x: Array, tile: Tile) -> Array:
-    """``[B, T, N, H] -> [B, T, K, G, H]``."""
-    return x.reshape(*x.shape[:2], tile.key.shape[2], -1, x.shape[3])
 
 
 def _group(x: Array, tile: Tile) -> Array:
