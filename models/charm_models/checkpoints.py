@@ -7,6 +7,7 @@ Format 1 has the items ``weights``, ``mu`` and ``nu`` (float32 arrays by name), 
 import dataclasses
 import itertools
 import json
+import re
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -168,7 +169,7 @@ def _read_arrays(
     except Exception as error:  # What Orbax and TensorStore raise depends on which file is hurt.
         failure = error
     if processes.largest(failure is not None):
-        reason = str(failure or "in another process").partition("\n")[0][:100]
+        reason = re.split(r"\n|\. ", str(failure or "in another process"))[0][:200]
         raise Damaged(f"its arrays can't be read: {reason}") from failure
     if _checksums(arrays) != {name: checksums[name] for name in trees}:
         raise Damaged("its arrays fail their checksums")

@@ -14,14 +14,14 @@ def words(*parts):
     return [w for part in parts for w in (part.split() if isinstance(part, str) else [str(part)])]
 
 
-def launch(*parts, optimized=False, without=()):
+def launch(*parts, optimized=False, without=(), **variables):
     """`without` names modules to treat as not installed."""
     environment = {k: v for k, v in os.environ.items() if not (optimized and k == "XLA_FLAGS")}
     hide = f"import sys; sys.modules.update(dict.fromkeys({without}))"
     program = f"{hide}; from charm_cli.main import main; main()"
     command = [sys.executable, "-c", program, *words(*parts)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen(command, env=environment, text=True, **pipes)
+    return subprocess.Popen(command, env=environment | variables, text=True, **pipes)
 
 
 def lines(path):

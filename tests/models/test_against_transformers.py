@@ -1,6 +1,7 @@
 """Needs torch and transformers, and for the real models the Hugging Face hub."""
 
 import dataclasses
+import importlib.util
 
 import charm_models
 import numpy as np
@@ -12,9 +13,17 @@ pytestmark = pytest.mark.slow
 TEXT = "Sequence parallelism splits a long document across devices, so that each one holds"
 
 
+@pytest.fixture(autouse=True)
+def needs_transformers(request):
+    for name in ("torch", "transformers"):
+        if not importlib.util.find_spec(name):
+            (pytest.fail if request.config.getoption("--no-skips") else pytest.skip)(f"no {name}")
+
+
 def load(source):
-    torch = pytest.importorskip("torch")
-    transformers = pytest.importorskip("transformers")
+    import torch
+    import transformers
+
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         source, dtype=torch.float32, output_loading_info=True
     )

@@ -49,10 +49,13 @@ def test_the_default_run_learns_and_ring_and_charm_follow_its_curve(start, tmp_p
     assert "tokens/s" in log
     curve = losses(tmp_path / "auto")
     assert curve[39] < 0.75 * curve[0]
+    print(f"loss {curve[0]:.2f} at step 1 and {curve[39]:.2f} at step 40")
     for name in ("ring", "charm"):
-        flags = f"train --steps 12 --decay-steps {len(curve)} --schedule {name} --metrics"
+        flags = f"train --steps 40 --decay-steps {len(curve)} --schedule {name} --metrics"
         finish(start(flags, tmp_path / name, optimized=True))
-        np.testing.assert_allclose(losses(tmp_path / name), curve[:12], atol=1e-4)
+        np.testing.assert_allclose(losses(tmp_path / name), curve[:40], atol=1e-4)
+    gap = np.subtract(losses(tmp_path / "ring"), losses(tmp_path / "charm"))
+    print(f"ring and charm differ by at most {np.abs(gap).max():.1e}")
 
 
 def test_only_checkpoints_need_grain_and_orbax(start, tmp_path):
@@ -97,8 +100,12 @@ def test_a_run_stopped_and_killed_follows_the_unbroken_curve(start, unbroken, tm
 def pair(start, *parts):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        flags = f"--coordinator 127.0.0.1:{probe.getsockname()[1]} --processes 2 --peer-timeout 30"
-    return [start(TRAIN, *parts, flags, f"--process-id {number}") for number in range(2)]
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    flags = f"--coordinator {address} --processes 2 --peer-timeout 30 --process-id"
+    return [
+        start(TRAIN, *parts, f"{flags} {number}", JAX_COORDINATOR_BIND_ADDRESS=address)
+        for number in range(2)
+    ]
 
 
 def test_two_processes_follow_one_through_a_stop_a_death_and_damage(start, unbroken, tmp_path):
