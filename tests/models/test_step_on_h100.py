@@ -8,12 +8,6 @@ from charm_models import ModelConfig, build_step, preset
 pytestmark = pytest.mark.h100
 
 
-def memory(compiled):
-    use = compiled.memory_analysis()
-    kept = use.argument_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
-    return kept + use.temp_size_in_bytes
-
-
 def test_the_papers_step_runs_on_the_kernel_and_fits_two_nodes():
     step, state, batch = build_step(
         preset("gpt3-350m", 16_384),
@@ -25,9 +19,9 @@ def test_the_papers_step_runs_on_the_kernel_and_fits_two_nodes():
         schedule="charm",
     )
     compiled, kernels = sass.compile(step.lower(state, batch))
-    print(f"{memory(compiled) / 2**30:.2f} GiB a device")
+    print(f"{h100.memory(compiled) / 2**30:.2f} GiB a device")
     sass.assert_at_full_speed(kernels)
-    assert memory(compiled) < 0.75 * 80e9  # The share of an H100 that JAX takes by default.
+    assert h100.memory(compiled) < h100.USABLE_BYTES
     assert not re.search(r"\[16,16384[,\]]", compiled.as_text()), "a device holds whole sequences"
 
 
