@@ -17,7 +17,7 @@ def zeros(*shape, dtype=np.float32):
     ("change", "message"),
     [
         ({"query": zeros(8, 8)}, r"query has shape \(8, 8\); give"),
-        ({"query": "q"}, "query is a str; give an array"),
+        ({"query": "text"}, "query is a str; give an array"),
         ({"key": zeros(2, 8, 2, 4)}, "key has shape .* same batch and head size"),
         ({"value": zeros(2, 4, 2, 8)}, "value has shape .* same batch, length and heads"),
         ({"query": zeros(2, 0, 4, 8)}, "query has shape .* empty axis"),

@@ -162,6 +162,14 @@ def test_coordination_shrinks_the_table():
     assert needed(True) <= 0.2 * needed(False)
 
 
+def test_a_tighter_throttle_needs_a_smaller_table():
+    def needed(window):
+        options = {"hardware": Hardware(throttle_window=window), "switch": Switch(10**6)}
+        return simulate(MEDIUM, "cais", phase="L1", **options).counters.peak_bytes
+
+    assert needed(1) < needed(6)
+
+
 def test_utilisation_rises_with_the_optimiser_and_with_channels():
     systems = ("cais-base", "cais-partial", "cais")
     base, partial, full = (

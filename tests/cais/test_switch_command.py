@@ -75,8 +75,8 @@ def test_the_paper_stands_beside_both_runs(command, tmp_path, tiny_paper):
     compared = [row for row in studies["speedups"] if row["paper"]]
     assert len(compared) == 3 * len(published.SPEEDUPS)
     assert all(row["stated"] > 0 and row["calibrated"] > 0 for row in compared)
-    tables = {(row["parameter"], row["value"]): row["table_kb"] for row in studies["sensitivity"]}
-    assert tables["throttle_window", "1"] < tables["throttle_window", "6"]
+    gains = {(row["parameter"], row["value"]): row["sp-nvls"] for row in studies["sensitivity"]}
+    assert gains["launch_seconds", "1e-06"] < gains["launch_seconds", "1e-05"]
     assert json.loads((tmp_path / "figures/scaling.json").read_text()) == studies["scaling"]
     drawn = {path.stem for path in (tmp_path / "figures").glob("*.png")}
     assert drawn == (set(switch_plots.STUDIES) if switch_plots.available() else set())

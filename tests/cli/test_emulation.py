@@ -17,7 +17,10 @@ needs_namespaces = pytest.mark.skipif(bool(cluster.missing()), reason=f"needs {c
 
 
 def launch(line):
-    command = [sys.executable, "-m", "charm_cli", *line.split()]
+    # A shell's background jobs ignore SIGINT, and their children inherit that.
+    as_in_a_terminal = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+    program = f"{as_in_a_terminal}; from charm_cli.main import main; main()"
+    command = [sys.executable, "-c", program, *line.split()]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
