@@ -58,7 +58,7 @@ def _contender(
         return state, metrics
 
     metrics = run()[1]
-    first = {"loss": float(metrics.loss), "gradient_norm": float(metrics.gradient_norm)}
+    first = {name: float(metrics[name]) for name in ("loss", "gradient_norm")}
     return Contender(name, "step", run, facts | first)
 
 
