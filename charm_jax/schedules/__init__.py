@@ -23,7 +23,7 @@ NAMED: dict[str, Callable[[Grid], Stage]] = {
     "all_gather": lambda grid: all_gather(grid.across, grid.inside),
     "double_ring": lambda grid: visit(grid.across, Side.KEY, ring(grid.inside)),
     "tasp": lambda grid: tasp(grid.whole, grid.key_tokens),
-    "all_to_all": lambda grid: deal(grid.whole, grid.slices),
+    "all_to_all": lambda grid: deal(grid.turned(grid.whole), grid.slices),
 }
 
 # A composition "BETWEEN/INSIDE" says what moves between groups and what inside them.
@@ -93,7 +93,7 @@ def _stage(name: str, grid: Grid) -> Stage:
         return NAMED["all_to_all"](grid)
     if inside == "slices":
         return deal(grid.inside, grid.slices, _move(between, grid.between, local, grid))
-    outer = grid.between if between == "slices" else grid.across
+    outer = grid.turned(grid.between) if between == "slices" else grid.across
     return _move(between, outer, _move(inside, grid.inside, local, grid), grid)
 
 

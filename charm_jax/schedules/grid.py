@@ -72,6 +72,23 @@ class _Skewed(Level):
         return np.where(self.rank[route] < self.rank, self.neighbour[route], route)
 
 
+@dataclass(frozen=True, eq=False)
+class _Turned(Level):
+    """A peer is some groups and some places behind, so only a half turn of the groups swaps."""
+
+    group_size: int
+
+    def peer(self, number: int) -> np.ndarray:
+        ranks = np.arange(self.size).reshape(-1, self.group_size)
+        return self.senders(np.roll(ranks, divmod(number, self.group_size), (0, 1)).ravel())
+
+    def split(self, near: int) -> tuple[Level, Level]:
+        far, close = super().split(near)
+        if near % self.group_size:
+            return far, close
+        return far, _Turned(close.teams, self.may_swap, self.group_size)
+
+
 @dataclass(frozen=True)
 class Grid:
     order: tuple[int, ...]  # The devices, group by group.
@@ -100,6 +117,12 @@ class Grid:
         if not (self.slow_swaps and self.may_swap):
             return self.between
         return _Skewed(self.between.teams, self.may_swap, self.inside.behind(1))
+
+    def turned(self, level: Level) -> Level:
+        """`whole` or `between`, for a stage in which every member must meet every other."""
+        if not (self.slow_swaps and self.may_swap):
+            return level
+        return _Turned(level.teams, self.may_swap, self.group_size // len(level.teams))
 
     @property
     def inside(self) -> Level:

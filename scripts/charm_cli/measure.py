@@ -17,6 +17,7 @@ from charm_jax.schedules.grid import Grid
 from charm_jax.topology import Placement
 
 ENOUGH_SECONDS = 0.1  # Sizes grow until a transfer takes this long, or reach their limit.
+MANY_TRANSFERS = 64
 
 
 def measure(mesh: Mesh, topology: Topology) -> Topology:
@@ -41,6 +42,7 @@ def measure(mesh: Mesh, topology: Topology) -> Topology:
         divisors = (n for n in range(1, grid.group_size + 1) if grid.group_size % n == 0)
         found["devices_per_uplink"] = min(divisors, key=lambda n: abs(np.log(n / slowdown)))
     if slowest is not None:
+        found["launch_seconds"] = max(topology.launch_seconds, probe.launch(slowest[1]))
         found["interference"] = probe.interference(slowest[1], found[slowest[0]])
     return replace(topology, **found)
 
@@ -108,6 +110,17 @@ class _Probe:
         if size < self.most_bytes:  # The difference of two sizes leaves out any initial burst.
             return 2 * size / max(seconds(3 * size) - elapsed, elapsed), latency
         return size / max(elapsed - latency, elapsed / 2), latency
+
+    def launch(self, route: np.ndarray) -> float:
+        """What one more tiny transfer adds to a step."""
+
+        def seconds(count: int) -> float:
+            def send(x: jax.Array) -> list[jax.Array]:
+                return overlap.permute_together(jnp.split(x, count), [pairs(route)] * count, "seq")
+
+            return self.seconds(send, self.bytes(4 * count))
+
+        return (seconds(MANY_TRANSFERS) - seconds(1)) / (MANY_TRANSFERS - 1)
 
     def interference(self, route: np.ndarray, rate: float) -> float:
         """From a tile and a transfer of about equal length, apart and together."""

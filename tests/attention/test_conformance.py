@@ -42,6 +42,13 @@ def test_routes_around_slow_swaps(schedule):
     cases.check(cases.qkv(16) | {"is_causal": True}, 4, mesh=cases.mesh(seq=4), **how)
 
 
+@pytest.mark.parametrize("schedule", ["all_to_all", "slices/ring"])
+def test_deals_around_slow_swaps(schedule):
+    how = {"schedule": schedule, "topology": Topology(2, swap_slowdown=2)}
+    arguments = cases.qkv(16, batch=2, heads=4, kv_heads=4) | {"is_causal": True}
+    cases.check(arguments, 8, mesh=cases.mesh(seq=8), **how)
+
+
 def draw_features(pick, rng, batch, heads, queries, keys):
     def dense_shape():
         return [size if pick.random() < 0.7 else 1 for size in (batch, heads, queries, keys)]

@@ -102,9 +102,9 @@ def test_a_slow_swap_costs_only_the_schedules_that_swap():
         found = estimate(schedule, Topology(4, between_latency=0, **fields), **shape)
         return sum(step.between for step in found.forward.steps)
 
-    shape = {"devices": 8, "batch": 1, "length": 4096, **PAPER}
-    assert between("all_to_all", swap_slowdown=2) == pytest.approx(2 * between("all_to_all"))
-    for schedule in ("ring", "charm"):
+    shape = {"devices": 8, "batch": 2, "length": 4096, **PAPER}
+    assert between("slices/ring", swap_slowdown=2) == pytest.approx(2 * between("slices/ring"))
+    for schedule in ("ring", "charm", "all_to_all"):
         assert between(schedule, swap_slowdown=2) == between(schedule)
 
 
