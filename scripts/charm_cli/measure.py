@@ -42,7 +42,8 @@ def measure(mesh: Mesh, topology: Topology) -> Topology:
         divisors = (n for n in range(1, grid.group_size + 1) if grid.group_size % n == 0)
         found["devices_per_uplink"] = min(divisors, key=lambda n: abs(np.log(n / slowdown)))
     if slowest is not None:
-        found["launch_seconds"] = max(topology.launch_seconds, probe.launch(slowest[1]))
+        launch = probe.launch(grid.whole.behind(1))
+        found["launch_seconds"] = max(topology.launch_seconds, launch)
         found["interference"] = probe.interference(slowest[1], found[slowest[0]])
     return replace(topology, **found)
 
