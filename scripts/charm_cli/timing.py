@@ -95,7 +95,8 @@ def race(contenders: Sequence[Contender], warmup: int, iterations: int) -> None:
         contender.seconds = everyone[:, index, :, 0].max(0).tolist()
         if emulated:
             sharing = emulated.per_node if emulated.shared_uplink else 1
-            by_rank = everyone[:, index, :, 1:].mean(1)
+            # TCP sends some frames twice when a rank is slow to answer, which only adds bytes.
+            by_rank = everyone[:, index, :, 1:].min(1)
             contender.uplink_bytes = float(by_rank.reshape(-1, sharing, 2).sum(1).max())
 
 

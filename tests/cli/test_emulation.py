@@ -51,7 +51,7 @@ def command_line(pid):
 def test_the_interface_counters_show_the_modelled_bytes(uplink, sharing):
     shape = {"batch": 1, "length": 128, "heads": 16, "head_dim": 128}
     flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in shape.items())
-    how = "--schedule charm --topology 2 --warmup 1 --iterations 1 --json"
+    how = "--schedule charm --topology 2 --warmup 1 --iterations 8 --json"
     with launch(f"bench attention --emulate 2x2 --uplink {uplink} {flags} {how}") as process:
         try:
             out, errors = process.communicate(timeout=400)
