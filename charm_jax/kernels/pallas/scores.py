@@ -23,6 +23,9 @@ from charm_jax.kernels.interface import Rules, Tile, Tokens
 LOG2_E = math.log2(math.e)
 LOWEST, HIGHEST = int(np.iinfo(np.int32).min), int(np.iinfo(np.int32).max)
 
+# A larger soft cap would magnify the rounding of `1 - 2 / (1 + e^2x)` near zero past 2^-15.
+LARGEST_PLAIN_CAP = 64
+
 MATRIX: Any = plgpu.Layout.WGMMA
 PER_ROW = MATRIX.reduce(1)
 PER_COLUMN = MATRIX.reduce(0)
@@ -111,7 +114,7 @@ class Block:
     def logits(self, products: Array) -> Logits:
         values, unit, squashed = products, self.rules.scale * LOG2_E, None
         if self.rules.soft_cap is not None:
-            values = squashed = jnp.tanh(products * (self.rules.scale / self.rules.soft_cap))
+            values = squashed = _squash(products, self.rules.scale, self.rules.soft_cap)
             unit = self.rules.soft_cap * LOG2_E
         if unit <= 0:
             values, unit = values * unit, 1.0
@@ -134,6 +137,19 @@ class Block:
         if not self.rules.dropout_rate:
             return None
         return dropout.keep(self.row("noise"), self.column("noise"), self.rules.dropout_rate)
+
+
+def _squash(products: Array, scale: float, cap: float) -> Array:
+    """``tanh(products * scale / cap)``. The GPU's own tanh is off by 2^-11 of its value, which the
+    cap multiplies: a logit near 50 would be off by 0.02. Its exponential is far better."""
+    root = lax.rsqrt(0.5 + 0.5 * jnp.exp2(products * (2 * LOG2_E * scale / cap)))
+    squashed = 1 - root * root  # A division would be a subroutine.
+    if cap <= LARGEST_PLAIN_CAP:
+        return squashed
+    x = products * (scale / cap)
+    square = x * x
+    series = x + x * square * (square * (2 / 15) - 1 / 3)
+    return lax.select(square < 1 / 64, series, squashed)
 
 
 def only(kept: Array | None, x: Array, otherwise: float = 0.0) -> Array:
