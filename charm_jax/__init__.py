@@ -4,6 +4,7 @@ from charm_jax import flax
 from charm_jax.attention import dot_product_attention, shard_attention
 from charm_jax.executor.passes import CHECKPOINT_NAMES
 from charm_jax.layouts import positions
+from charm_jax.performance import PerformanceWarning
 from charm_jax.planner.choose import Estimate
 from charm_jax.planner.estimate import estimate
 from charm_jax.reorder import from_layout, to_layout
@@ -13,6 +14,7 @@ from charm_jax.topology import Topology
 __all__ = [
     "CHECKPOINT_NAMES",
     "Estimate",
+    "PerformanceWarning",
     "Schedule",
     "Topology",
     "dot_product_attention",

@@ -11,6 +11,7 @@ from jax import Array
 from charm_jax import schedules
 from charm_jax.checks import flag, positive_number, real_number, whole_number
 from charm_jax.executor.job import Context, Operands
+from charm_jax.kernels import table
 from charm_jax.kernels.interface import Kernel, Rules
 from charm_jax.schedules import Schedule
 from charm_jax.topology import Topology
@@ -252,8 +253,9 @@ def _dropout_seeds(rate: float, rng: Any) -> Array | None:
 
 
 def _implementation(given: Any) -> str | Kernel | None:
-    if given in (None, "xla", "pallas") or hasattr(given, "refusal"):
+    if given in (None, *table.NAMES) or hasattr(given, "refusal"):
         return given
+    names = ", ".join(f'"{name}"' for name in table.NAMES)
     raise ValueError(
-        f'unknown implementation {given!r}; use "xla", "pallas", or None for the fastest that fits'
+        f"unknown implementation {given!r}; use {names}, or None for the fastest that fits"
     )

@@ -9,7 +9,8 @@ from jax.typing import ArrayLike
 from charm_jax import arguments, compat, layouts, meshes, sharded
 from charm_jax.arguments import Call
 from charm_jax.checks import flag
-from charm_jax.kernels.select import architecture
+from charm_jax.chips import Chip
+from charm_jax.kernels import table
 from charm_jax.meshes import AnyMesh, Axes
 from charm_jax.overlap import AxisName
 from charm_jax.schedules import Schedule
@@ -59,7 +60,8 @@ def dot_product_attention(
       query_seq_lengths: ``[B]``; later queries see nothing.
       key_value_seq_lengths: ``[B]``; later keys are hidden.
       local_window_size: how many keys a query sees to its (left, right), or to both sides.
-      implementation: ``"xla"``, ``"pallas"``, or ``None`` for the fastest that fits.
+      implementation: ``"xla"``, ``"pallas"``, ``"pallas_deterministic"`` (the same bits on every
+        run), or ``None`` for the fastest that fits.
       return_residual: also give the log-sum-exp, float32 ``[B, T, N]`` and differentiable.
       segment_ids: ``[B, T]``, or a (query, key) pair; tokens attend within their segment.
       query_offset: the position of query 0 among the keys; scalar or ``[B]``, and may be traced.
@@ -144,7 +146,9 @@ def shard_attention(
     queries = operands.query.shape[1] * (1 if decoding else shards)
     keys = operands.key.shape[1] * shards
     mesh = meshes.find(mesh, [])
-    setting = _setting(mesh, axes, shards, topology, decoding, layout, queries, keys)
+    chip = meshes.chip_of(mesh, operands[:3])
+    setting = _setting(mesh, chip, axes, shards, topology, decoding, layout, queries, keys)
+    _check_device(call, chip)
     return _result(attend_shards(operands, context, options, setting), call)
 
 
@@ -168,10 +172,11 @@ def attend_by_name(given: dict[str, Any]) -> Any:
 
     queries, keys = operands.query.shape[1], operands.key.shape[1]
     decoding = sharded.is_decoding(queries, keys, shards)
+    chip = meshes.chip_of(mesh, operands[:3])
     setting = _setting(
-        mesh, axes, shards, given["topology"], decoding, options.layout, queries, keys
+        mesh, chip, axes, shards, given["topology"], decoding, options.layout, queries, keys
     )
-    _check_device(call, setting)
+    _check_device(call, chip)
     if mesh is None:
         return _result(attend_shards(operands, context, options, setting), call)
     return _result(sharded.attend_global(operands, context, options, setting, mesh), call)
@@ -179,6 +184,7 @@ def attend_by_name(given: dict[str, Any]) -> Any:
 
 def _setting(
     mesh: AnyMesh | None,
+    chip: Chip,
     axes: Axes,
     shards: int,
     topology: Topology | None,
@@ -191,19 +197,17 @@ def _setting(
         layouts.check_layout(layout, queries, shards, "query length")
     layouts.check_layout(layout, keys, shards, "key length")
     if topology is None:
-        topology = meshes.topology_of(mesh, axes.seq, shards)
+        topology = meshes.topology_of(mesh, chip, axes.seq, shards)
     Placement(arguments.checked_topology(topology), shards)
-    return Setting(axes, topology, meshes.device_kind(mesh), decoding)
+    return Setting(axes, topology, chip, decoding)
 
 
-def _check_device(call: Call, setting: Setting) -> None:
+def _check_device(call: Call, chip: Chip) -> None:
     """A traced call may yet be lowered for another platform, so only an eager one is refused."""
+    name = call.options.implementation
     eager = not isinstance(call.operands.query, jax.core.Tracer)
-    if call.options.implementation == "pallas" and eager and not architecture(setting.device_kind):
-        raise ValueError(
-            f'implementation="pallas" needs an Ampere, Ada or Hopper GPU,'
-            f' not {setting.device_kind}; use "xla" or None'
-        )
+    if eager and isinstance(name, str) and (reason := table.refusal(name, chip)):
+        raise ValueError(f'implementation="{name}" can\'t serve: {reason}; use "xla" or None')
 
 
 def _result(outputs: tuple[Array, Array | None], call: Call) -> Any:

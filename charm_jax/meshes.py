@@ -8,7 +8,8 @@ import jax
 from jax import Array, lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from charm_jax import compat
+from charm_jax import chips, compat
+from charm_jax.chips import Chip
 from charm_jax.overlap import AxisName, axis_tuple
 from charm_jax.topology import Topology
 
@@ -40,7 +41,7 @@ def find(mesh: AnyMesh | None, arrays: Sequence[Any]) -> AnyMesh | None:
     return next(same, meshes[0])
 
 
-def topology_of(mesh: AnyMesh | None, names: Names, shards: int) -> Topology:
+def topology_of(mesh: AnyMesh | None, chip: Chip, names: Names, shards: int) -> Topology:
     if isinstance(mesh, Mesh) and set(names) <= set(mesh.axis_names):
         return Topology.from_mesh(mesh, names)
     if shards > 1 and jax.process_count() > 1:
@@ -48,12 +49,20 @@ def topology_of(mesh: AnyMesh | None, names: Names, shards: int) -> Topology:
             "the mesh's devices can't be seen here, and they span several processes;"
             " pass topology=charm_jax.Topology.from_mesh(mesh, axis_name)"
         )
-    return Topology.from_nodes([0] * shards, device_kind(mesh))
+    return Topology.from_nodes([0] * shards, chip.kind, chip.memory)
 
 
-def device_kind(mesh: AnyMesh | None) -> str:
-    device = None if mesh is None else mesh.abstract_mesh.abstract_device
-    return device.device_kind if device else jax.devices()[0].device_kind
+def chip_of(mesh: AnyMesh | None, arrays: Sequence[Array]) -> Chip:
+    """What a call runs on: the mesh's devices, else those its inputs are put on, else JAX's."""
+    if isinstance(mesh, Mesh):
+        return chips.describe(mesh.devices.flat[0])
+    if mesh is not None and mesh.abstract_device is not None:
+        return chips.describe(mesh.abstract_device)
+    # An eager `grad` has arrays under its tracers, and `jit` has none.
+    for x in (a.to_concrete_value() if isinstance(a, jax.core.Tracer) else a for a in arrays):
+        if isinstance(x, Array) and x.committed:
+            return chips.describe(next(iter(x.devices())))
+    return chips.describe(chips.default_device())
 
 
 def resolve_axes(

@@ -7,15 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from charm_jax import compat, layouts, overlap
+from charm_jax import compat, layouts, overlap, performance
 from charm_jax.arguments import Options
+from charm_jax.chips import Chip
 from charm_jax.executor import tokens
 from charm_jax.executor.job import Context, Job, Operands
 from charm_jax.executor.passes import attend
-from charm_jax.kernels import dropout
+from charm_jax.kernels import dropout, table
 from charm_jax.kernels.interface import Tile, Tokens, per_token
-from charm_jax.kernels.select import select
-from charm_jax.kernels.xla import XlaKernel
 from charm_jax.meshes import Axes
 from charm_jax.planner.choose import choose, planned
 from charm_jax.planner.problem import Problem
@@ -31,7 +30,7 @@ class Setting:
 
     axes: Axes
     topology: Topology
-    device_kind: str
+    chip: Chip
     decoding: bool
 
 
@@ -88,13 +87,15 @@ def _job(operands: Operands, context: Context, options: Options, setting: Settin
 
     sides = described(query, context.query_segments), described(key, context.key_segments)
     tile = Tile(query, key, value, *sides, operands.slopes, operands.bias, context.mask)
-    kernel = select(options.implementation, setting.device_kind, tile, rules)
+    choice = table.choose(options.implementation, setting.chip, tile, rules)
+    if choice.warning:
+        performance.warn(choice.warning)
     return Job(
         problem,
         topology,
         schedule,
         rules,
-        kernel,
+        choice,
         axis_name,
         problem.layout,
         shards,
@@ -120,7 +121,7 @@ def _with_head_noise(context: Context, operands: Operands, axes: Axes, shared: b
 
 
 def _attend(job: Job, operands: Operands, context: Context) -> tuple[Array, Array]:
-    if isinstance(job.kernel, XlaKernel):  # It keeps masked values out of results by itself.
+    if job.choice.row.ignores_unused:
         return attend(job, operands, context)
     queries, keys = _slots_in_use(job, context)
 

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+import re
 from collections import Counter
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
-from charm_jax import topology_file
+from charm_jax import chips, performance, topology_file
 from charm_jax.checks import positive_number, whole_number
 from charm_jax.overlap import AxisName, axis_tuple
 
@@ -51,6 +52,19 @@ PRESETS: dict[str, dict[str, Any]] = {
         "memory_limit": 12e9,
     },
 }
+
+# Assumed for a GPU that no preset describes: an L20's arithmetic, PCIe 3 and 25 Gbit/s Ethernet.
+CAUTIOUS = {
+    "inside_rate": 12e9,
+    "between_rate": 3e9,
+    "forward_flops": 72e12,
+    "backward_flops": 62e12,
+    "memory_rate": 0.7e12,
+    "memory_limit": 4e9,
+}
+# Links belong to the product and not to the generation, so here the name is all there is to go by.
+_LIKE_H100 = re.compile(r"(?!.*\b(PCIe|NVL|MIG)\b).*\b(G?H[12]00|G?B[23]00)\b")
+_MEMORY_SHARE = 0.25  # Of a GPU's memory, for one call.
 
 
 @dataclass(frozen=True)
@@ -116,7 +130,7 @@ class Topology:
 
     @classmethod
     def from_mesh(cls, mesh: Mesh, axis_name: AxisName = "seq") -> "Topology":
-        """Groups the axis's devices by node. Rates are those of the devices' preset, if any."""
+        """Groups the axis's devices by node. Rates are their preset's, or else cautious."""
         if not isinstance(mesh, Mesh):
             raise ValueError("an abstract mesh has no devices to group; pass the mesh itself")
         names = axis_tuple(axis_name)
@@ -128,17 +142,20 @@ class Topology:
         line = np.moveaxis(_nodes(mesh), axes, range(len(axes)))
         line = line.reshape(math.prod(line.shape[: len(axes)]), -1)
         # Devices are together if they are in every copy of the axis.
-        return cls.from_nodes(
-            [tuple(row) for row in line.tolist()], mesh.devices.flat[0].device_kind
-        )
+        chip = chips.describe(mesh.devices.flat[0])
+        return cls.from_nodes([tuple(row) for row in line.tolist()], chip.kind, chip.memory)
 
     @classmethod
-    def from_nodes(cls, nodes: list[Any], device_kind: str = "") -> "Topology":
-        """From a label of each device's node. Unequal nodes are cut into equal groups."""
-        known = [name for name in PRESETS if name.upper() in device_kind.replace("-", " ").split()]
-        fields = PRESETS[known[0]] if known else {}
+    def from_nodes(
+        cls, nodes: list[Any], device_kind: str = "", memory: int | None = None
+    ) -> "Topology":
+        """From a label of each device's node. Unequal nodes are cut into equal groups.
+
+        ``memory`` is a device's, in bytes.
+        """
+        fields = _rates_of(device_kind, memory, linked=len(nodes) > 1)
         size = math.gcd(*Counter(nodes).values())
-        if known == ["l20"]:  # Its groups are NUMA domains, which JAX does not report.
+        if fields is PRESETS["l20"]:  # Its groups are NUMA domains, which JAX does not report.
             size = math.gcd(size, fields["group_size"])
         seen: Counter[Any] = Counter()
         numbers: dict[Any, int] = {}
@@ -203,6 +220,23 @@ class Placement:
         """Numbers each device's set of ``neighbours``, which never spans two groups."""
         group, place = np.divmod(np.argsort(self.order), self.topology.group_size)
         return group * math.ceil(self.topology.group_size / neighbours) + place // neighbours
+
+
+def _rates_of(kind: str, memory: int | None, linked: bool) -> dict[str, Any]:
+    if kind in ("", "cpu") or kind.startswith("TPU"):
+        return {}
+    like_h100, words = _LIKE_H100.match(kind), kind.replace("-", " ").split()
+    for name, fields in PRESETS.items():
+        if name.upper() in words and (like_h100 or name != "h100") and "MIG" not in words:
+            return fields
+    if linked and not like_h100:
+        performance.warn(
+            f"no preset describes {kind}, so attention is planned for slow links (PCIe, and"
+            " 25 Gbit/s between nodes); measure yours with `charm-jax doctor --save-topology FILE`"
+            " and pass topology=charm_jax.Topology.load(FILE)"
+        )
+    own = {"memory_limit": _MEMORY_SHARE * memory} if memory else {}
+    return ({} if like_h100 else CAUTIOUS) | own
 
 
 def _nodes(mesh: Mesh) -> np.ndarray:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from jax import Array
 
 from charm_jax.kernels.interface import Kernel, Rules
+from charm_jax.kernels.table import Choice
 from charm_jax.planner.problem import Problem
 from charm_jax.schedules import Schedule
 from charm_jax.topology import Topology
@@ -43,10 +44,14 @@ class Job:
     topology: Topology
     schedule: Schedule
     rules: Rules
-    kernel: Kernel
+    choice: Choice
     axis_name: tuple[str, ...]
     layout: str
     shards: int
     # Every device has all the queries and attends them to its own keys, as a plan of one device.
     decoding: bool = False
     vmapped: tuple[tuple[str, int], ...] = ()  # The axes, with their sizes, if `vmap` binds them.
+
+    @property
+    def kernel(self) -> Kernel:
+        return self.choice.row.kernel

@@ -14,7 +14,6 @@ from charm_jax.executor.job import Context, Job, Operands
 from charm_jax.executor.run import Data, Message, Run
 from charm_jax.kernels import interface
 from charm_jax.kernels.interface import Cotangent, Gradients, Partial
-from charm_jax.kernels.xla import XlaKernel
 from charm_jax.planner.plans import backward_plan, forward_plan
 from charm_jax.plans.plan import Side, Tile, Transfer
 
@@ -67,7 +66,7 @@ class Backward(Run):
         plan = backward_plan(job.schedule.backward, job.problem, job.topology)
         queries = Data(operands[:1], context.query_segments, cotangent)
         super().__init__(job, plan, operands, context, queries)
-        self.kernel = XlaKernel() if "slopes" in wanted else job.kernel
+        self.kernel = job.choice.backward_kernel(slopes="slopes" in wanted)
         for name in sorted(wanted & {"bias", "slopes"}):
             self.results[name] = _zeros(getattr(operands, name))
 

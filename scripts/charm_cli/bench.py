@@ -50,7 +50,9 @@ def attention(
     how: How,
     schedules: flags.Schedules = None,
     topology: TopologyFlag = None,
-    implementation: Annotated[str | None, typer.Option(help="xla or pallas.")] = None,
+    implementation: Annotated[
+        str | None, typer.Option(help="xla, pallas or pallas_deterministic.")
+    ] = None,
     preset: Annotated[str | None, typer.Option(help="'paper': its shapes and turns.")] = None,
 ) -> None:
     """Sharded attention, by schedule. Speedups are over the first."""

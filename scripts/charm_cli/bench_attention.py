@@ -12,6 +12,7 @@ from charm_cli.bench_report import Report
 from charm_cli.flags import Shape, Shapes
 from charm_cli.output import Mistake, mistakes
 from charm_jax import Estimate, Topology, dot_product_attention, estimate
+from charm_jax.kernels import table
 
 # (batch, length) by GPU count, from Tables 9 to 12 of CHARM+; all have 12 heads of 192.
 PAPER_SHAPES = {
@@ -45,6 +46,9 @@ def run(
     topology_flag: str | None,
     implementation: str | None,
 ) -> None:
+    chip = devices.chip(mesh)
+    if implementation in table.NAMES and (reason := table.refusal(implementation, chip)):
+        raise Mistake(f"--implementation {implementation} can't serve: {reason}; use xla")
     for shape in shapes:  # Every mistake shows before anything is measured.
         for name in names:
             _estimate(name, session.groups_of(mesh), shape, mesh)

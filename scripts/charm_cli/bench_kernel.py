@@ -17,8 +17,8 @@ from charm_cli.output import Mistake, mistakes
 from charm_cli.timing import Contender, WrongResult
 from charm_jax import dot_product_attention, positions, reference
 from charm_jax.arguments import window
+from charm_jax.kernels import table
 from charm_jax.kernels.interface import Cotangent, Gradients, Rules, Tile, Tokens
-from charm_jax.kernels.select import architecture, select
 from charm_jax.planner.estimate import describe
 
 CONTENDERS = ("cudnn", "jax.nn", "torch", "xla", "pallas")
@@ -44,8 +44,8 @@ def run(report: Report, mesh: Mesh, shapes: Shapes, wanted: str | None, shards: 
         reasons = {name: why_not(name, shape, mesh) for name in names}
         for name in filter(reasons.get, names):
             if wanted:
-                raise Mistake(f"--contenders {name} can't run: it {reasons[name]}; leave it out")
-            if (note := f"{name} is left out: it {reasons[name]}.") not in report.notes:
+                raise Mistake(f"--contenders {name} can't run: {reasons[name]}; leave it out")
+            if (note := f"{name} is left out: {reasons[name]}.") not in report.notes:
                 report.notes.append(note)
         if shards and shape.length % (2 * shards):
             raise Mistake(f"--shards {shards} needs a length that {2 * shards} divides")
@@ -57,19 +57,20 @@ def run(report: Report, mesh: Mesh, shapes: Shapes, wanted: str | None, shards: 
 
 
 def why_not(name: str, shape: Shape, mesh: Mesh) -> str | None:
-    device = mesh.devices.flat[0]
+    chip = devices.chip(mesh)
     if name == "torch":
         if not devices.on_cpu(mesh) or shape.local_window_size:
-            return "is timed only on CPU, and without a window"
-        return None if importlib.util.find_spec("torch") else "is not installed"
+            return "it is timed only on CPU, and without a window"
+        return None if importlib.util.find_spec("torch") else "it is not installed"
     if name == "jax.nn" and 4 * shape.batch * shape.heads * shape.length**2 > MOST_SCORE_BYTES:
-        return "would need too much memory for its scores"
-    if name == "pallas" and not architecture(device.device_kind):
-        return "needs an Ampere, Ada or Hopper GPU"
-    if name == "cudnn" and device.platform != "gpu":
-        return "needs a GPU"
-    if name in ("cudnn", "pallas") and shape.dtype == "float32":
-        return "needs bfloat16 or float16"
+        return "it would need too much memory for its scores"
+    if name in table.NAMES:
+        return table.refusal(name, chip, table.sample_tile(shape.dtype, shape.head_dim))
+    if name == "cudnn":
+        if chip.platform != "cuda" or (chip.capability or (0, 0)) < (8, 0):
+            return f"it needs a GPU of NVIDIA's, Ampere or later, not {chip}"
+        if shape.dtype == "float32":
+            return "it needs bfloat16 or float16"
     return None
 
 
@@ -127,7 +128,7 @@ def _share_of_a_plan(case: Case, shards: int) -> list[Contender]:
         parts = zip(*(jnp.split(x, count, 1) for x in (key, value, where)), strict=True)
         return [Tile(query, k, v, rows, Tokens(columns)) for k, v, columns in parts]
 
-    kernel = select(None, case.mesh.devices.flat[0].device_kind, tiles(1)[0], rules)
+    kernel = table.choose(None, devices.chip(case.mesh), tiles(1)[0], rules).row.kernel
 
     def forward(tiles: list[Tile]) -> Any:
         return functools.reduce(lambda total, tile: kernel.forward(tile, rules, total), tiles, None)  # type: ignore[arg-type, return-value]

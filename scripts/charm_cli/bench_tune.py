@@ -8,21 +8,23 @@ from dataclasses import replace
 from jax.errors import JaxRuntimeError
 from jax.sharding import Mesh
 
-from charm_cli import bench_kernel
+from charm_cli import bench_kernel, devices
 from charm_cli.attention_case import Case
 from charm_cli.bench_report import Report
 from charm_cli.flags import Shapes
 from charm_cli.output import Mistake
 from charm_cli.timing import WrongResult
 from charm_jax import dot_product_attention
+from charm_jax.kernels import table
 from charm_jax.kernels.pallas import PallasKernel, Tuning, tuning
-from charm_jax.kernels.select import architecture
 
 
 def run(report: Report, mesh: Mesh, shapes: Shapes) -> None:
-    family = architecture(mesh.devices.flat[0].device_kind)
+    family = table.family(devices.chip(mesh))
     if family is None:
         raise Mistake("--tune times the Pallas kernel; run it on an Ampere, Ada or Hopper GPU")
+    if reason := table.refusal("pallas", devices.chip(mesh)):
+        raise Mistake(f"--tune times the Pallas kernel, and {reason}")
     if not os.access(tuning.TABLE, os.W_OK):
         raise Mistake(f"--tune can't write {tuning.TABLE}; install charm-jax where you can write")
     sweep = bench_kernel.sweep(shapes, mesh, length=[8192], head_dim=list(tuning.HEAD_SIZES))

@@ -12,6 +12,8 @@ from charm_cli.output import Mistake
 if TYPE_CHECKING:
     from jax.sharding import Mesh
 
+    from charm_jax.chips import Chip
+
 AXES = ("data", "seq", "tensor")
 DEFAULT_CPU_DEVICES = 8
 MOST_CPU_DEVICES = 256
@@ -105,6 +107,12 @@ def default_group_size(mesh: "Mesh") -> int | None:
     shards = mesh.shape["seq"]
     pretend = not mesh.is_multi_process and on_cpu(mesh)
     return shards // 2 if pretend and shards % 2 == 0 else None
+
+
+def chip(mesh: "Mesh") -> "Chip":
+    from charm_jax import chips
+
+    return chips.describe(mesh.devices.flat[0])
 
 
 def on_cpu(mesh: "Mesh") -> bool:

@@ -60,7 +60,7 @@ def _kernels(mesh: Mesh) -> Iterator[Row]:
     for name, dtype, size in variants:
         shape = Shape(1, 640, 4, 2, size, dtype, is_causal=True)
         if reason := bench_kernel.why_not(name, shape, mesh):
-            yield {"check": "kernel", "what": name, "result": f"skipped: it {reason}"}
+            yield {"check": "kernel", "what": name, "result": f"skipped: {reason}"}
             return
         attend = functools.partial(dot_product_attention, implementation=name, mesh=mesh)
         accuracy = functools.partial(_accuracy, functools.partial(Case, shape, mesh), attend)
@@ -132,7 +132,7 @@ def _speed(mesh: Mesh) -> Iterator[Row]:
     for name in ("cudnn", "jax.nn", "xla", "pallas"):
         what = f"{name}, causal, {shape.label()}"
         if reason := bench_kernel.why_not(name, shape, mesh):
-            rows[name] = {"check": "speed", "what": name, "result": f"skipped: it {reason}"}
+            rows[name] = {"check": "speed", "what": name, "result": f"skipped: {reason}"}
         else:
             rows[name] = _row("speed", what, functools.partial(enter, name))
     timing.race(entered, warmup=2, iterations=5)

@@ -83,7 +83,7 @@ class Options:
     group_size: Annotated[int | None, _flag(SHARDING,
         "Devices along seq that share fast links. Default: from the mesh.", min=1)] = None
     implementation: Annotated[str | None, _flag(SHARDING,
-        "Attention's kernel: xla or pallas. Default: the fastest that fits.")] = None
+        "Attention's kernel: xla, pallas or pallas_deterministic. Default: the fastest.")] = None
     tensor_mode: Annotated[str | None, _flag(SHARDING,
         "barrier, overlap or switch. Default: overlap.")] = None
     switch_entries: Annotated[int | None, _flag(SHARDING, "Lines in a merging table.")] = None

@@ -18,7 +18,7 @@ import charm_jax
 from charm_cli import devices
 from charm_cli.output import Mistake
 from charm_cli.train_options import CHECKPOINT_EVERY, EVAL_BATCHES, SIZES, Options, flag
-from charm_jax.kernels.select import architecture
+from charm_jax.kernels import table
 
 # What a resumed run must share with the saved one, or its data position means nothing.
 IDENTITY = ("data", "length", "seed")
@@ -104,11 +104,9 @@ def _change(name: str, old: Any, new: Any) -> str:
 
 def _parallelism(options: Options) -> Parallelism:
     mesh = devices.make_mesh(devices.parse_mesh(options.mesh))
-    kind = mesh.devices.flat[0].device_kind
-    if options.implementation == "pallas" and not architecture(kind):
-        raise Mistake(
-            f"--implementation pallas needs an Ampere, Ada or Hopper GPU, not {kind}; use xla"
-        )
+    name = options.implementation
+    if name in table.NAMES and (reason := table.refusal(name, devices.chip(mesh))):
+        raise Mistake(f"--implementation {name} can't serve: {reason}; use xla")
     topology = charm_jax.Topology.from_mesh(mesh, "seq")
     if group_size := options.group_size or devices.default_group_size(mesh):
         if (shards := mesh.shape["seq"]) % group_size:

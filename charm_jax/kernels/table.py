@@ -1,0 +1,190 @@
+"""The table of tile kernels, and the choice among them. Nothing else knows which kernels exist."""
+
+import os
+import re
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from charm_jax import performance
+from charm_jax.chips import H100, Chip
+from charm_jax.kernels.interface import Kernel, Rules, Tile, Tokens
+from charm_jax.kernels.pallas import PallasKernel
+from charm_jax.kernels.xla import XlaKernel
+
+
+class Family(NamedTuple):
+    """The NVIDIA GPUs of one major compute capability."""
+
+    name: str
+    major: int
+
+
+HOPPER, AMPERE = Family("hopper", 9), Family("ampere", 8)  # Ada is 8.9.
+SERVED = "an Ampere, Ada or Hopper GPU"
+
+
+@dataclass(frozen=True)
+class Row:
+    """What a kernel refuses of a call is its own `Kernel.refusal`."""
+
+    name: str  # As `implementation=` gives it. Rows may share one.
+    kernel: Kernel
+    family: Family | None = None  # None runs on any device.
+    same_bits: bool = False  # On every run.
+    ignores_unused: bool = False  # NaN in padding, or past a cache's end, reaches no result.
+    slope_gradients: bool = False
+
+    def runs_on(self, chip: Chip) -> bool:
+        if self.family is None:
+            return True
+        return chip.platform == "cuda" and (chip.capability or (0,))[0] == self.family.major
+
+
+XLA = Row("xla", XlaKernel(), same_bits=True, ignores_unused=True, slope_gradients=True)
+
+# A Pallas kernel without this field has only the deterministic backward pass.
+_ORDERED: dict[str, Any] = {"deterministic": True} if hasattr(PallasKernel, "deterministic") else {}
+
+# The first row that runs on the device and takes the call serves it, so the fastest come first.
+TABLE = (
+    Row("pallas", PallasKernel(), HOPPER),
+    Row("pallas_deterministic", PallasKernel(**_ORDERED), HOPPER, same_bits=True),
+    Row("pallas", PallasKernel(architecture="ampere"), AMPERE),
+    Row(
+        "pallas_deterministic",
+        PallasKernel(architecture="ampere", **_ORDERED),
+        AMPERE,
+        same_bits=True,
+    ),
+    XLA,
+)
+NAMES = tuple(dict.fromkeys(row.name for row in TABLE))
+
+# With fewer queries than this, most of each wgmma would be padding.
+FEWEST_PALLAS_QUERIES = 64
+
+# What a user can do about a refusal that holds these words.
+FIXES = {
+    "bfloat16": "cast query, key and value to bfloat16 or float16",
+    "head size": "use more heads of a smaller size",
+    "bias": "give ALiBi as alibi_slopes, and a bias that only hides keys as a mask's arguments"
+    " (is_causal, local_window_size, segment_ids, key_value_seq_lengths)",
+    "mask": "say what it hides with is_causal, local_window_size, segment_ids or"
+    " key_value_seq_lengths",
+    "needs jax": "upgrade jax",
+    "can't be seen": "pass mesh=, or call under jax.set_mesh",
+}
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The kernel for a call, and why."""
+
+    row: Row
+    reason: str
+    warning: str | None = None  # Where a GPU gets the XLA kernel unasked.
+    on_gpu: bool = False
+
+    def backward_kernel(self, slopes: bool) -> Kernel:
+        """For a backward pass that does, or does not, want the gradient of ALiBi's slopes."""
+        if not slopes or self.row.slope_gradients:
+            return self.row.kernel
+        if self.on_gpu:
+            performance.warn(
+                "attention's backward pass falls back to the slower xla kernel, the only one with"
+                " a gradient for alibi_slopes; pass jax.lax.stop_gradient(alibi_slopes), or"
+                ' implementation="xla" to accept it'
+            )
+        return XLA.kernel
+
+
+def choose(implementation: str | Kernel | None, chip: Chip, tile: Tile, rules: Rules) -> Choice:
+    """``tile`` stands for all of a call's tiles; only its shapes and dtypes are read."""
+    if implementation is None:
+        return _fastest(chip, tile, rules)
+    if isinstance(implementation, str):
+        # A call traced where no GPU shows may yet be exported for one, and Mosaic assumes Hopper.
+        target = chip if chip.platform in ("cuda", "rocm") else H100
+        name, row = implementation, _first(implementation, target, tile, rules)
+    else:
+        alike = (row for row in TABLE if type(row.kernel) is type(implementation))
+        like = next(alike, Row(type(implementation).__name__, implementation))
+        traits = like.same_bits, like.ignores_unused, like.slope_gradients
+        name = like.name
+        row = implementation.refusal(tile, rules) or Row(name, implementation, None, *traits)
+    if isinstance(row, str):
+        raise ValueError(f'implementation="{name}" can\'t serve: {row}; use "xla" or None')
+    return Choice(row, "it was asked for", on_gpu=chip.is_gpu)
+
+
+def refusal(name: str, chip: Chip, tile: Tile | None = None) -> str | None:
+    """Why no kernel of that name serves the tile on the chip, or without a tile, any at all."""
+    found = _first(name, chip, sample_tile() if tile is None else tile, Rules(1.0))
+    return found if isinstance(found, str) else None
+
+
+def sample_tile(dtype: DTypeLike = jnp.bfloat16, head_size: int = 128, queries: int = 1024) -> Tile:
+    """The shapes of a plain call, to ask `refusal` about."""
+
+    def side(tokens: int) -> tuple[Any, Any]:
+        array = jax.ShapeDtypeStruct((1, tokens, 1, head_size), dtype)
+        positions: Any = jax.ShapeDtypeStruct((1, tokens), jnp.int32)
+        return array, Tokens(positions)
+
+    (query, rows), (key, columns) = side(queries), side(1024)
+    return Tile(query, key, key, rows, columns)
+
+
+def family(chip: Chip) -> str | None:
+    """The chip's key in the table of block sizes."""
+    return next((row.family.name for row in TABLE if row.family and row.runs_on(chip)), None)
+
+
+def _first(name: str, chip: Chip, tile: Tile, rules: Rules) -> Row | str:
+    """The first row of that name that serves, or else why the last, and most general, does not."""
+    reason = _no_kernel_for(chip)
+    for row in TABLE:
+        if row.name == name and row.runs_on(chip):
+            if (refused := row.kernel.refusal(tile, rules)) is None:
+                return row
+            reason = refused
+    return reason
+
+
+def _fastest(chip: Chip, tile: Tile, rules: Rules) -> Choice:
+    repeatable, reason = _wants_same_bits(), _no_kernel_for(chip)
+    for row in TABLE:
+        if row is XLA or not row.runs_on(chip) or (repeatable and not row.same_bits):
+            continue
+        refused = row.kernel.refusal(tile, rules)
+        if refused is None and tile.query.shape[1] < FEWEST_PALLAS_QUERIES:
+            refused = f"it wants {FEWEST_PALLAS_QUERIES} queries or more on a device"
+        if refused is None:
+            why = " that gives the same bits on every run, as XLA_FLAGS asks" * repeatable
+            return Choice(row, f"the fastest on {chip}{why}", on_gpu=True)
+        reason = refused
+    reason = f"the pallas kernel can't serve: {reason}"
+    if not chip.is_gpu:
+        return Choice(XLA, reason)
+    fix = next((f"{fix}, or " for words, fix in FIXES.items() if words in reason), "")
+    warning = (
+        f"attention falls back to the slower xla kernel, because {reason};"
+        f' {fix}pass implementation="xla" to accept it'
+    )
+    return Choice(XLA, reason, warning, on_gpu=True)
+
+
+def _no_kernel_for(chip: Chip) -> str:
+    if chip.platform == "gpu":
+        return f"it needs {SERVED}, and the compute capability of {chip} can't be seen here"
+    return f"it needs {SERVED}, not {chip}"
+
+
+def _wants_same_bits() -> bool:
+    pattern = r"--xla_gpu_(deterministic_ops|exclude_nondeterministic_ops)(?:=(\S*))?(?!\S)"
+    flags = dict(re.findall(pattern, os.environ.get("XLA_FLAGS", "")))  # The last of each counts.
+    return any(value.strip("\"'").lower() in ("", "true", "1") for value in flags.values())

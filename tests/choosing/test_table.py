@@ -1,0 +1,119 @@
+"""Which kernel and which rates each GPU gets."""
+
+from types import SimpleNamespace
+
+import fake_gpus
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from charm_jax import PerformanceWarning, Topology, chips, dot_product_attention, meshes
+from charm_jax.compat import JAX_VERSION
+from charm_jax.kernels import table
+from charm_jax.kernels.interface import Rules
+
+X = jax.ShapeDtypeStruct((1, 128, 2, 64), jnp.bfloat16)
+
+
+def chosen(gpu, implementation=None):
+    return table.choose(implementation, fake_gpus.chip(gpu), table.sample_tile(), Rules(1.0))
+
+
+@pytest.mark.parametrize("gpu", ["H100", "H200", "GH200", "H800", "Graphics"])
+def test_every_hopper_gets_the_hopper_kernel_whatever_its_name(gpu):
+    choice = chosen(gpu)
+    assert (choice.row.name, choice.row.family, choice.warning) == ("pallas", table.HOPPER, None)
+
+
+@pytest.mark.parametrize("gpu", ["A100", "4080"])
+def test_ampere_and_ada_get_theirs_where_jax_has_it(gpu):
+    if JAX_VERSION >= (0, 12, 1):
+        assert chosen(gpu).row.family == table.AMPERE
+    else:
+        assert chosen(gpu).row is table.XLA and "upgrade jax" in chosen(gpu).warning
+        assert "needs jax 0.12.1" in table.refusal("pallas", fake_gpus.chip(gpu))
+
+
+@pytest.mark.parametrize("gpu", ["Quadro", "T4", "V100", "B200", "5090", "MI300X"])
+@pytest.mark.parametrize("name", ["pallas", "pallas_deterministic"])
+def test_other_gpus_get_xla_and_refuse_pallas_even_under_jit(gpu, name):
+    assert chosen(gpu).row is table.XLA and gpu in chosen(gpu).warning
+    with fake_gpus.posing_as(gpu), pytest.raises(ValueError, match=f"Hopper GPU, not .*{gpu}"):
+        jax.eval_shape(lambda x: dot_product_attention(x, x, x, implementation=name), X)
+
+
+@pytest.mark.parametrize(
+    ("flags", "name"),
+    [
+        ("--xla_gpu_deterministic_ops=true", "pallas_deterministic"),
+        ("--xla_dump_to=x --xla_gpu_exclude_nondeterministic_ops", "pallas_deterministic"),
+        ("--xla_gpu_deterministic_ops=true --xla_gpu_deterministic_ops=false", "pallas"),
+    ],
+)
+def test_xlas_flags_for_determinism_are_honoured(monkeypatch, flags, name):
+    monkeypatch.setenv("XLA_FLAGS", flags)
+    assert chosen("H100").row.name == name
+    assert chosen("H100", "pallas").row.name == "pallas"
+    assert chosen("H100", "pallas_deterministic").row.same_bits
+
+
+@pytest.fixture
+def gpu_host(monkeypatch):
+    """JAX's default backend has one GPU, which states its memory only through its allocator."""
+    gpu, real = fake_gpus.device("A100", memory=0), jax.local_devices
+    gpu.memory_stats = lambda: {"bytes_limit": 0.75 * 40 * 2**30}
+    monkeypatch.setattr(chips, "_seen", {})
+    monkeypatch.setattr(
+        jax, "local_devices", lambda backend=None: real() if backend == "cpu" else [gpu]
+    )
+    return gpu
+
+
+def test_under_jit_the_capability_is_that_of_a_device_of_the_same_kind(gpu_host):
+    def abstract(kind):
+        return chips.describe(SimpleNamespace(platform="gpu", device_kind=kind))
+
+    assert abstract(gpu_host.device_kind) == chips.Chip(
+        "cuda", gpu_host.device_kind, (8, 0), 40 * 2**30
+    )
+    unseen = table.choose(None, abstract("NVIDIA H200"), table.sample_tile(), Rules(1.0))
+    assert unseen.row is table.XLA and "pass mesh=" in unseen.warning
+    chips.describe(fake_gpus.device("H200"))
+    assert abstract("NVIDIA H200").capability == (9, 0)
+
+
+def test_a_call_placed_on_the_cpu_of_a_gpu_host_is_a_cpu_call(gpu_host):
+    cpu, x = jax.devices("cpu")[0], jnp.ones(X.shape, X.dtype)
+    assert meshes.chip_of(None, [x]).platform == "cuda"
+    for default in (cpu, "cpu"):
+        with jax.default_device(default):
+            assert meshes.chip_of(None, [x]).platform == "cpu"
+    with jax.default_device(cpu):
+        np.testing.assert_array_equal(jax.jit(dot_product_attention)(x, x, x), x)
+
+    def loss(x):
+        assert meshes.chip_of(None, [x]).platform == "cpu"
+        return x.sum()
+
+    loss(jax.device_put(x, cpu))
+    jax.grad(loss)(jax.device_put(x, cpu))
+
+
+@pytest.mark.parametrize("gpu", ["4080", "T4", "MI300X"])
+def test_an_unknown_gpu_is_planned_with_its_own_memory_and_slow_links(gpu):
+    mesh = jax.make_mesh((4,), ("seq",))
+    with fake_gpus.posing_as(gpu), pytest.warns(PerformanceWarning, match="--save-topology"):
+        found = Topology.from_mesh(mesh)
+    assert found.memory_limit == 4e9 and found.inside_rate < Topology.preset("l20").inside_rate
+
+
+@pytest.mark.filterwarnings("ignore::charm_jax.PerformanceWarning")
+def test_only_gpus_with_nvlink_are_planned_with_it():
+    def planned(kind):
+        return Topology.from_nodes([0] * 8, kind, 144 * 10**9)
+
+    assert planned("NVIDIA H100 80GB HBM3") == Topology.preset("h100")
+    assert planned("NVIDIA H200") == Topology.preset("h100", memory_limit=36e9)
+    for kind in ("NVIDIA H100 PCIe", "NVIDIA H100 NVL", "NVIDIA H100 80GB HBM3 MIG 1g.10gb"):
+        assert planned(kind).inside_rate == 12e9
