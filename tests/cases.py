@@ -9,6 +9,7 @@ import numpy as np
 
 import charm_jax
 from charm_jax import reference
+from charm_jax.one_device import on_one_device
 
 DIFFERENTIABLE = ("query", "key", "value", "bias", "alibi_slopes", "sinks")
 TRACED = ("mask", "segment_ids", "query_seq_lengths", "key_value_seq_lengths")
@@ -18,6 +19,13 @@ def mesh(explicit=False, **sizes):
     kind = jax.sharding.AxisType.Explicit if explicit else jax.sharding.AxisType.Auto
     devices = np.array(jax.devices()[: math.prod(sizes.values())]).reshape(tuple(sizes.values()))
     return jax.sharding.Mesh(devices, tuple(sizes), axis_types=(kind,) * len(sizes))
+
+
+def over(shards):
+    """How to shard the sequence: on a mesh, or with too few devices for one, on one device."""
+    if shards <= jax.device_count():
+        return {"mesh": mesh(seq=shards)}
+    return {"attend": functools.partial(on_one_device, shards=shards)}
 
 
 def qkv(

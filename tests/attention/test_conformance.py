@@ -1,5 +1,6 @@
 """Every registered schedule, with seeded draws of features, against the float64 reference."""
 
+import functools
 import os
 import random
 
@@ -11,7 +12,9 @@ import pytest
 
 from charm_jax import Topology, schedules
 from charm_jax.layouts import LAYOUTS
+from charm_jax.one_device import on_one_device
 
+pytestmark = pytest.mark.gpu
 DRAWS = int(os.environ.get("CHARM_DRAWS", "2"))
 COMPOSED = [f"{between}/{inside}" for between in schedules.BETWEEN for inside in schedules.INSIDE]
 
@@ -24,7 +27,7 @@ def test_causal_under_every_schedule_and_layout(schedule, layout):
         cases.qkv(24, batch=3, heads=8, kv_heads=4) | {"is_causal": True},
         shards,
         layout,
-        mesh=cases.mesh(seq=shards),
+        **cases.over(shards),
         schedule=schedule,
         topology=Topology(group),
     )
@@ -32,21 +35,21 @@ def test_causal_under_every_schedule_and_layout(schedule, layout):
 
 @pytest.mark.parametrize(("shards", "group"), [(6, 3), (8, 8), (12, 6)])
 def test_charm_on_larger_meshes(shards, group):
-    mesh = cases.mesh(seq=shards)
-    cases.check(cases.qkv(24), shards, mesh=mesh, schedule="charm", topology=Topology(group))
+    how = {"schedule": "charm", "topology": Topology(group)}
+    cases.check(cases.qkv(24), shards, **cases.over(shards), **how)
 
 
 @pytest.mark.parametrize("schedule", ["charm:double_ring", "all_gather:charm"])
 def test_routes_around_slow_swaps(schedule):
     how = {"schedule": schedule, "topology": Topology(2, swap_slowdown=2)}
-    cases.check(cases.qkv(16) | {"is_causal": True}, 4, mesh=cases.mesh(seq=4), **how)
+    cases.check(cases.qkv(16) | {"is_causal": True}, 4, **cases.over(4), **how)
 
 
 @pytest.mark.parametrize("schedule", ["all_to_all", "slices/ring"])
 def test_deals_around_slow_swaps(schedule):
     how = {"schedule": schedule, "topology": Topology(2, swap_slowdown=2)}
     arguments = cases.qkv(16, batch=2, heads=4, kv_heads=4) | {"is_causal": True}
-    cases.check(arguments, 8, mesh=cases.mesh(seq=8), **how)
+    cases.check(arguments, 8, **cases.over(8), **how)
 
 
 def draw_features(pick, rng, batch, heads, queries, keys):
@@ -73,7 +76,9 @@ def draw_features(pick, rng, batch, heads, queries, keys):
     return {name: value for name, value in features.items() if pick.random() < 0.4}
 
 
-def check_draw(schedule, seed):
+def check_draw(schedule, seed, devices=None):
+    """With too few devices for every draw's mesh, the shards share one, and nothing is padded."""
+    on_mesh = (devices or jax.device_count()) >= 12
     pick = random.Random(f"{schedule} {seed}")
     rng = np.random.default_rng(pick.randrange(2**32))
     shards, group = pick.choice([(2, 1), (3, 3), (4, 2), (4, 2), (4, 4), (5, 5), (6, 2), (6, 3)])
@@ -81,6 +86,8 @@ def check_draw(schedule, seed):
         shards, group = pick.choice([(4, 2), (6, 2), (6, 3)] if "/" in schedule else [(6, 3)])
     layout = "contiguous" if "rebalance" in schedule else pick.choice(LAYOUTS)
     multiple = 1 if layout == "contiguous" else 2 * shards
+    if not on_mesh:
+        multiple = 2 * shards if "rebalance" in schedule else max(multiple, shards)
     keys = multiple * pick.randint(-(-2 * shards // multiple), 36 // multiple)
     queries = pick.choice([keys, keys, multiple * pick.randint(1, 36 // multiple)])
     batch, (heads, kv_heads) = pick.choice([2, 6]), pick.choice([(2, 2), (4, 2), (6, 6), (2, 1)])
@@ -97,13 +104,15 @@ def check_draw(schedule, seed):
         )
     if pick.random() < 0.4:
         how |= {"dropout_rate": 0.3, "dropout_rng": jax.random.key(seed)}
-    other = pick.choice([None, "batch_axis_name", "head_axis_name"])
-    sizes = {"other": 2, "seq": shards} if other else {"seq": shards}
-    how |= {other: "other"} if other else {}
-    explicit = pick.random() < 0.5
-    mesh = cases.mesh(explicit, **sizes)
+    if on_mesh:
+        other = pick.choice([None, "batch_axis_name", "head_axis_name"])
+        sizes = {"other": 2, "seq": shards} if other else {"seq": shards}
+        how |= {other: "other"} if other else {}
+        how["mesh"] = cases.mesh(pick.random() < 0.5, **sizes)
+    else:
+        how["attend"] = functools.partial(on_one_device, shards=shards)
 
-    cases.check(arguments, shards, layout, tolerance=tolerance, mesh=mesh, **how)
+    cases.check(arguments, shards, layout, tolerance=tolerance, **how)
 
 
 @pytest.mark.parametrize("seed", range(DRAWS))
@@ -116,3 +125,8 @@ def test_drawn_features(schedule, seed):
 @pytest.mark.parametrize("schedule", [*COMPOSED, "2q3k", "3k2q"])
 def test_drawn_features_under_compositions(schedule, seed):
     check_draw(schedule, seed)
+
+
+@pytest.mark.parametrize("schedule", ["charm", "all_to_all", "ring:charm+rebalance"])
+def test_drawn_features_on_one_device(schedule):
+    check_draw(schedule, seed=-1, devices=1)

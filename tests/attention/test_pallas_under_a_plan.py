@@ -1,33 +1,27 @@
-"""Whole plans through the Pallas kernel, in the GPU interpreter with race detection."""
-
-import functools
+"""Whole plans through the compiled Pallas kernels, under ptxrun or on a GPU."""
 
 import cases
+import gpus
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 from charm_jax import Topology
-from charm_jax.kernels.pallas import PallasKernel
-from charm_jax.one_device import on_one_device
 
-pytestmark = pytest.mark.interpreter
 FLOAT16_ERROR = 2e-3  # Four roundings to 11 bits.
 
 
-def run(arguments, shards, layout, **how):
-    attend = functools.partial(on_one_device, shards=shards, topology=Topology(2))
-    kernel = PallasKernel(interpret=True)
-    return cases.run(arguments, shards, layout, attend, implementation=kernel, **how)
+def run(gpu, arguments, shards, layout, **how):
+    how |= {"topology": Topology(2), "implementation": gpus.kernel(gpu)}
+    return cases.run(arguments, shards, layout, **cases.over(shards), **how)
 
 
-def test_a_whole_charm_plan():
+def test_a_whole_charm_plan(gpu):
     arguments = cases.qkv(512, batch=1, heads=2, kv_heads=1, size=64, dtype=jnp.float16)
     arguments |= {"is_causal": True, "sinks": np.float32([0, 2])}
-    cases.assert_close(*run(arguments, 4, "zigzag", schedule="charm"), FLOAT16_ERROR)
+    cases.assert_close(*run(gpu, arguments, 4, "zigzag", schedule="charm"), FLOAT16_ERROR)
 
 
-def test_what_unused_slots_hold_reaches_no_result():
+def test_what_unused_slots_hold_reaches_no_result(gpu):
     arguments = cases.qkv(128, batch=1, heads=1, kv_heads=1, size=64, dtype=jnp.float16)
     lengths = {"query_seq_lengths": np.int32([90]), "key_value_seq_lengths": np.int32([100])}
     clean = arguments | lengths | {"local_window_size": (30, 4)}
@@ -36,5 +30,5 @@ def test_what_unused_slots_hold_reaches_no_result():
     spoiled["query"][:, 90:] = spoiled["value"][:, 94:] = np.nan
     spoiled["key"][:, 94:] = np.inf
     with np.errstate(invalid="ignore"):
-        found = run(spoiled, 2, "striped", schedule="ring")[0]
+        found = run(gpu, spoiled, 2, "striped", schedule="ring")[0]
     cases.assert_close(found, expected, FLOAT16_ERROR)

@@ -1,4 +1,4 @@
-"""Random tiles, and their attention and gradients in float64 NumPy."""
+"""Random tiles, and what the float64 reference makes of them."""
 
 from dataclasses import dataclass
 
@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from charm_jax import reference
 from charm_jax.kernels import dropout
 from charm_jax.kernels.interface import Cotangent, Gradients, Partial, Rules, Tile, Tokens
 
@@ -85,61 +86,76 @@ class Problem:
         )
 
 
-def reference(tile, rules, partial, sums, d_out, d_lse):
+def solve(tile, rules, partial, sums, d_out, d_lse):
     """The merged partial, the cotangent that the backward takes, and the summed gradients."""
-    group = tile.query.shape[2] // tile.key.shape[2]
-    q, k, v, g = (np.asarray(x, np.float64).swapaxes(1, 2) for x in (*tile[:3], d_out))
-    k, v = np.repeat(k, group, 1), np.repeat(v, group, 1)
-    queries, keys = tile.queries, tile.keys
-    ahead = keys.positions[:, None, None, :].astype(np.int64) - queries.positions[:, None, :, None]
-
-    logits, slope = rules.scale * q @ k.swapaxes(2, 3), rules.scale
-    if rules.soft_cap is not None:
-        slope = slope / np.cosh(logits / rules.soft_cap) ** 2
-        logits = rules.soft_cap * np.tanh(logits / rules.soft_cap)
-    if tile.slopes is not None:
-        logits = logits - tile.slopes[:, None, None] * np.abs(ahead)
-    hidden = np.zeros(logits.shape, bool)
-    if rules.left is not None:
-        hidden |= ahead < -rules.left
-    if rules.right is not None:
-        hidden |= ahead > rules.right
-    if queries.segments is not None:
-        hidden |= queries.segments[:, None, :, None] != keys.segments[:, None, None, :]
-    if queries.valid is not None:
-        hidden |= ~queries.valid[:, None, :, None]
-    if keys.valid is not None:
-        hidden |= ~keys.valid[:, None, None, :]
-    logits = np.where(hidden, -np.inf, logits)
-    boost = 1.0
-    if rules.dropout_rate:
-        kept = dropout.keep(queries.noise[..., None], keys.noise, rules.dropout_rate)
-        boost = kept / (1 - rules.dropout_rate)
-
-    lse = np.logaddexp.reduce(logits, axis=-1)
+    arguments = as_arguments(tile, rules)
     if partial is not None:
-        lse = np.logaddexp(lse, partial.lse)
-    shift = np.where(np.isneginf(lse), 0, lse)
-    weights = np.exp(logits - shift[..., None])
-    out = weights * boost @ v
-    if partial is not None:
-        out += np.exp(partial.lse - shift)[..., None] * partial.out.swapaxes(1, 2)
-
-    delta = (g * out).sum(-1) - d_lse
-    d_products = weights * (g @ v.swapaxes(2, 3) * boost - delta[..., None]) * slope
+        arguments = with_carry(arguments, partial)
+    results = reference.attention(d_out=d_out, d_residual=d_lse.swapaxes(1, 2), **arguments)
+    out, lse = results["out"], results["residual"].swapaxes(1, 2)
+    delta = (np.asarray(d_out, np.float64) * out).sum(-1).swapaxes(1, 2) - d_lse
     gradients = [
-        d_products @ k,
-        d_products.swapaxes(2, 3) @ q,
-        (weights * boost).swapaxes(2, 3) @ g,
-    ]
-    for i in (1, 2):
-        x = gradients[i]
-        gradients[i] = x.reshape(x.shape[0], -1, group, *x.shape[2:]).sum(2)
-    gradients = [
-        x.swapaxes(1, 2) + (0 if y is None else y) for x, y in zip(gradients, sums, strict=False)
+        results[name][:, : x.shape[1]] + (0 if so_far is None else np.asarray(so_far))
+        for name, x, so_far in zip(("query", "key", "value"), tile, sums, strict=False)
     ]
     cotangent = Cotangent(d_out, lse.astype(np.float32), delta.astype(np.float32))
-    return Partial(out.swapaxes(1, 2), lse), cotangent, Gradients(*gradients)
+    return Partial(out, lse), cotangent, Gradients(*gradients)
+
+
+def as_arguments(tile, rules):
+    """The reference's tokens are in natural order, so positions reach it as a mask and a bias."""
+    queries, keys = tile.queries, tile.keys
+    ahead = keys.positions[:, None, None, :].astype(np.int64) - queries.positions[:, None, :, None]
+    (batch, rows, heads, _), columns = tile.query.shape, tile.key.shape[1]
+    mask = np.ones((batch, heads, rows, columns), bool)
+    bias, boost = np.zeros(mask.shape), np.ones(mask.shape)
+    if rules.left is not None:
+        mask &= ahead >= -rules.left
+    if rules.right is not None:
+        mask &= ahead <= rules.right
+    if queries.segments is not None:
+        mask &= queries.segments[:, None, :, None] == keys.segments[:, None, None, :]
+    if queries.valid is not None:
+        mask &= queries.valid[:, None, :, None]
+    if keys.valid is not None:
+        mask &= keys.valid[:, None, None, :]
+    if tile.slopes is not None:
+        bias -= tile.slopes[:, None, None] * np.abs(ahead)
+    if rules.dropout_rate:
+        kept = dropout.keep(queries.noise[..., None], keys.noise, rules.dropout_rate)
+        boost = np.asarray(kept) / (1 - rules.dropout_rate)
+    return {
+        "query": tile.query,
+        "key": tile.key,
+        "value": tile.value,
+        "scale": rules.scale,
+        "logits_soft_cap": rules.soft_cap,
+        "mask": mask,
+        "bias": bias,
+        "dropout_scale": boost,
+    }
+
+
+def with_carry(arguments, partial):
+    """A carry is one more key for each query and head, which no other sees: zero, with the
+    carry's log-sum-exp as its bias and the carry's output as its value."""
+    batch, rows, heads, size = arguments["query"].shape
+    key_heads = arguments["key"].shape[2]
+    group = heads // key_heads
+    value = partial.out.reshape(batch, rows, key_heads, group, -1).swapaxes(2, 3)
+    own = group * np.arange(rows) + np.arange(heads)[:, None] % group  # [N, T]
+    mask = (own[..., None] == np.arange(rows * group)) & np.isfinite(partial.lse)[..., None]
+    more = {
+        "key": (1, np.zeros((batch, rows * group, key_heads, size))),
+        "value": (1, value.reshape(batch, rows * group, key_heads, -1)),
+        "mask": (3, mask),
+        "bias": (3, np.where(mask, partial.lse[..., None], 0)),
+        "dropout_scale": (3, np.ones(mask.shape)),
+    }
+    return arguments | {
+        name: np.concatenate([np.asarray(arguments[name], x.dtype), x], axis)
+        for name, (axis, x) in more.items()
+    }
 
 
 def assert_close(actual, expected, dtype):
@@ -151,6 +167,14 @@ def assert_close(actual, expected, dtype):
         assert (x.shape, x.dtype) == (y.shape, np.float32)
         limit = 2e-5 if name == "lse" else TOLERANCE[dtype] * np.abs(y).max()
         np.testing.assert_allclose(x, y, rtol=0, atol=limit, err_msg=name, equal_nan=False)
+
+
+def check(kernel, problem, arrays=None):
+    """Holds both passes to the reference."""
+    tile, carry, sums, *upstream = arrays or problem.arrays()
+    partial, cotangent, gradients = solve(tile, problem.rules, carry, sums, *upstream)
+    assert_close(kernel.forward(tile, problem.rules, carry), partial, problem.dtype)
+    assert_close(kernel.backward(tile, problem.rules, cotangent, sums), gradients, problem.dtype)
 
 
 def both_passes(kernel, problem, sharding=None):

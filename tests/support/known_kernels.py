@@ -171,6 +171,7 @@ def arithmetic() -> Case:
         u, v, half = i.astype(jnp.uint32), j.astype(jnp.uint32), x.astype(jnp.float16)
         whole = [i // (j | 1), i % 7, i >> (j & 31), u // 11, (u << 7) | (v >> 25), (u >> 5) & 63]
         whole += [abs(i) * j, jnp.minimum(u, v), ~i ^ j, i.astype(jnp.int8), i.astype(jnp.uint16)]
+        whole += [(u << 24) | (u >> 24) | (u << 8 & 0xFF0000) | (u >> 8 & 0xFF00)]  # prmt
         whole += [(x * 1000).astype(jnp.int32), jnp.where((x < 0) ^ (u > v), i, -j)]
         real = [jnp.exp(x), jnp.tanh(x), jnp.log(abs(x)), lax.rsqrt(abs(x) + 1), x / (2 + x * x)]
         real += [half * half + half, jnp.maximum(x.astype(jnp.bfloat16), 0), jnp.round(x * 9)]

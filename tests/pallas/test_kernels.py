@@ -1,0 +1,216 @@
+"""The compiled kernels, under ptxrun or on a GPU, against the float64 reference."""
+
+import gpus
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gpus import SEEDS
+from pallas.problems import EVERY_FEATURE, Problem, assert_close, check, solve
+
+from charm_jax.kernels.interface import Cotangent, Gradients, Partial
+from charm_jax.kernels.pallas import Blocks, Tuning
+
+
+def tuned(rows, columns, stages, **options):
+    return Tuning(*[Blocks(rows, columns, stages)] * 3, **options)
+
+
+CASES = {
+    "unmasked": (Problem(keys=384, head_size=128, dtype="float16"), None),
+    "causal, zigzag, with rows that see nothing": (
+        Problem(queries=512, keys=256, order="zigzag", offset=-200, right=0, head_size=128),
+        None,
+    ),
+    "grouped heads in one thread block, through one stage": (
+        Problem(keys=128, heads=4, key_heads=2, order="striped", right=0, alibi=True, carry=True),
+        tuned(128, 64, 1, thread_blocks=1),
+    ),
+    "grouped heads split in two, three warpgroups": (
+        Problem(queries=100, keys=190, heads=4, order="shuffled", left=40, carry=True),
+        tuned(192, 64, 2, thread_blocks=2),
+    ),
+    "every feature": (
+        Problem(100, 300, 2, 2, head_size=128, dtype="float16", offset=100, **EVERY_FEATURE),
+        None,
+    ),
+    "a soft cap of 50": (Problem(keys=128, soft_cap=50.0, dtype="float16"), None),
+    "head size 192 with values of 128": (
+        Problem(keys=192, head_size=192, value_size=128, right=0, offset=64, carry=True),
+        None,
+    ),
+    "head size 256": (Problem(keys=128, head_size=256, dtype="float16", carry=True), None),
+    "one query, odd head sizes, a negative scale": (
+        Problem(queries=1, keys=77, head_size=40, value_size=72, scale=-0.2),
+        None,
+    ),
+}
+
+
+@pytest.mark.parametrize(("problem", "tuning"), CASES.values(), ids=CASES)
+def test_hopper_matches_float64(gpu, problem, tuning):
+    for gpu.seed in SEEDS:
+        check(gpus.kernel(gpu, tuning=tuning), problem)
+
+
+AMPERE_CASES = {
+    "unmasked, grouped heads in one thread block": (
+        "a100",
+        Problem(queries=64, keys=64, heads=4, key_heads=2, head_size=128, dtype="float16"),
+        tuned(64, 32, 2, thread_blocks=1),
+    ),
+    "every feature": ("a100", Problem(150, 200, 2, 2, offset=-80, **EVERY_FEATURE), None),
+    "head size 256 in Ada's shared memory": (
+        "ada",
+        Problem(queries=64, keys=96, head_size=256, right=0, offset=32, carry=True),
+        None,
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("gpu", "problem", "tuning"), AMPERE_CASES.values(), ids=AMPERE_CASES, indirect=["gpu"]
+)
+def test_ampere_matches_float64(gpu, problem, tuning):
+    for gpu.seed in SEEDS:
+        check(gpus.kernel(gpu, tuning=tuning), problem)
+
+
+# The tests below share this problem's PTX.
+SHARED = Problem(queries=256, keys=256, right=0, dtype="float16", carry=True)
+
+
+@pytest.fixture
+def kernel(gpu):
+    return gpus.kernel(gpu)
+
+
+def shifted(tile, offset):
+    return tile._replace(queries=tile.queries._replace(positions=tile.queries.positions + offset))
+
+
+def test_an_empty_tile_leaves_the_carry_exactly(kernel):
+    tile, carry, sums, d_out, d_lse = SHARED.arrays()
+    tile = shifted(tile, -256)
+    cotangent = Cotangent(d_out, carry.lse, d_lse)
+    jax.tree.map(np.testing.assert_array_equal, kernel.forward(tile, SHARED.rules, carry), carry)
+    gradients = kernel.backward(tile, SHARED.rules, cotangent, sums)
+    jax.tree.map(np.testing.assert_array_equal, gradients, sums)
+
+
+def test_empty_blocks_are_not_computed(kernel):
+    """A masked block would multiply its zero weights by these NaNs."""
+    tile, carry, sums, *upstream = SHARED.arrays()
+    partial, cotangent, gradients = solve(tile, SHARED.rules, carry, sums, *upstream)
+    late_values, early_queries = tile.value.copy(), tile.query.copy()
+    late_values[:, 128:] = early_queries[:, :128] = np.nan
+    out = kernel.forward(tile._replace(value=late_values), SHARED.rules, carry).out
+    np.testing.assert_allclose(out[:, :128], partial.out[:, :128], atol=2e-3)
+    d_key = kernel.backward(tile._replace(query=early_queries), SHARED.rules, cotangent, sums).key
+    np.testing.assert_allclose(d_key[:, 128:], gradients.key[:, 128:], atol=2e-3)
+
+
+def test_float16_weights_survive_a_heavy_carry(kernel):
+    """After ten million keys, a new key's weight is below float16's smallest subnormal."""
+    tile, carry, sums, *upstream = SHARED.arrays()
+    carry = Partial(np.zeros_like(carry.out), np.full_like(carry.lse, np.log(1e7)))
+    expected, _, _ = solve(tile, SHARED.rules, carry, sums, *upstream)
+    assert_close(kernel.forward(tile, SHARED.rules, carry), expected, SHARED.dtype)
+
+
+def test_a_carry_far_below_or_above_does_not_overflow(kernel):
+    tile, carry, *rest = SHARED.arrays()
+    lse = np.where(np.arange(256) % 2, 100, -100).astype(np.float32).reshape(carry.lse.shape)
+    check(kernel, SHARED, (tile, carry._replace(lse=lse), *rest))
+
+
+def test_a_fault_stays_in_its_segment(kernel):
+    problem = Problem(queries=128, keys=128, segments=True, dtype="float16")
+    tile, _, sums, d_out, d_lse = problem.arrays()
+    partial, _, gradients = solve(tile, problem.rules, None, sums, d_out, d_lse)
+    clean = tile.keys.segments[0] != tile.keys.segments[0, 70]
+    for name in ("query", "key", "value", "d_out"):
+        for fault in (np.nan, np.inf):
+            arrays = {"d_out": d_out, **tile._asdict()}
+            arrays[name] = arrays[name].copy()
+            arrays[name][0, 70, 0, 5] = fault
+            upstream, faulty = arrays.pop("d_out"), tile._replace(**arrays)
+            out, lse = kernel.forward(faulty, problem.rules, None)
+            delta = (out * upstream).sum(-1).swapaxes(1, 2) - d_lse
+            got = kernel.backward(faulty, problem.rules, Cotangent(upstream, lse, delta), sums)
+            for x, y in zip((out, *got[:3]), (partial.out, *gradients[:3]), strict=True):
+                np.testing.assert_allclose(x[:, clean], y[:, clean], atol=3e-3, equal_nan=False)
+            assert np.isfinite(out).all() == (name == "d_out")
+            assert not np.isfinite(got.query).all()
+            assert not np.isfinite(got.key).all()
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_under_vmap_with_some_operands_shared(kernel, batch):
+    problem = Problem(keys=128, batch=batch, right=0, carry=True)
+    tile, carry, sums, *upstream = problem.arrays()
+    offsets, keys = np.array([0, -60], np.int32), np.stack([tile.key, -tile.key])
+
+    def of(offset, key):
+        return shifted(tile, offset)._replace(key=key)
+
+    def run(offset, key, cotangent):
+        return (
+            kernel.forward(of(offset, key), problem.rules, carry),
+            kernel.backward(of(offset, key), problem.rules, cotangent, sums),
+        )
+
+    each = [
+        solve(of(offset, key), problem.rules, carry, sums, *upstream)
+        for offset, key in zip(offsets, keys, strict=True)
+    ]
+    partials, cotangents, gradients = jax.tree.map(lambda *xs: np.stack(xs), *each)
+    actual = jax.jit(jax.vmap(run, axis_name="seq"))(offsets, keys, cotangents)
+    assert_close(actual[0], partials, problem.dtype)
+    assert_close(actual[1], gradients, problem.dtype)
+
+
+def test_some_sums_may_be_missing(kernel):
+    problem = Problem(keys=128, carry=True)
+    tile, carry, sums, *upstream = problem.arrays()
+    check(kernel, problem, (tile, carry, Gradients(query=jnp.asarray(sums.query)), *upstream))
+
+
+def without_waits_for_loads(monkeypatch):
+    from charm_jax.kernels.pallas.hopper.pipeline import Ring
+
+    monkeypatch.setattr(Ring, "wait", Ring.view)
+
+
+def without_waits_for_products(monkeypatch):
+    """The wait lets one more wgmma run on, the one whose result is then read."""
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    load = plgpu.wgmma_accumulator_load
+
+    def early(accumulator, *, wait_n=0):
+        return load(accumulator, wait_n=None if wait_n is None else wait_n + 1)
+
+    monkeypatch.setattr(plgpu, "wgmma_accumulator_load", early)
+
+
+@pytest.mark.ptxrun
+@pytest.mark.parametrize(
+    ("plant", "kinds"),
+    [
+        (without_waits_for_loads, {"race", "uninitialised", "phase"}),
+        (without_waits_for_products, {"in flight"}),
+    ],
+)
+def test_a_dropped_wait_fails_both_passes_on_every_seed(gpu, kernel, monkeypatch, plant, kinds):
+    plant(monkeypatch)
+    problem = Problem(keys=256)
+    tile, _, sums, d_out, d_lse = problem.arrays()
+    for gpu.seed in SEEDS:
+        for run in (
+            lambda: kernel.forward(tile, problem.rules, None),
+            lambda: kernel.backward(tile, problem.rules, Cotangent(d_out, d_lse, d_lse), sums),
+        ):
+            jax.block_until_ready(run())
+            fault, gpu.error = gpu.error, None
+            assert getattr(fault, "kind", fault) in kinds

@@ -1,0 +1,33 @@
+"""The chips that the `gpu` fixture stands for, and the kernel that each runs."""
+
+from dataclasses import dataclass
+
+import jax
+import pytest
+
+from charm_jax.compat import JAX_VERSION
+from charm_jax.kernels.pallas import PallasKernel
+
+ARCHITECTURES = {"h100": "hopper", "a100": "ampere", "ada": "ampere"}
+GENERATIONS = {"hopper": "9", "ampere": "8"}  # of compute capability
+SEEDS = range(3)
+
+
+@dataclass
+class RealGpu:
+    chip: str
+    seed: int = 0
+
+
+def real(chip):
+    """Skips the test unless this machine's GPU runs the same kernels as `chip`."""
+    architecture, device = ARCHITECTURES[chip], jax.devices()[0]
+    if str(device.compute_capability).split(".")[0] != GENERATIONS[architecture]:
+        pytest.skip(f"an {device.device_kind} does not run the {architecture} kernels")
+    if architecture == "ampere" and JAX_VERSION < (0, 12, 1):
+        pytest.skip("the ampere kernels need jax 0.12.1")
+    return RealGpu(chip)
+
+
+def kernel(gpu, **options):
+    return PallasKernel(architecture=ARCHITECTURES[gpu.chip], **options)
