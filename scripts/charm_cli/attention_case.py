@@ -19,6 +19,14 @@ TOLERANCES = {"float32": 1e-5, "bfloat16": 2e-2, "float16": 3e-3}
 MOST_SCORES = 2**22  # That the float64 reference is asked for.
 
 
+def check_error(name: str, error: float, dtype: str) -> None:
+    if not error <= TOLERANCES[dtype]:
+        raise WrongResult(
+            f"{name} is off the float64 reference by {error:.2g},"
+            f" where {TOLERANCES[dtype]:g} is allowed"
+        )
+
+
 class Case:
     """A large case is checked on a sample: some queries of the last batch row and key head.
 
@@ -84,12 +92,8 @@ class Case:
         return self.checked([forward, backward], results(self.sparse_cotangent))
 
     def checked(self, contenders: list[Contender], results: Sequence[Array]) -> list[Contender]:
-        error, tolerance = self.error(*results), TOLERANCES[self.shape.dtype]
-        if not error <= tolerance:
-            raise WrongResult(
-                f"{contenders[0].name} is off the float64 reference by {error:.2g},"
-                f" where {tolerance:g} is allowed"
-            )
+        error = self.error(*results)
+        check_error(contenders[0].name, error, self.shape.dtype)
         for contender in contenders:
             contender.facts["error"] = error
             contender.flops = self.flops(contender.phase)

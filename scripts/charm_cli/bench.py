@@ -78,27 +78,38 @@ def kernel(
     how: How,
     contenders: Annotated[
         str | None,
-        typer.Option(help="Of jax.nn, cudnn, torch, xla, pallas. Default: all that run."),
+        typer.Option(
+            help="Of jax.nn, cudnn, torch, xla, pallas and pallas_deterministic."
+            " Default: all that run, but the last."
+        ),
     ] = None,
     shards: Annotated[
         int | None, typer.Option(min=2, help="Also time one device's share of such a plan.")
     ] = None,
+    decode: Annotated[
+        bool, typer.Option("--decode", help="Time one query against a cache of --length.")
+    ] = False,
     tune: Annotated[
         bool, typer.Option("--tune", help="Time the block sizes, and rewrite the kernel's table.")
     ] = False,
 ) -> None:
-    """The tile kernels on one device, beside cuDNN, jax.nn and PyTorch."""
+    """The tile kernels on one device, beside cuDNN, jax.nn and PyTorch.
+
+    On a GPU, with no shape given: causal attention with and without grouped heads, and decoding.
+    """
     from charm_cli import bench_kernel, bench_tune, devices
 
     devices.start(1)
     mesh = devices.make_mesh(dict.fromkeys(devices.AXES, 1))
-    if tune and (contenders or shards):
-        raise Mistake("--tune times only the Pallas kernel; drop --contenders and --shards")
+    if tune and (contenders or shards or decode):
+        raise Mistake(
+            "--tune times only the Pallas kernel; drop --contenders, --shards and --decode"
+        )
     with how.report(mesh) as report:
         if tune:
             bench_tune.run(report, mesh, shapes)
         else:
-            bench_kernel.run(report, mesh, shapes, contenders, shards)
+            bench_kernel.run(report, mesh, shapes, contenders, shards, decode)
 
 
 @app.command()

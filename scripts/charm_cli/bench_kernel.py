@@ -1,17 +1,22 @@
 """``charm-jax bench kernel``"""
 
+import contextlib
+import dataclasses
 import functools
 import importlib.util
-from typing import Any
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from charm_cli import devices, flags, timing
+from charm_cli import devices, flags, output, timing
 from charm_cli.attention_case import TOLERANCES, Case
 from charm_cli.bench_report import Report
+from charm_cli.decoding_case import DecodingCase, memory_copy
 from charm_cli.flags import Shape, Shapes
 from charm_cli.output import Mistake, mistakes
 from charm_cli.timing import Contender, WrongResult
@@ -21,8 +26,15 @@ from charm_jax.kernels import table
 from charm_jax.kernels.interface import Cotangent, Gradients, Rules, Tile, Tokens
 from charm_jax.planner.estimate import describe
 
-CONTENDERS = ("cudnn", "jax.nn", "torch", "xla", "pallas")
+BASELINES = ("cudnn", "jax.nn", "torch")
+CONTENDERS = (*BASELINES, "xla", "pallas")  # By default.
 MOST_SCORE_BYTES = 2**32  # jax.nn holds several whole score matrices.
+
+
+class Race(NamedTuple):
+    label: str
+    shape: Shape
+    decoding: bool = False  # One query a row, against a full cache of the shape's length.
 
 
 def sweep(shapes: Shapes, mesh: Mesh, **changes: Any) -> list[Shape]:
@@ -38,34 +50,119 @@ def sweep(shapes: Shapes, mesh: Mesh, **changes: Any) -> list[Shape]:
     return found
 
 
-def run(report: Report, mesh: Mesh, shapes: Shapes, wanted: str | None, shards: int | None) -> None:
-    names = flags.choices("--contenders", wanted, CONTENDERS) if wanted else CONTENDERS
-    for shape in sweep(shapes, mesh):
-        reasons = {name: why_not(name, shape, mesh) for name in names}
-        for name in filter(reasons.get, names):
-            if wanted:
-                raise Mistake(f"--contenders {name} can't run: {reasons[name]}; leave it out")
-            if (note := f"{name} is left out: {reasons[name]}.") not in report.notes:
-                report.notes.append(note)
-        if shards and shape.length % (2 * shards):
+def run(
+    report: Report, mesh: Mesh, shapes: Shapes, wanted: str | None, shards: int | None, decode: bool
+) -> None:
+    known = tuple(dict.fromkeys((*CONTENDERS, *table.NAMES)))
+    names = flags.choices("--contenders", wanted, known) if wanted else CONTENDERS
+    races = _races(shapes, mesh, shards, decode)
+    for race in races:  # Every mistake shows before anything is measured.
+        for name in names:
+            if reason := why_not(name, race.shape, mesh, race.decoding):
+                if wanted and all(why_not(name, r.shape, mesh, r.decoding) for r in races):
+                    raise Mistake(f"--contenders {name} can't run: {reason}; leave it out")
+                report.note(f"{name} is left out: {reason}.")
+        if shards and race.shape.length % (2 * shards):
             raise Mistake(f"--shards {shards} needs a length that {2 * shards} divides")
-        case = Case(shape, mesh)
-        entered = [c for name in names if not reasons[name] for c in contenders(name, case)]
-        report.race(shape.label(), entered)
-        if shards:
-            report.race(f"{shape.label()}, share of {shards}", _share_of_a_plan(case, shards))
+    for label, shape, decoding in races:
+        able = [name for name in names if not why_not(name, shape, mesh, decoding)]
+        with _surviving(report, label, "the race"):
+            if decoding:
+                _race_decoding(report, label, DecodingCase(shape, mesh), mesh, able)
+            else:
+                _race_passes(report, label, Case(shape, mesh), able, shards)
 
 
-def why_not(name: str, shape: Shape, mesh: Mesh) -> str | None:
-    chip = devices.chip(mesh)
+def _races(shapes: Shapes, mesh: Mesh, shards: int | None, decode: bool) -> list[Race]:
+    def decoding() -> list[Race]:
+        batch, slots = (2, 4096) if devices.on_cpu(mesh) else (16, 32768)
+        sizes = {"batch": [batch], "length": [slots], "head_dim": [128]}
+        grouped = {} if shapes.heads else {"heads": [32], "kv_heads": [8]}
+        found = sweep(shapes, mesh, **sizes, **grouped)
+        return [Race(f"decoding, {shape.label()}", shape, True) for shape in found]
+
+    if decode:
+        if shapes.window or shards:
+            raise Mistake("--decode reads one device's whole cache; drop --window and --shards")
+        return decoding()
+    if devices.on_cpu(mesh) or shards or shapes != Shapes(dtype=shapes.dtype):
+        return [Race(shape.label(), shape) for shape in sweep(shapes, mesh)]
+    causal = dataclasses.replace(shapes, causal=True)
+    found = sweep(causal, mesh) + sweep(causal, mesh, heads=[32], kv_heads=[8])
+    return [Race(f"causal, {shape.label()}", shape) for shape in found] + decoding()
+
+
+@contextlib.contextmanager
+def _surviving(report: Report, label: str, name: str) -> Iterator[None]:
+    """A failure becomes a note. Only a baseline that can't run leaves the exit status alone."""
+    try:
+        yield
+    except Exception as error:
+        report.note(f"{name} FAILED at {label}: {output.in_one_line(error)}")
+        print(report.notes[-1], file=sys.stderr, flush=True)
+        report.faults += isinstance(error, WrongResult) or name not in BASELINES
+
+
+def _entered(
+    report: Report, label: str, names: Sequence[str], enter: Callable[[str], list[Contender]]
+) -> list[Contender]:
+    entered = []
+    for name in names:
+        with _surviving(report, label, name):
+            entered += enter(name)
+    return entered
+
+
+def _race_passes(
+    report: Report, label: str, case: Case, names: Sequence[str], shards: int | None
+) -> None:
+    _show(report.race(label, _entered(report, label, names, lambda name: contenders(name, case))))
+    if shards:
+        _show(report.race(f"{label}, share of {shards}", _share_of_a_plan(case, shards)))
+
+
+def _race_decoding(
+    report: Report, label: str, case: DecodingCase, mesh: Mesh, names: Sequence[str]
+) -> None:
+    def enter(name: str) -> list[Contender]:
+        attend = _implementation(name, mesh)
+
+        def step(query: jax.Array, key: jax.Array, value: jax.Array, at: jax.Array) -> jax.Array:
+            if name in BASELINES:
+                return attend(query, key, value, key_value_seq_lengths=at + 1)
+            return attend(query, key, value, is_causal=True, query_offset=at)
+
+        with _precision(case.shape):
+            return [case.contender(name, step)]
+
+    copy = memory_copy(mesh, 2**26 if devices.on_cpu(mesh) else 2**30)
+    *steps, ceiling = report.race(label, [*_entered(report, label, names, enter), copy])
+    for row in steps:
+        row["share_of_copy"] = row["GB/s"] / ceiling["GB/s"]
+    report.note("Decoding's GB/s count the cache's bytes, and the copy's those read and written.")
+    _show([*steps, ceiling])
+
+
+def _show(rows: Sequence[dict[str, Any]]) -> None:
+    """As each shape ends, so that a run that is cut short has not been for nothing."""
+    if rows:
+        times = (f"{row['contender']} {row['pass']} {row['ms']:.4g}" for row in rows)
+        print(f"{rows[0]['shape']}, in ms: {', '.join(times)}", file=sys.stderr, flush=True)
+
+
+def why_not(name: str, shape: Shape, mesh: Mesh, decoding: bool = False) -> str | None:
+    chip, queries = devices.chip(mesh), 1 if decoding else shape.length
     if name == "torch":
-        if not devices.on_cpu(mesh) or shape.local_window_size:
-            return "it is timed only on CPU, and without a window"
+        if not devices.on_cpu(mesh) or shape.local_window_size or decoding:
+            return "it is timed only on CPU, without a window, and not in decoding"
         return None if importlib.util.find_spec("torch") else "it is not installed"
-    if name == "jax.nn" and 4 * shape.batch * shape.heads * shape.length**2 > MOST_SCORE_BYTES:
+    if (
+        name == "jax.nn"
+        and 4 * shape.batch * shape.heads * queries * shape.length > MOST_SCORE_BYTES
+    ):
         return "it would need too much memory for its scores"
     if name in table.NAMES:
-        return table.refusal(name, chip, table.sample_tile(shape.dtype, shape.head_dim))
+        return table.refusal(name, chip, table.sample_tile(shape.dtype, shape.head_dim, queries))
     if name == "cudnn":
         if chip.platform != "cuda" or (chip.capability or (0, 0)) < (8, 0):
             return f"it needs a GPU of NVIDIA's, Ampere or later, not {chip}"
@@ -77,15 +174,22 @@ def why_not(name: str, shape: Shape, mesh: Mesh) -> str | None:
 def contenders(name: str, case: Case) -> list[Contender]:
     if name == "torch":
         return _torch(case)
-    if name in ("xla", "pallas"):
-        attend: Any = functools.partial(dot_product_attention, implementation=name, mesh=case.mesh)
-    else:
-        backend = "cudnn" if name == "cudnn" else "xla"
-        attend = functools.partial(jax.nn.dot_product_attention, implementation=backend)
-    # A GPU's default of TF32 would fail the check in float32.
-    precision = "highest" if case.shape.dtype == "float32" else None
-    with mistakes(), jax.default_matmul_precision(precision):
-        return case.contenders(name, functools.partial(attend, **case.options))
+    with _precision(case.shape):
+        attend = functools.partial(_implementation(name, case.mesh), **case.options)
+        return case.contenders(name, attend)
+
+
+def _implementation(name: str, mesh: Mesh) -> Callable[..., jax.Array]:
+    if name in table.NAMES:
+        return functools.partial(dot_product_attention, implementation=name, mesh=mesh)
+    if name == "cudnn":
+        return functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
+    return functools.partial(jax.nn.dot_product_attention, implementation="xla")
+
+
+def _precision(shape: Shape) -> contextlib.AbstractContextManager[None]:
+    """A GPU's default of TF32 would fail the check in float32."""
+    return jax.default_matmul_precision("highest" if shape.dtype == "float32" else None)
 
 
 def _torch(case: Case) -> list[Contender]:
@@ -148,7 +252,7 @@ def _share_of_a_plan(case: Case, shards: int) -> list[Contender]:
             (forward, [tiles(count)]),
             (backward, [tiles(count), cotangent]),
         ):
-            compiled, facts = timing.compile_for(function, *arguments)
+            compiled, facts = timing.compile_timed(function, *arguments)
             run, phase = functools.partial(compiled, *arguments), function.__name__
             found = np.asarray(run()[0], np.float64)
             if reference.error(found, expected.setdefault(phase, found)) > TOLERANCES[shape.dtype]:

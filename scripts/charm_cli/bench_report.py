@@ -27,16 +27,23 @@ class Report:
     profile: Path | None
     rows: list[dict[str, Any]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    faults: int = 0  # Failures that did not stop the run, and yet decide its exit status.
 
-    def race(self, shape: str, contenders: Sequence[Contender]) -> None:
-        """Each speedup is over the first contender of the same pass."""
-        timing.race(contenders, self.warmup, self.iterations)
+    def race(self, shape: str, contenders: Sequence[Contender]) -> list[dict[str, Any]]:
+        """Adds rows, and gives them. Each speedup is over the first contender of the same pass."""
+        calls, first = timing.race(contenders, self.warmup, self.iterations), len(self.rows)
+        turn = {"calls_a_turn": calls} if calls > 1 else {}
         if self.profile is not None:  # Apart from the timed turns, which tracing would slow.
             with jax.profiler.trace(self.profile):
-                timing.race([Contender(c.name, c.phase, c.run) for c in contenders], 0, 2)
+                timing.race([Contender(c.name, c.phase, c.run) for c in contenders], 0, 2, calls=1)
         for phase in dict.fromkeys(contender.phase for contender in contenders):
             rivals = [contender for contender in contenders if contender.phase == phase]
-            self.rows += [{"shape": shape} | _row(rival, rivals[0]) for rival in rivals]
+            self.rows += [{"shape": shape} | _row(rival, rivals[0]) | turn for rival in rivals]
+        return self.rows[first:]
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
 
     def __enter__(self) -> "Report":
         return self
@@ -46,6 +53,10 @@ class Report:
             self._show()
         if isinstance(error, WrongResult):
             print(f"error: {error}; run charm-jax doctor", file=sys.stderr)
+            raise typer.Exit(1)
+        if error is None and (self.faults or not self.rows):
+            what = f"{self.faults} contender(s) failed" if self.faults else "nothing was timed"
+            print(f"error: {what}; run charm-jax doctor", file=sys.stderr)
             raise typer.Exit(1)
 
     def _show(self) -> None:
@@ -73,6 +84,8 @@ def _row(contender: Contender, baseline: Contender) -> dict[str, Any]:
     }
     if contender.flops:
         row["TFLOP/s"] = contender.flops / contender.median / 1e12
+    if contender.bytes_moved:
+        row["GB/s"] = contender.bytes_moved / contender.median / 1e9
     if (emulated := cluster.current()) and contender.uplink_bytes:
         row["uplink_MB"] = contender.uplink_bytes / 1e6
         row["over_limit"] = contender.median * emulated.bytes_per_second / contender.uplink_bytes

@@ -40,7 +40,7 @@ def run(
                 step, state, tokens = build_step(
                     config, mesh, batch=batch, length=length, dtype=dtype, **options
                 )
-                compiled, facts = timing.compile_for(step, state, tokens)
+                compiled, facts = timing.compile_timed(step, state, tokens)
             states.append(state)
             contender = _contender(f"{name}, {mode}", compiled, states, tokens, facts)
             contender.flops = batch * length * config.flops_per_token(length)

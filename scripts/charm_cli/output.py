@@ -44,7 +44,7 @@ def print_table(rows: Sequence[Row], title: str = "", caption: str = "") -> None
         numeric = any(isinstance(row.get(column), int | float) for row in rows)
         table.add_column(column.replace("_", " "), justify="right" if numeric else "left")
     for row in rows:
-        table.add_row(*(Text(_cell(row.get(column))) for column in columns))
+        table.add_row(*(Text(cell(row.get(column))) for column in columns))
     console = Console(highlight=False, markup=False)
     if not console.is_terminal:
         console.width = 240  # A file has no edge to wrap at.
@@ -53,7 +53,11 @@ def print_table(rows: Sequence[Row], title: str = "", caption: str = "") -> None
             console.print(part)
 
 
-def _cell(value: Any) -> str:
+def in_one_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {(str(error).strip() or 'no message').splitlines()[0][:300]}"
+
+
+def cell(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
     return "" if value is None else str(value)

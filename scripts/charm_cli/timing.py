@@ -1,5 +1,6 @@
 """Compiles contenders and times them fairly, on one process or many."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +12,9 @@ from jax.experimental import multihost_utils, serialize_executable
 
 from charm_cli import cluster
 from charm_jax import compat
+
+# On an accelerator, a turn is as many calls as fill the shortest turn, within these limits.
+SHORTEST_TURN, LONGEST_TURN, MOST_CALLS = 0.01, 0.2, 32
 
 
 class WrongResult(Exception):
@@ -26,6 +30,7 @@ class Contender:
     run: Callable[[], Any]
     facts: dict[str, Any] = field(default_factory=dict)
     flops: float | None = None
+    bytes_moved: float | None = None  # To and from the device's memory, where that is the limit.
     seconds: Sequence[float] = ()
     uplink_bytes: float | None = None  # On the busiest uplink of an emulated cluster.
 
@@ -34,7 +39,7 @@ class Contender:
         return float(np.median(self.seconds))
 
 
-def compile_for(function: Any, *arguments: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
+def compile_timed(function: Any, *arguments: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
     """The compiled function, and facts about it."""
     start = time.perf_counter()
     jitted = function if hasattr(function, "lower") else jax.jit(function)
@@ -62,18 +67,37 @@ def passes(
     name: str, function: Callable[..., Any], inputs: Sequence[jax.Array], cotangent: jax.Array
 ) -> tuple[Contender, Contender, Callable[[jax.Array], tuple[Any, ...]]]:
     """The forward and backward passes apart, and a way to get (output, *gradients) from them."""
-    forward, forward_facts = compile_for(lambda *x: jax.vjp(function, *x), *inputs)
-    out, saved = forward(*inputs)
-    backward, backward_facts = compile_for(lambda back, d_out: back(d_out), saved, cotangent)
+    traced: dict[str, Any] = {}
+
+    def forward_pass(*inputs: jax.Array) -> list[jax.Array]:
+        # A residual that is an input or the output is not returned again: that would be a copy.
+        out, back = jax.vjp(function, *inputs)
+        leaves, traced["tree"] = jax.tree.flatten(back)
+        arrays = {id(x): x for x in (*inputs, out, *leaves)}
+        traced["places"] = [list(arrays).index(id(leaf)) for leaf in leaves]
+        return list(arrays.values())[len(inputs) :]
+
+    def backward_pass(arrays: list[jax.Array], d_out: jax.Array) -> tuple[jax.Array, ...]:
+        return jax.tree.unflatten(traced["tree"], [arrays[i] for i in traced["places"]])(d_out)
+
+    forward, forward_facts = compile_timed(forward_pass, *inputs)
+    saved = [*inputs, *forward(*inputs)]
+    backward, backward_facts = compile_timed(backward_pass, saved, cotangent)
     return (
         Contender(name, "forward", lambda: forward(*inputs), forward_facts),
         Contender(name, "backward", lambda: backward(saved, cotangent), backward_facts),
-        lambda d_out: (out, *backward(saved, d_out)),
+        lambda d_out: (saved[len(inputs)], *backward(saved, d_out)),
     )
 
 
-def race(contenders: Sequence[Contender], warmup: int, iterations: int) -> None:
-    """Takes turns, so that drift falls on all alike. A time is the slowest process's."""
+def race(
+    contenders: Sequence[Contender], warmup: int, iterations: int, calls: int | None = None
+) -> int:
+    """Takes turns, so that drift falls on all alike. A time is a call's on the slowest process.
+
+    Every contender makes the same number of ``calls`` in a turn, and that number is returned.
+    """
+    calls = calls or _calls_a_turn(contenders)
     emulated = cluster.current()
     samples = np.zeros((len(contenders), warmup + iterations, 3))
     for turn in range(warmup + iterations):
@@ -83,9 +107,7 @@ def race(contenders: Sequence[Contender], warmup: int, iterations: int) -> None:
             with jax.profiler.StepTraceAnnotation(
                 f"{contender.name} {contender.phase}", step_num=turn
             ):
-                start = time.perf_counter()
-                jax.block_until_ready(contender.run())
-                seconds = time.perf_counter() - start
+                seconds = _seconds_a_call(contender, calls)
             sync()
             after = cluster.slow_bytes() if emulated else (0, 0)
             samples[index, turn] = seconds, *np.subtract(after, before)
@@ -98,12 +120,32 @@ def race(contenders: Sequence[Contender], warmup: int, iterations: int) -> None:
             # TCP sends some frames twice when a rank is slow to answer, which only adds bytes.
             by_rank = everyone[:, index, :, 1:].min(1)
             contender.uplink_bytes = float(by_rank.reshape(-1, sharing, 2).sum(1).max())
+    return calls
+
+
+def _seconds_a_call(contender: Contender, calls: int) -> float:
+    """A device runs its calls in order, so the last one's results are the last to be ready."""
+    start = time.perf_counter()
+    for _ in range(calls - 1):
+        contender.run()
+    jax.block_until_ready(contender.run())
+    return (time.perf_counter() - start) / calls
+
+
+def _calls_a_turn(contenders: Sequence[Contender]) -> int:
+    """Starting an accelerator and waiting for it take as long as a short kernel does."""
+    if jax.default_backend() == "cpu" or not contenders:
+        return 1
+    own = [min(_seconds_a_call(contender, 1) for _ in range(2)) for contender in contenders]
+    seconds = gather(np.array(own)).max(0)
+    enough, bearable = math.ceil(SHORTEST_TURN / seconds.min()), int(LONGEST_TURN / seconds.max())
+    return max(1, min(enough, bearable, MOST_CALLS))
 
 
 def seconds_of(function: Any, *arguments: Any, iterations: int = 3) -> float:
-    compiled, _ = compile_for(function, *arguments)
+    compiled, _ = compile_timed(function, *arguments)
     contender = Contender("", "", lambda: compiled(*arguments))
-    race([contender], 1, iterations)
+    race([contender], 1, iterations, calls=1)
     return contender.median
 
 

@@ -1,11 +1,14 @@
 """The benchmarks' checks and reports. Nothing here depends on how long anything takes."""
 
 import dataclasses
+import json
 from pathlib import Path
+from types import SimpleNamespace
 
+import cases
 import jax
 import pytest
-from charm_cli import bench_attention, bench_tune, timing
+from charm_cli import bench_attention, bench_kernel, bench_tune, devices, flags, timing
 
 import charm_jax
 from charm_jax.kernels.pallas import tuning
@@ -48,6 +51,71 @@ def test_kernel(report):
     flags = "--length 32 --heads 2 --head-dim 8 --causal --contenders jax.nn,xla --shards 2"
     rows = report(f"bench kernel {ONCE} {flags}")["rows"]
     assert [row["contender"] for row in rows] == ["jax.nn", "xla"] * 2 + ["one call", "2 tiles"] * 2
+
+
+def test_decoding_is_set_against_a_copy(report):
+    sizes = "--batch 3 --length 200 --heads 4 --kv-heads 2 --head-dim 8"
+    _, ours, copy = rows = report(f"bench kernel {ONCE} --decode {sizes}")["rows"]
+    assert names(rows) == [("decode", "jax.nn"), ("decode", "xla"), ("memory", "copy")]
+    assert ours["GB/s"] * ours["ms"] * 1e6 == pytest.approx(2 * 3 * 200 * 2 * 8 * 4)
+    assert ours["share_of_copy"] == ours["GB/s"] / copy["GB/s"]
+
+
+@pytest.mark.parametrize(
+    ("broken", "fault", "status", "said"),
+    [
+        ("jax.nn", lambda *x, **_: 1 / 0, 0, "ZeroDivisionError"),
+        ("xla", lambda *x, **_: 1 / 0, 1, "ZeroDivisionError"),
+        ("jax.nn", lambda q, k, v, **_: q + k + v, 1, "off the float64 reference"),
+    ],
+)
+def test_the_others_go_on_when_a_contender_fails(command, monkeypatch, broken, fault, status, said):
+    real = bench_kernel._implementation
+    monkeypatch.setattr(
+        bench_kernel, "_implementation", lambda n, mesh: fault if n == broken else real(n, mesh)
+    )
+    sizes = "--length 8,16 --heads 1 --head-dim 4 --contenders jax.nn,xla"
+    found, out, _ = command(f"bench kernel {ONCE} {sizes} --json")
+    rows, notes = map(json.loads(out).get, ("rows", "notes"))
+    assert found == status and len(rows) == 4 and broken not in {row["contender"] for row in rows}
+    assert [note.startswith(f"{broken} FAILED") and said in note for note in notes] == [True] * 2
+
+
+def test_a_gpu_gets_causal_grouped_and_decoding_unless_shapes_are_given(monkeypatch):
+    monkeypatch.setattr(devices, "on_cpu", lambda mesh: False)
+    mesh = cases.mesh(data=1, seq=1, tensor=1)
+    *both, decoding = bench_kernel._races(flags.Shapes(), mesh, None, False)
+    assert [race.shape[1:7] for race in both] == [
+        (length, *heads, 128, "bfloat16", True)
+        for heads in ((16, 16), (32, 8))
+        for length in (4096, 8192, 16384)
+    ]
+    assert decoding.decoding and decoding.shape[:5] == (16, 32768, 32, 8, 128)
+    (given,) = bench_kernel._races(flags.Shapes(length="512"), mesh, None, False)
+    assert given.shape == flags.Shape(2, 512, 16, 16, 128, "bfloat16")
+
+
+def test_on_an_accelerator_all_make_as_many_calls_as_the_fastest_needs(monkeypatch):
+    clock, made = [0.0], []
+
+    def contender(name, seconds):
+        def run():
+            clock[0] += seconds
+            made.append(name)
+
+        return timing.Contender(name, "", run)
+
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    fast, slow = contender("a", 2**-8), contender("b", 2**-6)
+    assert timing.race([fast, slow], warmup=0, iterations=2) == 3
+    assert "".join(made).endswith("aaabbb" * 2) and (fast.median, slow.median) == (2**-8, 2**-6)
+
+
+def test_the_timed_forward_pass_copies_no_input():
+    x = [jax.numpy.ones((1, 8, 1, 4)) * n for n in range(3)]
+    forward, *_ = timing.passes("", charm_jax.dot_product_attention, x, x[0])
+    assert [y.shape for y in forward.run()] == [(1, 8, 1, 4), (1, 1, 8)]
 
 
 def test_matmul(report):

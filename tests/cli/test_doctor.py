@@ -1,9 +1,15 @@
+import json
+import re
+
 import cases
+import fake_gpus
 import jax
 import pytest
-from charm_cli import doctor_checks, measure
+from charm_cli import devices, doctor_checks, measure
+from charm_cli.timing import WrongResult
 
-from charm_jax import Topology, schedules
+from charm_jax import Topology, dot_product_attention, schedules
+from charm_jax.compat import JAX_VERSION
 from charm_jax.kernels import xla_block
 from charm_jax.planner.links import Links
 from charm_jax.topology import Placement
@@ -18,26 +24,80 @@ def test_one_device_drives_whole_plans_and_saves_its_topology(report):
     assert Topology.load("here.toml").forward_flops < Topology(1).forward_flops
 
 
-def test_a_faulty_kernel_fails_and_the_other_checks_go_on(command, monkeypatch):
+def test_a_check_is_named_before_it_starts_and_the_rest_follow_a_failure(
+    command, monkeypatch, capsys
+):
+    listed = doctor_checks.checks
+    printed = []
+
+    def crash():
+        printed.append(capsys.readouterr().out)
+        raise RuntimeError("no such instruction\nand a long trace")
+
+    def checks(mesh):
+        yield doctor_checks.Check("kernel", "first", lambda: {"error": 0.5})
+        yield doctor_checks.Check("kernel", "second", crash)
+        yield from (check for check in listed(mesh) if "xla, float32, heads" in check.what)
+
     backward = xla_block.backward
 
-    def faulty(tile, *arguments, **options):
-        if tile.query.dtype == "bfloat16":
-            raise RuntimeError("no such instruction")
-        sums = backward(tile, *arguments, **options)
+    def faulty(*arguments, **options):
+        sums = backward(*arguments, **options)
         return sums._replace(key=1.01 * sums.key)
 
     monkeypatch.setattr(xla_block, "backward", faulty)
-    for skipped in ("_schedules", "_speed"):
-        monkeypatch.setattr(doctor_checks, skipped, lambda mesh: [])
-    monkeypatch.setattr(doctor_checks, "_features", lambda attend: {})
+    monkeypatch.setattr(doctor_checks, "checks", checks)
     jax.clear_caches()
     try:
         status, out, _ = command("doctor --mesh seq=1")
     finally:
         jax.clear_caches()
-    assert status == 1
-    assert "FAILED: off by" in out and "FAILED: RuntimeError: no such instruction" in out
+    assert re.search(r"first +ok, error 0.5\nkernel +second +$", printed[0])
+    assert out.startswith("FAILED: RuntimeError: no such instruction\nkernel")
+    assert "FAILED: it is off the float64 reference by 0.01" in out
+    assert status == 1 and "2 of 3 checks FAILED" in out
+
+
+def test_json_stays_pure_while_progress_shows(command):
+    status, out, errors = command("doctor --mesh seq=1 --only main --json")
+    assert status == 0 and [row["check"] for row in json.loads(out)["rows"]] == ["main"] * 2
+    assert errors.count("skipped: it needs") == 2
+
+
+@pytest.mark.parametrize(
+    ("gpu", "pallas", "cudnn"),
+    [
+        ("H200", True, True),
+        ("A100", JAX_VERSION >= (0, 12, 1), True),
+        ("B200", False, True),
+        *((gpu, False, False) for gpu in ("V100", "T4", "MI300X")),
+    ],
+)
+def test_the_main_kernel_comes_first_and_what_a_gpu_lacks_is_skipped(
+    monkeypatch, gpu, pallas, cudnn
+):
+    monkeypatch.setattr(devices, "on_cpu", lambda mesh: False)
+    with fake_gpus.posing_as(gpu):
+        checks = list(doctor_checks.checks(cases.mesh(data=1, seq=1, tensor=1)))
+    assert [check.what for check in checks[:2]] == [
+        f"{name}, bfloat16, causal, 2 x 4096, 16/16 heads of 128" for name in ("pallas", "cudnn")
+    ]
+    for name, runs in (("pallas", pallas), ("cudnn", cudnn), ("xla", True)):
+        assert {check.skip is None for check in checks if check.what.startswith(name)} == {runs}
+    assert [check.skip for check in checks if "decoding" in check.what] == [None]
+
+
+def test_decoding_fails_if_slots_past_the_cache_are_read():
+    def careless(query, key, value, is_causal, query_offset):
+        return jax.nn.dot_product_attention(
+            *(x.astype("float32") for x in (query, key, value)),
+            key_value_seq_lengths=query_offset + 1,
+        )
+
+    mesh = cases.mesh(data=1, seq=1, tensor=1)
+    assert doctor_checks._decoding(mesh, dot_product_attention)["error"] < 1e-2
+    with pytest.raises(WrongResult, match="by inf"):
+        doctor_checks._decoding(mesh, careless)
 
 
 @pytest.mark.parametrize(("sharing", "swap"), [(1, 2.0), (2, 1.0), (4, 1.0)])

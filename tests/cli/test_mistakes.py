@@ -32,6 +32,8 @@ TINY = "--mesh seq=2 --batch 1 --length 8 --heads 2 --head-dim 4"
         ("bench kernel --contenders cudnn", "needs a GPU"),
         ("bench kernel --layout zigzag", "--layout zigzag"),
         ("bench kernel --tune", "run it on an Ampere, Ada or Hopper GPU"),
+        ("bench kernel --decode --window 4", "drop --window"),
+        ("doctor --only kernels", "--only kernels is unknown"),
         ("bench matmul --tensor-mode fast", "--tensor-mode fast"),
         ("bench matmul --mesh tensor=4 --tokens 10", "--tokens 10"),
         ("bench train --model huge", "huge"),
