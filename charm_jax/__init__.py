@@ -3,6 +3,7 @@
 from charm_jax import flax
 from charm_jax.attention import dot_product_attention, shard_attention
 from charm_jax.executor.passes import CHECKPOINT_NAMES
+from charm_jax.inspection import compile_for, explain
 from charm_jax.layouts import positions
 from charm_jax.performance import PerformanceWarning
 from charm_jax.planner.choose import Estimate
@@ -17,8 +18,10 @@ __all__ = [
     "PerformanceWarning",
     "Schedule",
     "Topology",
+    "compile_for",
     "dot_product_attention",
     "estimate",
+    "explain",
     "flax",
     "from_layout",
     "positions",

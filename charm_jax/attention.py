@@ -1,12 +1,13 @@
 """The two entry points."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from charm_jax import arguments, compat, layouts, meshes, sharded
+from charm_jax import arguments, compat, gathers, layouts, meshes, performance, sharded
 from charm_jax.arguments import Call
 from charm_jax.checks import flag
 from charm_jax.chips import Chip
@@ -179,7 +180,19 @@ def attend_by_name(given: dict[str, Any]) -> Any:
     _check_device(call, chip)
     if mesh is None:
         return _result(attend_shards(operands, context, options, setting), call)
+    if mesh.size > 1:
+        all_named = given["batch_axis_name"] is not None and given["head_axis_name"] is not None
+        setting = _with_gathers(call, setting, mesh, all_named)
     return _result(sharded.attend_global(operands, context, options, setting, mesh), call)
+
+
+def _with_gathers(call: Call, setting: Setting, mesh: AnyMesh, all_named: bool) -> Setting:
+    found: dict[str, str] = {}
+    for cause, message in gathers.find(call, setting, mesh, all_named):
+        found.setdefault(cause, message)
+        if setting.chip.is_gpu and call.options.implementation != "xla":
+            performance.warn(message, cause)
+    return replace(setting, gathers=tuple(found.values()))
 
 
 def _setting(

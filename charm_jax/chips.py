@@ -26,10 +26,11 @@ class Chip:
 
 
 H100 = Chip("cuda", "NVIDIA H100 80GB HBM3", (9, 0), 84_942_979_072)
+H200 = Chip("cuda", "NVIDIA H200 141GB HBM3e", (9, 0), 151_397_597_184)
 JAX_MEMORY_SHARE = 0.75  # What JAX takes of a GPU's memory by default.
 
 # Under `jit` a device shows only its kind, so the GPUs seen outside it are remembered.
-_seen: dict[str, Chip] = {H100.kind: H100}
+_seen: dict[str, Chip] = {chip.kind: chip for chip in (H100, H200)}
 
 
 def describe(device: Any) -> Chip:

@@ -95,22 +95,27 @@ def resolve_axes(
     taken = [name for names in named.values() for name in names]
     if len(set(taken)) < len(taken):
         raise ValueError(f"an axis is named twice in {arguments}; give each axis one job")
-    hidden = [n for n in mesh.auto_axes if mesh.shape[n] > 1 and n not in (*taken, *manual)]
+    hidden = unnamed_auto_axes(mesh, taken)
     if hidden and batch is None and heads is None:
         raise ValueError(
-            f"the mesh has the Auto axes {tuple(hidden)}, and jit hides what they shard;"
+            f"the mesh has the Auto axes {hidden}, and jit hides what they shard;"
             " pass batch_axis_name and head_axis_name, with () for replicated"
         )
 
     def inferred(given: AxisName | None, dimension: int) -> Names:
         if given is not None:
             return axis_tuple(given)
-        found = next(filter(None, (_spec(jax.typeof(x), dimension) for x in arrays)), ())
+        found = next(filter(None, (visible_axes(jax.typeof(x), dimension) for x in arrays)), ())
         free = tuple(name for name in found if name not in taken)
         taken.extend(free)
         return free
 
     return Axes(inferred(batch, 0), named["axis_name"], inferred(heads, 2))
+
+
+def unnamed_auto_axes(mesh: AnyMesh, named: Sequence[str]) -> Names:
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    return tuple(n for n in mesh.auto_axes if mesh.shape[n] > 1 and n not in (*named, *manual))
 
 
 def bound_axes(seq: AxisName | None, batch: AxisName | None, heads: AxisName | None) -> Axes:
@@ -166,7 +171,7 @@ def reshard(x: Array, mesh: AnyMesh, spec: PartitionSpec) -> Array:
 def unshard(x: Array, dimensions: Sequence[int]) -> Array:
     """Takes Explicit axes off some dimensions, as changing their sizes requires."""
     sharding = jax.typeof(x).sharding
-    if not any(_spec(jax.typeof(x), dimension) for dimension in dimensions):
+    if not any(visible_axes(jax.typeof(x), dimension) for dimension in dimensions):
         return x
     spec = (None if i in dimensions else names for i, names in enumerate(sharding.spec))
     return jax.sharding.reshard(x, NamedSharding(sharding.mesh, PartitionSpec(*spec)))
@@ -179,7 +184,7 @@ def sharded_over(x: Array, dimension: int, shards: int) -> tuple[AnyMesh, Names]
         return None
     ambient = jax.sharding.get_abstract_mesh()
     traced = isinstance(x, jax.core.Tracer)
-    names = _spec(jax.typeof(x) if traced else x, dimension)
+    names = visible_axes(jax.typeof(x) if traced else x, dimension)
     if not names and traced and DEFAULT_AXIS in set(mesh.auto_axes) - set(ambient.manual_axes):
         names = (DEFAULT_AXIS,) if mesh.shape[DEFAULT_AXIS] == shards else ()
     return (ambient if ambient.manual_axes else mesh, names) if names else None
@@ -190,7 +195,8 @@ def _sharding(x: Any) -> NamedSharding | None:
     return sharding if isinstance(sharding, NamedSharding) else None
 
 
-def _spec(x: Any, dimension: int) -> Names:
+def visible_axes(x: Any, dimension: int) -> Names:
+    """Those that shard a dimension of an array or a type, but for Auto ones under ``jit``."""
     sharding = _sharding(x)
     spec = () if sharding is None else tuple(sharding.spec)
     return axis_tuple(spec[dimension] or ()) if dimension < len(spec) else ()

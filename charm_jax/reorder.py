@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from charm_jax import layouts, meshes, overlap
+from charm_jax import layouts, meshes, overlap, performance
 from charm_jax.overlap import AxisName
 from charm_jax.plans.plan import invert, pairs
 
@@ -65,6 +65,11 @@ def _stripe_shard(x: Array, axis: int, axis_name: AxisName, back: bool) -> Array
     )
 
 
+def _warn(x: Array, mesh: meshes.AnyMesh, why: str) -> None:
+    if meshes.chip_of(mesh, [x]).is_gpu:
+        performance.warn(f"changing the layout gathers the whole sequence, {why}")
+
+
 def _reorder(x: Any, layout: str, shards: int, axis: int, back: bool) -> Any:
     if not isinstance(x, Array):
         x = np.asarray(x)
@@ -77,14 +82,27 @@ def _reorder(x: Any, layout: str, shards: int, axis: int, back: bool) -> Any:
         return x
     found = meshes.sharded_over(x, axis, shards) if isinstance(x, Array) else None
     if found is None:
+        if isinstance(x, jax.core.Tracer) and (mesh := meshes.find(None, [x])) is not None:
+            hidden = meshes.unnamed_auto_axes(mesh, [])
+            if likely := [name for name in hidden if mesh.shape[name] == shards]:
+                fix = f'make it Explicit, or name it "{meshes.DEFAULT_AXIS}"'
+                _warn(x, mesh, f"if the Auto axis {likely[0]!r} shards it, which jit hides; {fix}")
         return x.take(order, axis)
     mesh, names = found
     shards_match = meshes.size(mesh, names) == shards
+    stripes_fit = x.shape[axis] % shards**2 == 0
+    if not shards_match and meshes.size(mesh, names) > 1:
+        _warn(
+            x, mesh, f"because shards is not the size of {names}, which shard it; make them equal"
+        )
+    elif shards_match and layout == "striped" and not stripes_fit:
+        fix = f"use a length that {shards**2} divides, or the zigzag layout"
+        _warn(x, mesh, f"because a shard's stripes would be unequal; {fix}")
 
     def on_shard(shard: Array) -> Array:
         if shards_match and layout == "zigzag":
             return zigzag_shards([shard], [axis], names, back)[0]
-        if shards_match and shard.shape[axis] % shards == 0:
+        if shards_match and stripes_fit:
             return _stripe_shard(shard, axis, names, back)
         own = jnp.asarray(order).reshape(-1, shard.shape[axis])[lax.axis_index(names)]
         return lax.all_gather(shard, names, axis=axis, tiled=True).take(own, axis)

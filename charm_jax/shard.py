@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from charm_jax import compat, layouts, overlap, performance
+from charm_jax import compat, layouts, marker, overlap, performance
 from charm_jax.arguments import Options
 from charm_jax.chips import Chip
 from charm_jax.executor import tokens
@@ -32,6 +32,19 @@ class Setting:
     topology: Topology
     chip: Chip
     decoding: bool
+    gathers: tuple[str, ...] = ()  # What the way here had to gather, in words.
+
+
+@dataclass(frozen=True)
+class Note:
+    """What `explain` learns of a call."""
+
+    job: Job
+    setting: Setting
+    dtype: str
+
+    def __repr__(self) -> str:
+        return f"{self.job.schedule} on {self.job.choice.row.name}"
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
@@ -53,6 +66,7 @@ def attend_shards(
     outputs = [out, lse.swapaxes(1, 2)] if options.return_residual else [out]
     if job.schedule.rebalance:
         outputs = zigzag_shards(outputs, [1] * len(outputs), job.axis_name, back=True)
+    outputs = marker.mark(outputs, Note(job, setting, out.dtype.name))
     return outputs[0], outputs[1] if options.return_residual else None
 
 

@@ -32,6 +32,14 @@ def check_divisible(operands: Operands, mesh: AnyMesh, axes: Axes) -> None:
             )
 
 
+def length_multiples(options: Options, setting: Setting, mesh: AnyMesh) -> tuple[int, int]:
+    """What the queries' and the keys' lengths are padded to."""
+    shards = meshes.size(mesh, setting.axes.seq)
+    rebalancing = options.schedule is not None and options.schedule.rebalance
+    multiple = 2 * shards if rebalancing and options.layout == "contiguous" else shards
+    return 1 if setting.decoding else multiple, multiple
+
+
 def _key_heads(operands: Operands, head_shards: int) -> int:
     """With fewer key heads than shards of heads, each shard gets a copy of the one it reads."""
     heads = operands.key.shape[2]
@@ -43,16 +51,13 @@ def attend_global(
     operands: Operands, context: Context, options: Options, setting: Setting, mesh: AnyMesh
 ) -> tuple[Array, Array | None]:
     axes, queries = setting.axes, operands.query.shape[1]
-    shards = meshes.size(mesh, axes.seq)
-    rebalancing = options.schedule is not None and options.schedule.rebalance
-    multiple = 2 * shards if rebalancing and options.layout == "contiguous" else shards
-    operands, context = _pad(operands, context, 1 if setting.decoding else multiple, multiple)
+    operands, context = _pad(operands, context, *length_multiples(options, setting, mesh))
     copies = _key_heads(operands, meshes.size(mesh, axes.heads)) // operands.key.shape[2]
     if copies > 1:
         key, value = (_repeat_heads(x, copies) for x in operands[1:3])
         operands = operands._replace(key=key, value=value)
 
-    in_specs = _specs(operands, context, setting)
+    in_specs = specs(operands, context, setting)
     inputs = jax.tree.map(
         lambda x, spec: meshes.reshard(x, mesh, spec), (operands, context), in_specs
     )
@@ -119,7 +124,7 @@ def _pad(
     )
 
 
-def _specs(operands: Operands, context: Context, setting: Setting) -> tuple[Operands, Context]:
+def specs(operands: Operands, context: Context, setting: Setting) -> tuple[Operands, Context]:
     batch, seq, heads = (names or None for names in setting.axes)
     rows, columns = (None, seq) if setting.decoding else (seq, None)
     names: dict[str, tuple[Any, ...]] = {

@@ -1,15 +1,12 @@
 """Compiles for clusters of H100s on a machine that has none, and reads the result."""
 
-import functools
 import importlib.metadata
-import mmap
 import re
 from pathlib import Path
 
-import jax
-import numpy as np
-from jax.experimental import topologies
+from jax.sharding import AxisType
 
+from charm_jax import absent_gpus, compile_for
 from charm_jax.compat import JAX_VERSION
 
 USABLE_BYTES = 0.75 * 80e9  # The share of an H100 that JAX takes by default.
@@ -26,7 +23,7 @@ def tool(name):
 
 
 def missing():
-    """Why this environment can't compile for H100, or None."""
+    """Why this environment can't compile for H100 and read the machine code, or None."""
     if JAX_VERSION < (0, 12, 1):
         return "compiling for H100 needs jax 0.12.1"
     try:
@@ -34,28 +31,15 @@ def missing():
             tool(name)
     except importlib.metadata.PackageNotFoundError as error:
         return f"compiling for H100 needs {error.name}"
-    return None
-
-
-@functools.cache
-def devices(nodes, per_node):
-    with tool("xla_cuda_plugin.so").open("rb") as file:
-        plugin = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    # The plugin carries XLA's description of each chip as a NUL-terminated text proto.
-    name = plugin.find(b'device_description_str: "NVIDIA H100 80GB HBM3"')
-    assert name >= 0, "the CUDA plugin describes no H100"
-    chip = plugin[plugin.rfind(b"gpu_device_info {", 0, name) : plugin.find(b"\0", name)]
-    return topologies.get_topology_desc(
-        "h100", "cuda", target_config=chip.decode(), topology=f"1x{nodes}x{per_node}"
-    ).devices
+    return absent_gpus.missing()
 
 
 def mesh(nodes, per_node, axes=None, explicit=False):
     """`axes` maps names to sizes; by default every device is on "seq"."""
     axes = axes or {"seq": nodes * per_node}
-    kind = jax.sharding.AxisType.Explicit if explicit else jax.sharding.AxisType.Auto
-    grid = np.array(devices(nodes, per_node)).reshape(tuple(axes.values()))
-    return jax.sharding.Mesh(grid, tuple(axes), axis_types=(kind,) * len(axes))
+    kind = AxisType.Explicit if explicit else AxisType.Auto
+    with compile_for("h100", devices_per_node=per_node, axis_types=kind, **axes) as found:
+        return found
 
 
 def memory(compiled):

@@ -49,9 +49,10 @@ def run(
     chip = devices.chip(mesh)
     if implementation in table.NAMES and (reason := table.refusal(implementation, chip)):
         raise Mistake(f"--implementation {implementation} can't serve: {reason}; use xla")
+    groups = (session.groups_of if topology_flag is None else session.bare_groups_of)(mesh)
     for shape in shapes:  # Every mistake shows before anything is measured.
         for name in names:
-            _estimate(name, session.groups_of(mesh), shape, mesh)
+            _estimate(name, groups, shape, mesh)
     topology = session.find_topology(topology_flag, mesh)
     # Default and preset rates describe GPUs.
     from_file = topology_flag is not None and Path(topology_flag).is_file()

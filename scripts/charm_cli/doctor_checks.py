@@ -202,7 +202,7 @@ def _schedules(mesh: Mesh) -> Iterator[Check]:
         mesh=mesh,
         batch_axis_name="data",
         head_axis_name="tensor",
-        topology=session.groups_of(mesh),
+        topology=session.bare_groups_of(mesh),
     )
     if mesh.size == 1:
         shards = EMULATED_SHARDS

@@ -1,7 +1,9 @@
 """The ``charm-jax`` command."""
 
 import sys
+import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import typer
 
@@ -53,4 +55,12 @@ def _refuse(message: str) -> int:
 
 
 def main() -> None:
+    usual = warnings.formatwarning
+
+    def formatted(message: Warning | str, category: type[Warning], *where: Any) -> str:
+        """A slow path is the command's to explain, and no line of its source is to blame."""
+        ours = category.__module__.startswith("charm_jax")
+        return f"warning: {message}\n" if ours else usual(message, category, *where)
+
+    warnings.formatwarning = formatted  # type: ignore[assignment]
     sys.exit(run(sys.argv[1:]))

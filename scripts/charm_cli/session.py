@@ -5,6 +5,7 @@ import math
 import os
 import sys
 import traceback
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated
@@ -106,7 +107,7 @@ def find_topology(text: str | None, mesh: "Mesh") -> "Topology":
     from charm_cli.measure import measure
 
     if is_measured(text):
-        return measure(mesh, groups_of(mesh))
+        return measure(mesh, bare_groups_of(mesh))
     return groups_of(mesh) if text is None else flags.topology(text, mesh.shape["seq"])
 
 
@@ -118,6 +119,14 @@ def groups_of(mesh: "Mesh") -> "Topology":
         return Topology.from_nodes([rank // emulated.per_node for rank in ranks])
     found = Topology.from_mesh(mesh, "seq")
     return replace(found, group_size=devices.default_group_size(mesh) or found.group_size)
+
+
+def bare_groups_of(mesh: "Mesh") -> "Topology":
+    """For uses in which the rates play no part, so that it is no matter if they are guessed."""
+    from charm_jax import PerformanceWarning
+
+    with warnings.catch_warnings(action="ignore", category=PerformanceWarning):
+        return groups_of(mesh)
 
 
 def hardware(mesh: "Mesh") -> str:

@@ -22,6 +22,8 @@ def train(**flags: Any) -> None:
 
     # JAX's own handler would swallow a SIGTERM that comes before the first step.
     jax.config.update("jax_enable_preemption_service", False)
+    if options.gpu is not None:  # The CUDA plugin then loads without a driver, and takes no GPU.
+        jax.config.update("jax_platforms", "cpu")
     devices.start(
         math.prod(sizes.values()) if sizes else None,
         options.coordinator,

@@ -82,6 +82,8 @@ class Options:
     schedule: Annotated[str, _flag(SHARDING, "Attention's: auto, charm, ring, ...")] = "auto"
     group_size: Annotated[int | None, _flag(SHARDING,
         "Devices along seq that share fast links. Default: from the mesh.", min=1)] = None
+    topology: Annotated[str | None, _flag(SHARDING,
+        "For auto: a preset, a TOML file, a group size or 'measure'. Default: the mesh's.")] = None
     implementation: Annotated[str | None, _flag(SHARDING,
         "Attention's kernel: xla, pallas or pallas_deterministic. Default: the fastest.")] = None
     tensor_mode: Annotated[str | None, _flag(SHARDING,
@@ -101,7 +103,9 @@ class Options:
     export: Annotated[Path | None, _flag(OUTPUT,
         "At the end, write a new folder that transformers loads.")] = None
     dry_run: Annotated[bool, typer.Option("--dry-run", rich_help_panel=OUTPUT,
-        help="Print parameters, memory and the schedule, and stop.")] = False
+        help="Print parameters, memory, schedule and kernel, and stop.")] = False
+    gpu: Annotated[str | None, _flag(OUTPUT,
+        "With --dry-run: size --mesh on h100 or h200 GPUs, which need not be here.")] = None
     json: Json = False
 
     coordinator: devices.Coordinator = None
@@ -117,6 +121,14 @@ class Options:
             raise Mistake("--eval-data and --holdout both give held-out data; keep one")
         if self.holdout is not None and not 0 < self.holdout < 1:
             raise Mistake(f"--holdout {self.holdout} is no fraction; give one such as 0.01")
+        if self.group_size and (self.topology or "").isdecimal():
+            raise Mistake(f"--topology {self.topology} and --group-size both size groups; keep one")
+        joins = (self.coordinator, self.processes, self.process_id) != (None,) * 3 or self.slurm
+        if self.gpu is not None and (joins or self.topology == "measure"):
+            raise Mistake(
+                "--gpu sizes a cluster that is not here, from one process; drop the flags that"
+                " join other processes, and --topology measure"
+            )
         tensor = (devices.parse_mesh(self.mesh) or {}).get("tensor", 1)
         for names, met, needed in [
             ("checkpoint_every keep", self.checkpoint_dir, "--checkpoint-dir"),
@@ -128,6 +140,7 @@ class Options:
                 self.tensor_mode == "switch",
                 "--tensor-mode switch",
             ),
+            ("gpu", self.dry_run, "--dry-run"),
             ("peer_timeout", self.coordinator or self.slurm, "--coordinator or --slurm"),
         ]:
             for name in names.split():
@@ -184,6 +197,11 @@ def _convert(value: Any, hint: Any, path: Path, key: str) -> Any:
         return path.parent / Path(value).expanduser()
     if key in ("model", "tokenizer") and isinstance(value, str) and value.startswith("."):
         return str(path.parent / value)
+    if key == "topology" and type(value) in (int, str):
+        from charm_jax.topology import PRESETS
+
+        is_name = str(value).isdecimal() or value in (*PRESETS, "measure")
+        return str(value if is_name else path.parent / Path(value).expanduser())
     if type(value) is kind or (kind is float and type(value) is int):
         return value
     wanted = {int: "a whole number", float: "a number", bool: "true or false"}

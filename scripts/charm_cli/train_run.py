@@ -11,10 +11,13 @@ from charm_models import batches, checkpoints, pretrained, processes, step, trai
 from charm_models.config import PRESETS
 from charm_models.gpt import GPT
 
+import charm_jax
+from charm_cli import devices
 from charm_cli import train_report as report
 from charm_cli.output import mistakes, print_json, print_table
 from charm_cli.train_options import KEEP, Options
 from charm_cli.train_setup import Setup, check_processes_agree, check_same_run, set_up
+from charm_jax.chips import JAX_MEMORY_SHARE, Chip
 
 
 def run(options: Options) -> int:
@@ -30,9 +33,15 @@ def run(options: Options) -> int:
         if folder and resuming:
             for change in check_same_run(folder, checkpoints.newest_record(folder), setup.record):
                 report.warn(change)
-        traced = _trace(setup)
+        program = _program(setup)
+        traced = program[0].trace(*program[1:])  # The libraries check their options here.
     if options.dry_run:
-        _print(_description(setup) | _memory(traced.lower().compile()), options.json)
+        chip = devices.chip(setup.parallel.mesh)
+        modelled = chip.is_gpu or options.topology is not None  # The default rates are a GPU's.
+        facts = _description(setup) | _attention(program, modelled)
+        _print(facts | _memory(traced.lower().compile(), chip), options.json)
+        if options.topology is not None and not chip.is_gpu:
+            report.say(f"memory and kernel are the {chip.kind}'s; to size GPUs, add --gpu h100")
         return 0
     report.say(_headline(setup))
     if not batches.has_grain():
@@ -57,12 +66,12 @@ def run(options: Options) -> int:
     return 0
 
 
-def _trace(setup: Setup) -> Any:
-    """Tracing compiles nothing, and has the libraries check their options."""
+def _program(setup: Setup) -> tuple[Any, ...]:
+    """The jitted step, and its arguments' shapes."""
     config, parallel, loop = setup.record.config, setup.parallel, setup.loop
     batch = batches.abstract_batch(parallel, loop.batch, loop.length, loop.corpus.packed)
     jitted = step.make_step(config, parallel, setup.optimizer, loop.accumulate)
-    return jitted.trace(step.abstract_state(config, parallel), batch)
+    return jitted, step.abstract_state(config, parallel), batch
 
 
 def _begin(options: Options, setup: Setup) -> tuple[checkpoints.Record, step.State]:
@@ -146,14 +155,33 @@ def _headline(setup: Setup) -> str:
     ).format(**facts)
 
 
-def _memory(compiled: Any) -> dict[str, int]:
+def _attention(program: tuple[Any, ...], modelled: bool) -> dict[str, Any]:
+    calls = charm_jax.explain(*program)
+    seconds = sum(call.repeats * (call.forward_seconds + call.backward_seconds) for call in calls)
+    return {
+        "kernel": calls[0].kernel,
+        "kernel_reason": calls[0].reason,
+        "modelled_attention_ms_per_step": 1e3 * seconds if modelled else None,
+    }
+
+
+def _memory(compiled: Any, chip: Chip) -> dict[str, Any]:
     """By the compiler's own account."""
     use = compiled.memory_analysis()
     state = use.argument_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
-    return {
+    facts = {
         "state_bytes_per_device": state,
         "temporary_bytes_per_device": use.temp_size_in_bytes,
         "memory_bytes_per_device": state + use.temp_size_in_bytes,
+    }
+    if chip.memory is None:
+        return facts
+    usable = int(JAX_MEMORY_SHARE * chip.memory)
+    return facts | {
+        "gpu": chip.kind,
+        "gpu_bytes_per_device": chip.memory,
+        "usable_bytes_per_device": usable,
+        "fits": facts["memory_bytes_per_device"] <= usable,
     }
 
 
@@ -179,6 +207,8 @@ def _print(facts: dict[str, Any], as_json: bool) -> None:
 def _row(heading: str, name: str, value: Any) -> dict[str, str]:
     if name.endswith("_bytes_per_device"):
         name, value = name.replace("_bytes", ""), f"{value / 2**20:,.1f} MiB"
+    elif isinstance(value, bool):
+        value = "yes" if value else "no"
     elif isinstance(value, int | float):
         value = f"{value:,.0f}" if isinstance(value, int) or value >= 1000 else f"{value:.5g}"
     return {heading: name.replace("_per_second", "/s").replace("_", " "), "value": value}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import math
 import os
 import zlib
 from pathlib import Path
@@ -12,13 +13,16 @@ from charm_models.config import PRESETS, ModelConfig, preset
 from charm_models.parallel import Parallelism
 from charm_models.tokenizer import Tokenizer
 from charm_models.training import Loop
+from jax.sharding import Mesh
 
 import cais_jax
 import charm_jax
-from charm_cli import devices
+from charm_cli import devices, flags, session
 from charm_cli.output import Mistake
 from charm_cli.train_options import CHECKPOINT_EVERY, EVAL_BATCHES, SIZES, Options, flag
+from charm_jax import absent_gpus
 from charm_jax.kernels import table
+from charm_jax.topology import PRESETS as TOPOLOGIES
 
 # What a resumed run must share with the saved one, or its data position means nothing.
 IDENTITY = ("data", "length", "seed")
@@ -64,7 +68,8 @@ def check_processes_agree(options: Options, setup: Setup) -> None:
     loop, settings = setup.loop, {**setup.record.settings, "model": None}
     rhythm = loop.steps, loop.checkpoint_every, loop.eval_every, loop.eval_batches, loop.accumulate
     held_out = loop.held_out and loop.held_out.fingerprint
-    mesh = dict(setup.parallel.mesh.shape), options.schedule, options.tensor_mode
+    parallel = setup.parallel
+    mesh = dict(parallel.mesh.shape), parallel.topology, options.schedule, options.tensor_mode
     shared = setup.record.config, settings, rhythm, held_out, mesh, saved, batches.has_grain()
     if len(set(processes.gather(zlib.crc32(repr(shared).encode())))) > 1:
         raise Mistake(
@@ -103,19 +108,10 @@ def _change(name: str, old: Any, new: Any) -> str:
 
 
 def _parallelism(options: Options) -> Parallelism:
-    mesh = devices.make_mesh(devices.parse_mesh(options.mesh))
+    mesh = _mesh(options)
     name = options.implementation
     if name in table.NAMES and (reason := table.refusal(name, devices.chip(mesh))):
         raise Mistake(f"--implementation {name} can't serve: {reason}; use xla")
-    topology = charm_jax.Topology.from_mesh(mesh, "seq")
-    if group_size := options.group_size or devices.default_group_size(mesh):
-        if (shards := mesh.shape["seq"]) % group_size:
-            divisors = ", ".join(str(n) for n in range(1, shards + 1) if shards % n == 0)
-            raise Mistake(
-                f"--group-size {group_size} does not divide the {shards} devices along seq;"
-                f" choose from {divisors}"
-            )
-        topology = dataclasses.replace(topology, group_size=group_size)
     switch = None
     if options.tensor_mode == "switch":
         given: dict[str, Any] = {
@@ -128,12 +124,45 @@ def _parallelism(options: Options) -> Parallelism:
         mesh,
         dtype=options.dtype or devices.usual_dtype(mesh),
         schedule=options.schedule,
-        topology=topology,
+        topology=_topology(options, mesh),
         implementation=options.implementation,
         tensor_mode=options.tensor_mode or "overlap",
         switch=switch,
         remat=options.remat,
     )
+
+
+def _mesh(options: Options) -> Mesh:
+    sizes, node = devices.parse_mesh(options.mesh), absent_gpus.USUAL_NODE
+    if options.gpu is None:
+        return devices.make_mesh(sizes)
+    sizes = sizes or {"data": 1, "seq": node, "tensor": 1}
+    if (count := math.prod(sizes.values())) > node and count % node:
+        raise Mistake(f"--mesh has {count} GPUs, which don't fill nodes of {node}; use a multiple")
+    try:
+        return absent_gpus.mesh(options.gpu, sizes)
+    except absent_gpus.MissingTools as error:
+        raise Mistake(f"--gpu {options.gpu}: {error}") from error
+
+
+def _topology(options: Options, mesh: Mesh) -> charm_jax.Topology:
+    shards, text = mesh.shape["seq"], options.topology
+    flag_name, group_size = "--group-size", options.group_size
+    if text is not None and text.isdecimal():
+        flag_name, group_size, text = "--topology", flags.numbers("--topology", text)[0], None
+    if group_size and shards % group_size:
+        divisors = ", ".join(str(n) for n in range(1, shards + 1) if shards % n == 0)
+        raise Mistake(
+            f"{flag_name} {group_size} does not divide the {shards} devices along seq;"
+            f" choose from {divisors}"
+        )
+    if text in TOPOLOGIES:  # The tensor axis takes its part of each of the preset's nodes.
+        node = TOPOLOGIES[text]["group_size"]
+        along_seq = math.gcd(shards, max(node // mesh.shape["tensor"], 1))
+        found = charm_jax.Topology.preset(text, group_size=along_seq)
+    else:
+        found = session.find_topology(text, mesh)
+    return dataclasses.replace(found, group_size=group_size, groups=None) if group_size else found
 
 
 def _optimizer(options: Options) -> step.AdamW:

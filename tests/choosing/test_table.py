@@ -16,30 +16,30 @@ from charm_jax.kernels.interface import Rules
 X = jax.ShapeDtypeStruct((1, 128, 2, 64), jnp.bfloat16)
 
 
-def chosen(gpu, implementation=None):
-    return table.choose(implementation, fake_gpus.chip(gpu), table.sample_tile(), Rules(1.0))
+def chosen(card, implementation=None):
+    return table.choose(implementation, fake_gpus.chip(card), table.sample_tile(), Rules(1.0))
 
 
-@pytest.mark.parametrize("gpu", ["H100", "H200", "GH200", "H800", "Graphics"])
-def test_every_hopper_gets_the_hopper_kernel_whatever_its_name(gpu):
-    choice = chosen(gpu)
+@pytest.mark.parametrize("card", ["H100", "H200", "GH200", "H800", "Graphics"])
+def test_every_hopper_gets_the_hopper_kernel_whatever_its_name(card):
+    choice = chosen(card)
     assert (choice.row.name, choice.row.family, choice.warning) == ("pallas", table.HOPPER, None)
 
 
-@pytest.mark.parametrize("gpu", ["A100", "4080"])
-def test_ampere_and_ada_get_theirs_where_jax_has_it(gpu):
+@pytest.mark.parametrize("card", ["A100", "4080"])
+def test_ampere_and_ada_get_theirs_where_jax_has_it(card):
     if JAX_VERSION >= (0, 12, 1):
-        assert chosen(gpu).row.family == table.AMPERE
+        assert chosen(card).row.family == table.AMPERE
     else:
-        assert chosen(gpu).row is table.XLA and "upgrade jax" in chosen(gpu).warning
-        assert "needs jax 0.12.1" in table.refusal("pallas", fake_gpus.chip(gpu))
+        assert chosen(card).row is table.XLA and "upgrade jax" in chosen(card).warning
+        assert "needs jax 0.12.1" in table.refusal("pallas", fake_gpus.chip(card))
 
 
-@pytest.mark.parametrize("gpu", ["Quadro", "T4", "V100", "B200", "5090", "MI300X"])
+@pytest.mark.parametrize("card", ["Quadro", "T4", "V100", "B200", "5090", "MI300X"])
 @pytest.mark.parametrize("name", ["pallas", "pallas_deterministic"])
-def test_other_gpus_get_xla_and_refuse_pallas_even_under_jit(gpu, name):
-    assert chosen(gpu).row is table.XLA and gpu in chosen(gpu).warning
-    with fake_gpus.posing_as(gpu), pytest.raises(ValueError, match=f"Hopper GPU, not .*{gpu}"):
+def test_other_gpus_get_xla_and_refuse_pallas_even_under_jit(card, name):
+    assert chosen(card).row is table.XLA and card in chosen(card).warning
+    with fake_gpus.posing_as(card), pytest.raises(ValueError, match=f"Hopper GPU, not .*{card}"):
         jax.eval_shape(lambda x: dot_product_attention(x, x, x, implementation=name), X)
 
 
@@ -61,13 +61,13 @@ def test_xlas_flags_for_determinism_are_honoured(monkeypatch, flags, name):
 @pytest.fixture
 def gpu_host(monkeypatch):
     """JAX's default backend has one GPU, which states its memory only through its allocator."""
-    gpu, real = fake_gpus.device("A100", memory=0), jax.local_devices
-    gpu.memory_stats = lambda: {"bytes_limit": 0.75 * 40 * 2**30}
+    card, real = fake_gpus.device("A100", memory=0), jax.local_devices
+    card.memory_stats = lambda: {"bytes_limit": 0.75 * 40 * 2**30}
     monkeypatch.setattr(chips, "_seen", {})
     monkeypatch.setattr(
-        jax, "local_devices", lambda backend=None: real() if backend == "cpu" else [gpu]
+        jax, "local_devices", lambda backend=None: real() if backend == "cpu" else [card]
     )
-    return gpu
+    return card
 
 
 def test_under_jit_the_capability_is_that_of_a_device_of_the_same_kind(gpu_host):
@@ -100,10 +100,10 @@ def test_a_call_placed_on_the_cpu_of_a_gpu_host_is_a_cpu_call(gpu_host):
     jax.grad(loss)(jax.device_put(x, cpu))
 
 
-@pytest.mark.parametrize("gpu", ["4080", "T4", "MI300X"])
-def test_an_unknown_gpu_is_planned_with_its_own_memory_and_slow_links(gpu):
+@pytest.mark.parametrize("card", ["4080", "T4", "MI300X"])
+def test_an_unknown_gpu_is_planned_with_its_own_memory_and_slow_links(card):
     mesh = jax.make_mesh((4,), ("seq",))
-    with fake_gpus.posing_as(gpu), pytest.warns(PerformanceWarning, match="--save-topology"):
+    with fake_gpus.posing_as(card), pytest.warns(PerformanceWarning, match="--save-topology"):
         found = Topology.from_mesh(mesh)
     assert found.memory_limit == 4e9 and found.inside_rate < Topology.preset("l20").inside_rate
 

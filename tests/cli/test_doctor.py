@@ -65,19 +65,19 @@ def test_json_stays_pure_while_progress_shows(command):
 
 
 @pytest.mark.parametrize(
-    ("gpu", "pallas", "cudnn"),
+    ("card", "pallas", "cudnn"),
     [
         ("H200", True, True),
         ("A100", JAX_VERSION >= (0, 12, 1), True),
         ("B200", False, True),
-        *((gpu, False, False) for gpu in ("V100", "T4", "MI300X")),
+        *((card, False, False) for card in ("V100", "T4", "MI300X")),
     ],
 )
 def test_the_main_kernel_comes_first_and_what_a_gpu_lacks_is_skipped(
-    monkeypatch, gpu, pallas, cudnn
+    monkeypatch, card, pallas, cudnn
 ):
     monkeypatch.setattr(devices, "on_cpu", lambda mesh: False)
-    with fake_gpus.posing_as(gpu):
+    with fake_gpus.posing_as(card):
         checks = list(doctor_checks.checks(cases.mesh(data=1, seq=1, tensor=1)))
     assert [check.what for check in checks[:2]] == [
         f"{name}, bfloat16, causal, 2 x 4096, 16/16 heads of 128" for name in ("pallas", "cudnn")

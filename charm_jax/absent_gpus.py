@@ -1,0 +1,144 @@
+"""Meshes of GPUs that need not exist, which XLA compiles for from a description of the chip."""
+
+import functools
+import importlib.metadata
+import math
+import mmap
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax.experimental import topologies
+from jax.sharding import AxisType, Mesh
+
+from charm_jax import chips
+from charm_jax.checks import whole_number
+from charm_jax.chips import Chip
+from charm_jax.topology import MOST_DEVICES
+
+USUAL_NODE = 8
+TOOLKIT = "/usr/local/cuda"
+
+
+class Model(NamedTuple):
+    chip: Chip
+    memory_rate: int  # Peak, in bytes a second.
+
+
+MODELS = {
+    "h100": Model(chips.H100, 3_352_320_000_000),
+    "h200": Model(chips.H200, 4_800_000_000_000),
+}
+
+# What XLA must know of a Hopper GPU, for plugins that carry no description of their own.
+_BASIC_DESCRIPTION = """
+gpu_device_info {{
+  cuda_compute_capability {{ major: 9 }}
+  core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.98
+  threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
+  registers_per_core_limit: 65536  registers_per_block_limit: 65536
+  block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
+  shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448
+  shared_memory_per_core: 233472  l2_cache_size: 52428800
+  device_memory_size: {model.chip.memory}  memory_bandwidth: {model.memory_rate}
+}}
+platform_name: "CUDA"
+device_description_str: "{model.chip.kind}"
+"""
+
+
+class MissingTools(RuntimeError):
+    """This environment can't compile for a GPU. The message says what to install."""
+
+
+def mesh(
+    gpu: str,
+    axes: Mapping[str, int],
+    devices_per_node: int | None = None,
+    axis_types: AxisType | tuple[AxisType, ...] = AxisType.Auto,
+) -> Mesh:
+    """Neighbours on the last axis share a node."""
+    if not isinstance(gpu, str) or gpu not in MODELS:
+        raise ValueError(f"unknown GPU {gpu!r}; use {' or '.join(map(repr, MODELS))}")
+    if not axes:
+        raise ValueError("the mesh has no axis; give each one's size, as in seq=16")
+    sizes = [whole_number(f"the size of axis {name!r}", size) for name, size in axes.items()]
+    count = whole_number("the number of GPUs", math.prod(sizes), most=MOST_DEVICES)
+    node = min(count, USUAL_NODE) if devices_per_node is None else devices_per_node
+    if count % whole_number("devices_per_node", node):
+        raise ValueError(
+            f"{count} GPUs don't fill nodes of {node}; use a multiple, or another devices_per_node"
+        )
+    types = axis_types if isinstance(axis_types, tuple) else (axis_types,) * len(sizes)
+    if len(types) != len(sizes) or not all(isinstance(each, AxisType) for each in types):
+        raise ValueError(
+            f"axis_types is {axis_types!r}; give a jax.sharding.AxisType, or one for each axis"
+        )
+    if reason := missing():
+        raise MissingTools(reason)
+    devices = _devices(MODELS[gpu], count // node, node)
+    return Mesh(np.array(devices).reshape(sizes), tuple(axes), axis_types=types)
+
+
+def missing() -> str | None:
+    """What this environment lacks, and how to get it."""
+    jaxlib = importlib.metadata.version("jaxlib")
+    install = f"pip install jax-cuda13-plugin=={jaxlib} nvidia-cuda-nvcc (no GPU is needed)"
+    plugin = _plugin()
+    if plugin is None:
+        return f"compiling for a GPU needs JAX's CUDA plugin; {install}"
+    if plugin.version != jaxlib:
+        return (
+            f"compiling for a GPU needs the CUDA plugin of jaxlib's own version, {jaxlib}, not"
+            f" {plugin.version}; {install}, or pip install jax=={plugin.version}"
+        )
+    roots = [os.environ.get("CUDA_ROOT", ""), TOOLKIT]
+    in_toolkit = any(Path(root, "bin", "ptxas").is_file() for root in roots if root)
+    in_package = _file(_installed("nvidia-cuda-nvcc", "nvidia-cuda-nvcc-cu12"), "ptxas")
+    if not (in_package or in_toolkit or shutil.which("ptxas")):
+        return "compiling for a GPU needs ptxas; pip install nvidia-cuda-nvcc"
+    return None
+
+
+@functools.cache
+def _devices(model: Model, nodes: int, per_node: int) -> list[Any]:
+    try:
+        return topologies.get_topology_desc(
+            "absent", "cuda", target_config=_description(model), topology=f"1x{nodes}x{per_node}"
+        ).devices
+    except NotImplementedError as error:
+        raise MissingTools(
+            "JAX's CUDA plugin is installed and did not load; on a machine with no GPU, set"
+            " JAX_PLATFORMS=cpu before starting Python"
+        ) from error
+
+
+def _description(model: Model) -> str:
+    """XLA's own, which newer plugins carry as text that ends in a NUL."""
+    if library := _file(_plugin(), "xla_cuda_plugin.so"):
+        with library.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+            name = data.find(f'device_description_str: "{model.chip.kind}"'.encode())
+            if name >= 0:
+                start = data.rfind(b"gpu_device_info {", 0, name)
+                return data[start : data.find(b"\0", name)].decode()
+    return _basic_description(model)
+
+
+def _basic_description(model: Model) -> str:
+    return _BASIC_DESCRIPTION.format(model=model)
+
+
+def _plugin() -> importlib.metadata.Distribution | None:
+    return _installed("jax-cuda13-pjrt", "jax-cuda12-pjrt")
+
+
+def _installed(*names: str) -> importlib.metadata.Distribution | None:
+    return next((each for n in names for each in importlib.metadata.distributions(name=n)), None)
+
+
+def _file(package: importlib.metadata.Distribution | None, name: str) -> Path | None:
+    files = (package and package.files) or ()
+    return next((Path(str(file.locate())) for file in files if file.name == name), None)

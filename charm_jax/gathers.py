@@ -1,0 +1,86 @@
+"""Finds where a call on global arrays has to gather what was sharded."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+
+from charm_jax import meshes, sharded
+from charm_jax.arguments import Call
+from charm_jax.meshes import AnyMesh
+from charm_jax.overlap import axis_tuple
+from charm_jax.shard import Setting
+
+LARGE_BYTES = 2**20  # Less is not worth a warning, where only the transfer is wasted.
+
+
+class Gather(NamedTuple):
+    cause: str  # The same for every size.
+    message: str
+
+
+def find(call: Call, setting: Setting, mesh: AnyMesh, all_named: bool) -> Iterator[Gather]:
+    """``all_named``: the caller gave both ``batch_axis_name`` and ``head_axis_name``."""
+    yield from _padding(call, setting, mesh)
+    yield from _dropped_axes(call, setting, mesh)
+    hidden = meshes.unnamed_auto_axes(mesh, [name for names in setting.axes for name in names])
+    if hidden and not all_named and isinstance(call.operands.query, jax.core.Tracer):
+        yield Gather(
+            "unnamed axes",
+            f"attention gathers whatever the Auto axes {hidden} shard, which jit hides; pass both"
+            " batch_axis_name and head_axis_name, with () for replicated",
+        )
+
+
+def _padding(call: Call, setting: Setting, mesh: AnyMesh) -> Iterator[Gather]:
+    multiples = sharded.length_multiples(call.options, setting, mesh)
+    for side, x, multiple in zip(("query", "key"), call.operands[:2], multiples, strict=True):
+        if more := -x.shape[1] % multiple:
+            yield Gather(
+                "padding",
+                f"attention gathers the sequence to pad it, because the {side} length {x.shape[1]}"
+                f" is no multiple of {multiple}; pad to {x.shape[1] + more} before sharding, and"
+                " give the true lengths as query_seq_lengths and key_value_seq_lengths",
+            )
+            return
+
+
+def _dropped_axes(call: Call, setting: Setting, mesh: AnyMesh) -> Iterator[Gather]:
+    """The axes that visibly shard an array, and that the call does not keep on it."""
+    operands, context = call.operands, call.context
+    arrays = operands._asdict() | context._asdict()
+    specs: dict[str, Any] = {}
+    for part in sharded.specs(operands, context, setting):
+        specs |= part._asdict()
+    for name in ("query", "key", "value", "bias", "mask"):
+        if (x := arrays[name]) is None:
+            continue
+        dense = name in ("bias", "mask")
+        kept = {axis for names in specs[name] for axis in axis_tuple(names or ())}
+        few_heads = name in ("key", "value") and x.shape[2] < meshes.size(mesh, setting.axes.heads)
+        for dimension in range(4):
+            sharding = [a for a in meshes.visible_axes(x, dimension) if mesh.shape.get(a, 1) > 1]
+            repeated = few_heads and dimension == 2
+            if not (lost := tuple(a for a in sharding if repeated or a not in kept)):
+                continue
+            few_queries = setting.decoding and (name, dimension) == ("query", 1)
+            if (dense or few_queries) and x.size * x.dtype.itemsize < LARGE_BYTES:
+                continue
+            if dense:
+                why = f"; shard it as {specs[name]}, or hide keys with key_value_seq_lengths"
+            elif few_queries:
+                why = (
+                    ", because against so many keys every device takes all the queries;"
+                    " keep them replicated over the sequence's axes"
+                )
+            elif repeated:
+                why = (
+                    ", to copy its few heads to every shard of heads; repeat them with jnp.repeat"
+                    " before sharding, or keep them replicated"
+                )
+            elif dimension == 3:
+                why = ", which splits each head; shard the heads instead"
+            else:
+                argument = ("batch_axis_name", "axis_name", "head_axis_name")[dimension]
+                why = f", and then repeats its work there; add that to {argument}"
+            yield Gather(f"{lost}{why}", f"attention gathers the {name} over {lost}{why}")

@@ -1,0 +1,164 @@
+"""Seeing what a program's attention calls do, and compiling it for GPUs that are not here."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+from jax.sharding import AxisType, Mesh
+
+from charm_jax import absent_gpus, marker
+from charm_jax.planner.choose import Estimate, evaluate
+from charm_jax.planner.problem import FLOAT32, Problem
+from charm_jax.schedules import Schedule
+from charm_jax.shard import Note
+
+Shape = tuple[int, int, int, int]
+
+
+@dataclass(frozen=True)
+class Record:
+    """One attention call. Shapes, bytes and memory are one device's; figures are modelled."""
+
+    query_shape: Shape
+    key_shape: Shape
+    value_shape: Shape
+    dtype: str
+    device: str
+    shards: int
+    schedule: Schedule | None  # None where no keys or queries travel: one shard, or decoding.
+    kernel: str
+    reason: str
+    forward_seconds: float
+    backward_seconds: float
+    forward_bytes: int  # Sent by the busiest device.
+    backward_bytes: int
+    peak_bytes: int
+    differentiated: bool  # Otherwise the backward figures are zero.
+    repeats: int  # The turns of the scans around the call. Figures are for one.
+    warnings: tuple[str, ...]
+
+    def __str__(self) -> str:
+        shapes = (self.query_shape, self.key_shape, self.value_shape)
+        passes = [("forward", self.forward_seconds, self.forward_bytes)]
+        passes += [("backward", self.backward_seconds, self.backward_bytes)] * self.differentiated
+        idle = "none: the keys stay put, and only partial results travel"
+        lines = [
+            ("on a device", "{}: query {}, key {}, value {}".format(self.dtype, *shapes)),
+            ("schedule", self.schedule or (idle if self.shards > 1 else "none: one shard")),
+            ("kernel", f"{self.kernel}: {self.reason}"),
+            *((name, f"{1e3 * s:.3g} ms, {sent / 1e6:,.1f} MB sent") for name, s, sent in passes),
+            ("memory", f"{self.peak_bytes / 1e6:,.1f} MB"),
+            *(("slow", warning) for warning in self.warnings),
+        ]
+        times = f", {self.repeats} times" * (self.repeats > 1)
+        title = f"attention on {self.shards} x {self.device}{times} (figures are modelled)"
+        return "\n".join([title, *(f"  {name:<12} {text}" for name, text in lines)])
+
+
+class Explanation(tuple[Record, ...]):
+    """A tuple that prints as its records do."""
+
+    def __repr__(self) -> str:
+        return "\n\n".join(map(str, self)) or "no attention call"
+
+
+def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+    """Traces ``fn`` as ``jax.jit`` would, and gives a printable record for each attention call.
+
+    Nothing is compiled or run, so arguments may be ``jax.ShapeDtypeStruct``s.
+    """
+    if not callable(fn):
+        raise ValueError(f"fn is a {type(fn).__name__}; give a function, and then its arguments")
+    # A function that is jitted already knows its static arguments.
+    jitted: Any = fn if isinstance(fn, type(jax.jit(abs))) else jax.jit(fn)
+    calls: list[marker.Sighting] = []
+    for seen in marker.sightings(jitted.trace(*args, **kwargs).jaxpr):
+        # A backward pass belongs to the latest such call that has none yet.
+        waiting = [
+            i for i, call in enumerate(calls) if not call.backward and call.note == seen.note
+        ]
+        if seen.backward and waiting:
+            calls[waiting[-1]] = calls[waiting[-1]]._replace(backward=True)
+        else:
+            calls.append(seen)
+    return Explanation(map(_record, calls))
+
+
+def _record(seen: marker.Sighting) -> Record:
+    note: Note = seen.note
+    job, problem = note.job, note.job.problem
+    copies = seen.copies // job.shards if job.vmapped else seen.copies  # Those `vmap`s are devices.
+    problem = replace(problem, batch=problem.batch * copies)
+    found = _estimate(note, problem)
+    forward_bytes, backward_bytes = (
+        int(cost.link_bytes.sum(1).max()) for cost in (found.forward, found.backward)
+    )
+    if job.decoding:  # An all-reduce of each query's output, peak and mass.
+        partial = problem.query_tokens * problem.heads * (problem.value_dim + 2) * FLOAT32
+        forward_bytes = backward_bytes = (
+            2 * problem.batch * partial * (job.shards - 1) // job.shards
+        )
+    keys = problem.batch, problem.key_tokens, problem.kv_heads
+    return Record(
+        (problem.batch, problem.query_tokens, problem.heads, problem.head_dim),
+        (*keys, problem.head_dim),
+        (*keys, problem.value_dim),
+        note.dtype,
+        note.setting.chip.kind,
+        job.shards,
+        job.schedule if problem.devices > 1 else None,
+        job.choice.row.name,
+        job.choice.reason,
+        found.forward_seconds,
+        found.backward_seconds * seen.backward,
+        forward_bytes,
+        backward_bytes * seen.backward,
+        found.peak_bytes if seen.backward else found.forward.peak_bytes,
+        seen.backward,
+        seen.repeats,
+        tuple(filter(None, (job.choice.warning, *note.setting.gathers))),
+    )
+
+
+def _estimate(note: Note, problem: Problem) -> Estimate:
+    topology = note.setting.topology
+    if problem.devices == 1:
+        topology = replace(topology, group_size=1, groups=None)
+    if note.job.schedule.rebalance:  # The job's problem is the rebalanced one already.
+        problem = replace(problem, layout="contiguous")
+    return evaluate(note.job.schedule, problem, topology)
+
+
+@contextlib.contextmanager
+def compile_for(
+    gpu: str,
+    /,
+    *,
+    devices_per_node: int | None = None,
+    axis_types: AxisType | tuple[AxisType, ...] = AxisType.Auto,
+    **axes: int,
+) -> Iterator[Mesh]:
+    """Gives a mesh of GPUs that need not exist, and sets it as ``jax.set_mesh`` does.
+
+    Inside, ``jax.jit(step).lower(*shapes).compile()`` and `explain` work, and nothing can run.
+    It needs ``ptxas`` and JAX's CUDA plugin, of jaxlib's own version.
+
+    Args:
+      gpu: ``"h100"`` or ``"h200"``.
+      devices_per_node: 8 by default. Neighbours on the last axis share a node.
+      axis_types: one for all the axes, or one for each.
+      **axes: each axis's size, in order, as in ``data=2, seq=16``.
+    """
+    mesh = absent_gpus.mesh(gpu, axes, devices_per_node, axis_types)
+    with jax.set_mesh(mesh):
+        try:
+            yield mesh
+        except AttributeError as error:  # What JAX meets when it runs a program that has no device.
+            if "Executable' object has no attribute" not in str(error):
+                raise
+            raise RuntimeError(
+                "nothing can run inside compile_for, whose GPUs don't exist; make arrays before"
+                " it, or use jax.eval_shape and jax.ShapeDtypeStruct"
+            ) from error
