@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from charm_cli import flags, session
+from charm_cli.limits import MOST_TURNS
 from charm_cli.output import Json, Mistake
 from charm_cli.session import TopologyFlag, Where
 
@@ -23,8 +24,12 @@ Dtype = Annotated[str | None, typer.Option(help="Default: bfloat16 on GPU, float
 
 @dataclass(frozen=True)
 class How:
-    warmup: Annotated[int | None, typer.Option(min=0, help="Untimed turns. Default: 2.")] = None
-    iterations: Annotated[int | None, typer.Option(min=1, help="Timed turns. Default: 10.")] = None
+    warmup: Annotated[
+        int | None, typer.Option(min=0, max=MOST_TURNS, help="Untimed turns. Default: 2.")
+    ] = None
+    iterations: Annotated[
+        int | None, typer.Option(min=1, max=MOST_TURNS, help="Timed turns. Default: 10.")
+    ] = None
     as_json: Json = False
     plot: flags.Plot = None
     profile: Annotated[Path | None, typer.Option(help="A folder for an XProf trace.")] = None

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from jax.sharding import Mesh
 
-from charm_cli import devices, session
+from charm_cli import devices, limits, session
 from charm_cli.attention_case import Case
 from charm_cli.bench_report import Report
 from charm_cli.flags import Shape, Shapes
@@ -51,6 +51,7 @@ def run(
         raise Mistake(f"--implementation {implementation} can't serve: {reason}; use xla")
     groups = (session.groups_of if topology_flag is None else session.bare_groups_of)(mesh)
     for shape in shapes:  # Every mistake shows before anything is measured.
+        limits.check_memory(shape.label(), shape.least_bytes(), mesh)
         for name in names:
             _estimate(name, groups, shape, mesh)
     topology = session.find_topology(topology_flag, mesh)

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import importlib.util
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from charm_cli import devices, flags, output, timing
+from charm_cli import devices, flags, limits, output, timing
 from charm_cli.attention_case import TOLERANCES, Case
 from charm_cli.bench_report import Report
 from charm_cli.decoding_case import DecodingCase, memory_copy
@@ -37,7 +36,7 @@ class Race(NamedTuple):
     decoding: bool = False  # One query a row, against a full cache of the shape's length.
 
 
-def sweep(shapes: Shapes, mesh: Mesh, **changes: Any) -> list[Shape]:
+def sweep(shapes: Shapes, mesh: Mesh, decoding: bool = False, **changes: Any) -> list[Shape]:
     if shapes.layout != "contiguous":
         raise Mistake(f"--layout {shapes.layout} orders shards, and this is one device; drop it")
     defaults: dict[str, Any] = {"batch": [1], "length": [4096], "heads": [8], "head_dim": [64]}
@@ -46,6 +45,7 @@ def sweep(shapes: Shapes, mesh: Mesh, **changes: Any) -> list[Shape]:
     found = list(shapes.sweep(**defaults | changes, dtype=devices.usual_dtype(mesh)))
     with mistakes():
         for shape in found:
+            limits.check_memory(shape.label(), shape.least_bytes(decoding), mesh)
             describe(1, **shape._asdict())
     return found
 
@@ -78,7 +78,7 @@ def _races(shapes: Shapes, mesh: Mesh, shards: int | None, decode: bool) -> list
         batch, slots = (2, 4096) if devices.on_cpu(mesh) else (16, 32768)
         sizes = {"batch": [batch], "length": [slots], "head_dim": [128]}
         grouped = {} if shapes.heads else {"heads": [32], "kv_heads": [8]}
-        found = sweep(shapes, mesh, **sizes, **grouped)
+        found = sweep(shapes, mesh, True, **sizes, **grouped)
         return [Race(f"decoding, {shape.label()}", shape, True) for shape in found]
 
     if decode:
@@ -99,7 +99,7 @@ def _surviving(report: Report, label: str, name: str) -> Iterator[None]:
         yield
     except Exception as error:
         report.note(f"{name} FAILED at {label}: {output.in_one_line(error)}")
-        print(report.notes[-1], file=sys.stderr, flush=True)
+        output.say(report.notes[-1])
         report.faults += isinstance(error, WrongResult) or name not in BASELINES
 
 
@@ -147,7 +147,7 @@ def _show(rows: Sequence[dict[str, Any]]) -> None:
     """As each shape ends, so that a run that is cut short has not been for nothing."""
     if rows:
         times = (f"{row['contender']} {row['pass']} {row['ms']:.4g}" for row in rows)
-        print(f"{rows[0]['shape']}, in ms: {', '.join(times)}", file=sys.stderr, flush=True)
+        output.say(f"{rows[0]['shape']}, in ms: {', '.join(times)}")
 
 
 def why_not(name: str, shape: Shape, mesh: Mesh, decoding: bool = False) -> str | None:

@@ -11,7 +11,7 @@ from jax import Array, P
 from jax.sharding import Mesh, NamedSharding
 
 import cais_jax
-from charm_cli import devices, timing
+from charm_cli import devices, limits, timing
 from charm_cli.attention_case import TOLERANCES
 from charm_cli.bench_report import Report
 from charm_cli.output import Mistake, mistakes
@@ -34,7 +34,9 @@ def run(
     with mistakes():
         dtype = checked_dtype("--dtype", dtype or devices.usual_dtype(mesh)).name
     shapes = list(itertools.product(*sizes))
-    for tokens, _, hidden in shapes:
+    for tokens, width, hidden in shapes:
+        elements = tokens * width + width * hidden + tokens * hidden
+        limits.check_memory(f"{tokens} x {width} x {hidden}", limits.HALF * elements, mesh)
         if tokens % mesh.size or hidden % mesh.shape["tensor"]:
             raise Mistake(
                 f"--tokens {tokens} and --hidden {hidden} must be multiples of {mesh.size} and"

@@ -7,7 +7,7 @@ from typing import Any
 from charm_models import build_step, preset
 from jax.sharding import Mesh
 
-from charm_cli import devices, session, timing
+from charm_cli import devices, limits, session, timing
 from charm_cli.bench_report import Report
 from charm_cli.output import mistakes
 from charm_cli.timing import Contender, WrongResult
@@ -28,6 +28,8 @@ def run(
         preset(model)
         for name in names:
             schedules.parse(name)
+    for batch, length in itertools.product(*sizes):
+        limits.check_training(preset(model, length), batch, length, mesh)
     dtype = dtype or devices.usual_dtype(mesh)
     topology = session.find_topology(topology_flag, mesh)
     for batch, length in itertools.product(*sizes):

@@ -49,7 +49,7 @@ def doctor(
         rows, width = [], max(len(check.what) for check in checks)
         for check in checks:
             # The name comes first, so that a hang or a crash shows where it happened.
-            say(f"{check.group:<8}  {check.what:<{width}}  ", end="")
+            say(f"{check.group:<8}  {output.harmless(check.what):<{width}}  ", end="")
             found = check.run()
             say(_in_words(found))
             rows.append({"check": check.group, "what": check.what} | found)

@@ -105,6 +105,11 @@ class Shape(NamedTuple):
     local_window_size: tuple[int, int] | None = None
     layout: str = "contiguous"
 
+    def least_bytes(self, decoding: bool = False) -> int:
+        """Of the queries, keys and values in half precision."""
+        rows = (1 if decoding else self.length) * self.heads + 2 * self.length * self.kv_heads
+        return 2 * self.batch * rows * self.head_dim
+
     def label(self) -> str:
         return (
             f"{self.batch} x {self.length}, {self.heads}/{self.kv_heads} heads of {self.head_dim}"

@@ -9,8 +9,8 @@ from typing import Annotated
 
 import typer
 
-from charm_cli import devices
-from charm_cli.output import Json, Mistake, mistakes, print_json
+from charm_cli import devices, limits
+from charm_cli.output import Json, Mistake, harmless, mistakes, print_json, say
 
 
 def generate(
@@ -25,7 +25,9 @@ def generate(
         ),
     ] = None,
     tokenizer: Annotated[str | None, typer.Option(help="In place of the model's own.")] = None,
-    max_new_tokens: Annotated[int, typer.Option(help="Stop after this many.", min=1)] = 100,
+    max_new_tokens: Annotated[
+        int, typer.Option(help="Stop after this many.", min=1, max=limits.MOST_SIZE)
+    ] = 100,
     temperature: Annotated[float, typer.Option(help="0 takes the likeliest token.")] = 0.0,
     top_k: Annotated[int | None, typer.Option(help="Sample from this many tokens.")] = None,
     top_p: Annotated[float, typer.Option(help="Sample from this much probability.")] = 1.0,
@@ -54,7 +56,7 @@ def generate(
     if model in PRESETS:
         raise Mistake(f"{model} has no weights; train it, and give that run's --checkpoint-dir")
     with mistakes(), warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
+        warnings.showwarning = lambda message, *_: say(f"warning: {message}")
         generation.Sampling(temperature, top_k, top_p)
         grid = devices.make_mesh(sizes)
         config = pretrained.load_config(model)
@@ -63,6 +65,9 @@ def generate(
         # With no prompt, the end of one document stands for the start of the next.
         tokens = coder.encode(text) or list(coder.end_tokens[:1])
         generation.check_prompt(config, np.array(tokens), max_new_tokens)
+        slots, slot = len(tokens) + max_new_tokens, 2 * config.kv_heads * config.head_dim
+        cache = limits.HALF * config.layers * slots * slot
+        limits.check_memory(f"a cache of {slots:,} tokens", cache, grid)
         gpt = charm_models.from_pretrained(
             model, mesh=grid, dtype=dtype or devices.usual_dtype(grid)
         )
@@ -84,7 +89,8 @@ def generate(
         return
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A model can say what the locale can't.
-    print(text, end="", flush=True)
+    shown = harmless if sys.stdout.isatty() else str  # A file or a pipe gets the text as it is.
+    print(shown(text), end="", flush=True)
     for piece in coder.decode_stream(new, tokens):
-        print(piece, end="", flush=True)
+        print(shown(piece), end="", flush=True)
     print()

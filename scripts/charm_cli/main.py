@@ -10,7 +10,7 @@ import typer
 from charm_cli import bench
 from charm_cli.doctor import doctor
 from charm_cli.generate import generate
-from charm_cli.output import Mistake
+from charm_cli.output import Mistake, harmless, say
 from charm_cli.plan import plan
 from charm_cli.switch import switch
 from charm_cli.train import train
@@ -50,7 +50,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _refuse(message: str) -> int:
-    print("error:", " ".join(message.split()), file=sys.stderr)
+    say(" ".join(["error:", *message.split()]))
     return 2
 
 
@@ -60,7 +60,7 @@ def main() -> None:
     def formatted(message: Warning | str, category: type[Warning], *where: Any) -> str:
         """A slow path is the command's to explain, and no line of its source is to blame."""
         ours = category.__module__.startswith("charm_jax")
-        return f"warning: {message}\n" if ours else usual(message, category, *where)
+        return harmless(f"warning: {message}\n" if ours else usual(message, category, *where))
 
     warnings.formatwarning = formatted  # type: ignore[assignment]
     sys.exit(run(sys.argv[1:]))

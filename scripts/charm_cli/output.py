@@ -1,7 +1,11 @@
 """How commands report: tables, JSON and a user's mistakes."""
 
 import contextlib
+import dis
 import json
+import re
+import sys
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
@@ -14,6 +18,10 @@ from rich.text import Text
 Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")]
 Row = Mapping[str, Any]
 
+OWN_PACKAGES = ("charm_jax", "cais_jax", "charm_models", "charm_cli")
+# These see only what the project has checked, so what they refuse is its own fault.
+COMPUTING_PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy")
+
 
 class Mistake(Exception):
     """The user's to fix. The command prints it as one line and exits with status 2."""
@@ -21,7 +29,7 @@ class Mistake(Exception):
 
 @contextlib.contextmanager
 def mistakes() -> Iterator[None]:
-    """Treats what the libraries raise on bad input, and file errors, as the user's mistakes."""
+    """Treats refusals of bad input, and file errors, as the user's mistakes. Bugs pass through."""
     try:
         yield
     except OSError as error:
@@ -29,7 +37,32 @@ def mistakes() -> Iterator[None]:
             f"{error.filename}: {error.strerror}; check the path" if error.filename else str(error)
         ) from error
     except ValueError as error:
+        if not _is_refusal(error):
+            raise
         raise Mistake(str(error)) from error
+
+
+def _is_refusal(error: ValueError) -> bool:
+    """Whether it comes from a ``raise`` of the project's, or from a reader of the user's files."""
+    *_, (frame, line) = traceback.walk_tb(error.__traceback__)
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    if package not in OWN_PACKAGES:
+        return package not in COMPUTING_PACKAGES
+    # JAX hides its frames, and C has none, so their errors also end at a line of the project's.
+    return isinstance(error, UnicodeError) or any(
+        step.opname == "RAISE_VARARGS" and step.positions and step.positions.lineno == line
+        for step in dis.get_instructions(frame.f_code)
+    )
+
+
+def harmless(text: str) -> str:
+    """Spells out the control characters with which text could command a terminal."""
+    controls = r"(?!\r\n)[\x00-\x08\x0b-\x1f\x7f-\x9f]"
+    return re.sub(controls, lambda found: f"\\x{ord(found[0]):02x}", text)
+
+
+def say(message: str) -> None:
+    print(harmless(message), file=sys.stderr, flush=True)
 
 
 def print_json(document: Any) -> None:
@@ -50,7 +83,7 @@ def print_table(rows: Sequence[Row], title: str = "", caption: str = "") -> None
         console.width = 240  # A file has no edge to wrap at.
     for part in (title, table, caption):
         if part:
-            console.print(part)
+            console.print(harmless(part) if isinstance(part, str) else part)
 
 
 def in_one_line(error: BaseException) -> str:
@@ -60,4 +93,4 @@ def in_one_line(error: BaseException) -> str:
 def cell(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
-    return "" if value is None else str(value)
+    return "" if value is None else harmless(str(value))

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from charm_jax import Estimate, Topology
 
 DEFAULTS = {"batch": [1], "length": [65536], "heads": [12], "head_dim": [192], "dtype": "bfloat16"}
+MOST_RANKED = 2048  # Devices. The time to play all the schedules grows with their square.
 
 
 @flags.grouped
@@ -27,9 +28,15 @@ def plan(
 ) -> None:
     """Rank the schedules for a shape and a cluster, by a model: no cluster is needed."""
     from charm_cli import plan_timeline
+    from charm_jax.topology import MOST_DEVICES
 
     flags.check_plot(plot)
     flags.check_output("--trace", trace)
+    if schedules is None and MOST_RANKED < devices <= MOST_DEVICES:
+        raise Mistake(
+            f"--devices {devices}: ranking every schedule takes minutes above {MOST_RANKED:,};"
+            " name a few, as in --schedule ring,charm"
+        )
     sweep = list(shapes.sweep(**DEFAULTS))
     if len(sweep) > 1 and (plot or trace):
         raise Mistake("--plot and --trace show one shape; give each size once")

@@ -70,7 +70,7 @@ def started(where: Where, context: typer.Context, axis: str = "seq") -> Iterator
 
     sizes = sizes or {name: jax.device_count() if name == axis else 1 for name in devices.AXES}
     try:
-        with _only_results_on_stdout():
+        with only_results_on_stdout():
             yield devices.make_mesh(sizes)
     except Mistake:
         if jax.process_index():  # Every process finds the same mistake, and the first reports it.
@@ -84,7 +84,7 @@ def started(where: Where, context: typer.Context, axis: str = "seq") -> Iterator
 
 
 @contextlib.contextmanager
-def _only_results_on_stdout() -> Iterator[None]:
+def only_results_on_stdout() -> Iterator[None]:
     """gloo greets each of its connections on standard output, which would spoil ``--json``."""
     import jax
 

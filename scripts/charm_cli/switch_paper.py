@@ -8,7 +8,7 @@ from typing import Any
 
 from cais_jax.simulator.evaluation import STUDIES, Evaluation
 from charm_cli import switch_plots
-from charm_cli.output import Mistake, print_json, print_table
+from charm_cli.output import Mistake, print_json, print_table, say
 from charm_cli.switch_runs import with_progress
 
 
@@ -39,4 +39,4 @@ def run(chosen: str | None, calibrate_on: str, folder: Path, as_json: bool) -> N
         (folder / f"{name}.json").write_text(json.dumps(rows, indent=2))
         if switch_plots.available() and name in switch_plots.STUDIES:
             switch_plots.study(name, rows, folder / f"{name}.png")
-    print(f"All figures but the paper's are modelled. Saved in {folder}", file=sys.stderr)
+    say(f"All figures but the paper's are modelled. Saved in {folder}")

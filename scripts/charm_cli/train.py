@@ -3,14 +3,13 @@
 import inspect
 import math
 import os
-import sys
 import traceback
 from typing import Any, NoReturn
 
 import typer
 
-from charm_cli import devices
-from charm_cli.output import Mistake
+from charm_cli import devices, session
+from charm_cli.output import Mistake, say
 from charm_cli.train_options import PEER_TIMEOUT, Options
 
 
@@ -36,7 +35,8 @@ def train(**flags: Any) -> None:
 
     several = jax.process_count() > 1
     try:
-        status = run(options)
+        with session.only_results_on_stdout():
+            status = run(options)
     except BaseException as error:
         if several:
             _abandon(error)
@@ -50,7 +50,7 @@ def _abandon(error: BaseException) -> NoReturn:
     if not mistake:
         traceback.print_exception(error)
     message = error if mistake else "this process or another failed; the same command resumes"
-    print(f"error: {message}", file=sys.stderr, flush=True)
+    say(f"error: {message}")
     os._exit(2 if mistake else 1)
 
 

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from charm_cli import devices
+from charm_cli.limits import MOST_SIZE
 from charm_cli.output import Json, Mistake, mistakes
 
 MODEL, DATA, OPTIMIZER, SHARDING, OUTPUT = "Model", "Data", "Optimizer", "Sharding", "Output"
@@ -23,7 +24,7 @@ def _flag(panel: str, text: str, **options: Any) -> Any:
 
 
 def _size(text: str) -> Any:
-    return _flag(MODEL, f"{text}, in place of the preset's.", min=1)
+    return _flag(MODEL, f"{text}, in place of the preset's.", min=1, max=MOST_SIZE)
 
 
 def _read_file(context: typer.Context, path: Path | None) -> Path | None:
@@ -55,8 +56,9 @@ class Options:
     data: Annotated[list[Path] | None, _flag(DATA,
         "Text, JSON Lines, .npy tokens or a folder; may repeat. Default: Python's manual.")] = None
     field: Annotated[str | None, _flag(DATA, "The field of JSON Lines. Default: text.")] = None
-    batch: Annotated[int, _flag(DATA, "Sequences in a step, over all devices.", min=1)] = 8
-    length: Annotated[int, _flag(DATA, "Tokens in a sequence.", min=1)] = 256
+    batch: Annotated[int, _flag(DATA,
+        "Sequences in a step, over all devices.", min=1, max=MOST_SIZE)] = 8
+    length: Annotated[int, _flag(DATA, "Tokens in a sequence.", min=1, max=MOST_SIZE)] = 256
     seed: Annotated[int, _flag(DATA,
         "Of the initial weights and the shuffle.", min=0, max=2**31 - 1)] = 0
     cache_dir: Annotated[Path | None, _flag(DATA, "Keep tokenized data here for reuse.")] = None
@@ -88,8 +90,10 @@ class Options:
         "Attention's kernel: xla, pallas or pallas_deterministic. Default: the fastest.")] = None
     tensor_mode: Annotated[str | None, _flag(SHARDING,
         "barrier, overlap or switch. Default: overlap.")] = None
-    switch_entries: Annotated[int | None, _flag(SHARDING, "Lines in a merging table.")] = None
-    switch_line_bytes: Annotated[int | None, _flag(SHARDING, "The size of a line.")] = None
+    switch_entries: Annotated[int | None, _flag(SHARDING,
+        "Lines in a merging table.", max=MOST_SIZE)] = None
+    switch_line_bytes: Annotated[int | None, _flag(SHARDING,
+        "The size of a line.", max=MOST_SIZE)] = None
     dtype: Annotated[str | None, _flag(SHARDING,
         "Of the arithmetic: bfloat16 (default on accelerators) or float32.")] = None
     remat: Annotated[bool, _flag(SHARDING, "Recompute layers in the backward pass.")] = True

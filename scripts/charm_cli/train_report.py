@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import jax
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
+from charm_cli import output
 from charm_cli.output import Mistake
 
 Metrics = dict[str, float]
@@ -24,7 +24,7 @@ def is_speaker() -> bool:
 
 def say(message: str) -> None:
     if is_speaker():
-        print(message, file=sys.stderr, flush=True)
+        output.say(message)
 
 
 def warn(message: str) -> None:

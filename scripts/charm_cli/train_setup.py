@@ -17,7 +17,7 @@ from jax.sharding import Mesh
 
 import cais_jax
 import charm_jax
-from charm_cli import devices, flags, session
+from charm_cli import devices, flags, limits, session
 from charm_cli.output import Mistake
 from charm_cli.train_options import CHECKPOINT_EVERY, EVAL_BATCHES, SIZES, Options, flag
 from charm_jax import absent_gpus
@@ -43,6 +43,10 @@ def set_up(options: Options) -> Setup:
     step.check_batch(parallel, options.batch, options.accumulate)
     optimizer = _optimizer(options)
     config, tokenizer = _model(options)
+    if not options.dry_run:  # A dry run says how much it would need.
+        limits.check_training(
+            config, options.batch, options.length, parallel.mesh, options.accumulate
+        )
     if options.export:
         pretrained.check_export(config, options.export)
     if options.checkpoint_dir:

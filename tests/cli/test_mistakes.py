@@ -1,4 +1,12 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
+from charm_cli import output
+from charm_cli.limits import MOST_SIZE, MOST_TURNS
+
+import charm_jax
+from charm_jax import shard
 
 TINY = "--mesh seq=2 --batch 1 --length 8 --heads 2 --head-dim 4"
 
@@ -44,3 +52,63 @@ def test_a_mistake_gets_one_line(command, line, message):
     status, out, errors = command(line)
     assert (status, out) == (2, "")
     assert message in errors and errors.count("\n") == 1
+
+
+SIZES = {
+    "bench attention --mesh seq=2": "batch length heads head-dim iterations warmup",
+    "bench kernel": "batch length heads head-dim",
+    "bench kernel --decode": "batch length",
+    "bench matmul --mesh tensor=2": "tokens width hidden",
+    "bench train --mesh seq=2": "batch length",
+    "train": "batch length layers width hidden heads kv-heads head-dim vocab-size",
+    "train --dry-run": "batch length layers",
+    "generate --model run": "max-new-tokens",
+    "plan": "devices",
+}
+
+
+@pytest.mark.parametrize("line", SIZES)
+def test_absurd_sizes_are_refused_with_the_limit(command, line):
+    for flag in SIZES[line].split():
+        for size in (10**10, 10**40):
+            status, _, errors = command(f"{line} --{flag} {size}")
+            assert (status, errors.count("\n")) == (2, 1), flag
+            limits = ("devices have", "to 4,096", str(MOST_SIZE), f"{MOST_TURNS}")
+            assert any(limit in errors.replace(str(size), "") for limit in limits), errors
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train --length 500000000 --batch 1000", "GB in all"),
+        ("train --width 100000000", "GB in all"),
+        ("plan --devices 4096", "above 2,048"),
+    ],
+)
+def test_sizes_that_are_legal_and_hopeless(command, line, message):
+    status, _, errors = command(line)
+    assert status == 2 and message in errors
+
+
+@pytest.mark.parametrize(
+    "bug",
+    ["jnp.broadcast_to(operands.query, (3,))", "np.ones(2) + np.ones(3)"],
+    ids=["in jax", "in numpy"],
+)
+def test_a_bug_is_not_blamed_on_the_user(command, monkeypatch, bug):
+    in_the_project = eval(f"lambda job, operands, context: {bug}", vars(shard) | {"np": np})
+    monkeypatch.setattr(shard, "_attend", in_the_project)
+    with pytest.raises(ValueError, match="broadcast"):
+        command(f"bench attention {TINY} --head-dim 7 --schedule ring")
+
+
+def test_a_refusal_under_jit_is_the_users_mistake():
+    x = jnp.ones((1, 4, 1, 2))
+    with pytest.raises(output.Mistake, match="not float32"), output.mistakes():
+        jax.jit(lambda x: charm_jax.dot_product_attention(x, x, x, implementation="pallas"))(x)
+
+
+def test_escape_codes_in_a_name_are_spelled_out(command):
+    _, _, errors = command("plan --topology a\x1b[2J\x9bb.toml")
+    assert "a\\x1b[2J\\x9bb.toml" in errors and errors.rstrip().isprintable()
+    assert output.harmless("é\ta\r\nb\rc\n") == "é\ta\r\nb\\x0dc\n"

@@ -99,6 +99,16 @@ def test_generate_reads_a_checkpoint_or_an_export(finished, capsys):
     assert capsys.readouterr().out == f"é{result['text']}\n"
 
 
+@pytest.mark.parametrize(("terminal", "shown"), [(True, "\\x1bc"), (False, "\x1bc")])
+def test_only_a_terminal_gets_escape_codes_spelled_out(
+    finished, capsys, monkeypatch, terminal, shown
+):
+    monkeypatch.setattr("sys.stdout.isatty", lambda: terminal)
+    monkeypatch.setattr(charm_models, "generate", lambda *_, **__: iter(b"\x1bc"))
+    assert run(words("generate --prompt \x1bc --model", finished / "export")) == 0
+    assert capsys.readouterr().out == f"{shown}{shown}\n"
+
+
 def test_a_dry_run_describes_the_run_and_writes_nothing(tmp_path, capsys):
     flags = "--mesh seq=2 --schedule ring --dry-run --json --checkpoint-dir", tmp_path / "run"
     assert run(words(TRAIN, *flags, "--metrics", tmp_path / "m.jsonl")) == 0

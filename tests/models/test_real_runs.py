@@ -125,8 +125,9 @@ def test_two_processes_follow_one_through_a_stop_a_death_and_damage(start, unbro
     assert first.wait(timeout=90) != 0
 
     shutil.rmtree(folder / str(checkpoints.steps(folder)[0]) / "weights/ocdbt.process_1")
-    first, second = pair(start, "--mesh seq=2 --export", tmp_path / "export", *outputs)
-    assert "is damaged" in finish(first)[1]
+    first, second = pair(start, "--mesh seq=2 --json --export", tmp_path / "export", *outputs)
+    out, errors = finish(first)
+    assert "is damaged" in errors and json.loads(out)["step"] == len(unbroken)
     assert "loss" not in "".join(finish(second))
     np.testing.assert_allclose(losses(metrics), unbroken, atol=1e-4)
     saved, exported = (charm_models.from_pretrained(path) for path in (folder, tmp_path / "export"))
