@@ -185,23 +185,41 @@ def gpu_store(ref: Any, value: jax.Array) -> None:
         store(ref, value, optimized=False)
 
 
+def gpu_swizzle(dtype: Any) -> tuple[Any, Any]:
+    """The transforms of a matrix in shared memory, in tiles of 8 rows of 128 bytes."""
+    gpu = _mosaic_gpu()
+    return gpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize)), gpu.SwizzleTransform(128)
+
+
+def gpu_store_swizzled(ref: Any, matrix: jax.Array) -> None:
+    """Writes a matrix to shared memory and does nothing else: assignment would also load the old
+    value, and wait for the whole warpgroup before and after."""
+    gpu = _mosaic_gpu()
+
+    @gpu.inline_mgpu(arg_types=(gpu.RefType(gpu_swizzle(matrix.dtype)), gpu.Layout.WGMMA))
+    def store(_: Any, tiles: Any, array: Any) -> None:
+        array.store_tiled(tiles, swizzle=128)
+
+    store(ref, matrix)
+
+
 def gpu_accumulate(
-    body: Callable[..., Any], start: jax.Array, *others: Any, interpret: bool
+    body: Callable[[Any], Any], start: jax.Array, interpret: bool
 ) -> tuple[jax.Array, Any]:
-    """Runs ``body(accumulator holding start, *other accumulators)``, then waits for its wgmmas.
-    Returns the first accumulator's value and the body's result.
+    """Runs ``body(accumulator holding start)``, then waits for its wgmmas. Returns the
+    accumulator's value and the body's result.
 
     The interpreter can't store to an accumulator, so there ``start`` is added afterwards.
     """
     from jax.experimental import pallas
 
-    def scoped(total: Any, *rest: Any) -> tuple[jax.Array, Any]:
+    def scoped(total: Any) -> tuple[jax.Array, Any]:
         if not interpret:
             total[...] = start
-        result = body(total, *rest)
+        result = body(total)
         return (total[...] + start if interpret else total[...]), result
 
-    return pallas.run_scoped(scoped, _mosaic_gpu().ACC(start.shape, start.dtype), *others)
+    return pallas.run_scoped(scoped, _mosaic_gpu().ACC(start.shape, start.dtype))
 
 
 # The interpreter has neither `mma` nor `cp.async`; there they are a plain product and a plain copy.

@@ -9,7 +9,7 @@ import os
 import re
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from unittest import mock
 
 from jax.extend.mlir import ir
@@ -24,6 +24,19 @@ class Kernel:
     @property
     def instructions(self):
         return re.findall(r"(?m)/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+\s+)?(.*?)\s*;?$", self.sass)
+
+    def loops(self):
+        """The instructions of each loop that runs on the tensor cores, in the order of the code."""
+        starts, found = {}, []
+        for label in re.finditer(r"(?m)^(\.L_x_\d+):|BRA `\((\.L_x_\d+)\)", self.sass):
+            if label[1]:
+                starts[label[1]] = label.end()
+            elif label[2] in starts:
+                body = replace(self, sass=self.sass[starts[label[2]] : label.start()])
+                # A barrier's slow path lies after the exit, and jumps back too.
+                if body.count("HGMMA") and not body.count("EXIT"):
+                    found.append(body.instructions)
+        return found
 
     def count(self, opcode):
         return sum(instruction.startswith(opcode) for instruction in self.instructions)

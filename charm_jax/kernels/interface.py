@@ -7,6 +7,7 @@ Shapes: B batch, T queries, S keys, N query heads, K key heads (query head n rea
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -25,6 +26,7 @@ class Rules:
     right: int | None = None
     soft_cap: float | None = None
     dropout_rate: float = 0.0
+    in_order: bool = False  # A promise that both sides' positions are 0, 1, 2 and so on.
 
 
 class Tokens(NamedTuple):
@@ -77,21 +79,39 @@ class Gradients(NamedTuple):
     slopes: Array | None = None
 
 
+NO_GRADIENTS = Gradients()
+
+
 class Kernel(Protocol):
     """Hashable, and equal to another kernel that does the same."""
 
     def refusal(self, tile: Tile, rules: Rules) -> str | None:
         """Why this kernel can't serve such a tile, or ``None``. Reads shapes and dtypes only."""
 
-    def forward(self, tile: Tile, rules: Rules, carry: Partial | None) -> Partial:
-        """The tile's partial, merged into ``carry``."""
+    def forward(
+        self,
+        tile: Tile,
+        rules: Rules,
+        carry: Partial | None,
+        arrival: Partial | None = None,
+        last: bool = False,
+    ) -> Partial:
+        """The tile's partial, merged into ``carry`` with ``arrival``, which may be rounded to the
+        inputs' dtype. So is the result, if this is the ``last`` tile to add to it."""
 
     def backward(
-        self, tile: Tile, rules: Rules, cotangent: Cotangent, carry: Gradients
+        self,
+        tile: Tile,
+        rules: Rules,
+        cotangent: Cotangent,
+        carry: Gradients,
+        arrival: Gradients = NO_GRADIENTS,
+        last: frozenset[str] = frozenset(),
     ) -> Gradients:
-        """The tile's gradients, added to ``carry``."""
+        """The tile's gradients, added to ``carry`` likewise. ``last`` names those to round."""
 
 
+@jax.jit
 def merge(a: Partial | None, b: Partial) -> Partial:
     """The softmax over the keys of both, in float32. Either may be empty."""
     if a is None:

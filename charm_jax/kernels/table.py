@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from charm_jax import performance
 from charm_jax.chips import H100, Chip
 from charm_jax.kernels.interface import Kernel, Rules, Tile, Tokens
 from charm_jax.kernels.pallas import PallasKernel
+from charm_jax.kernels.pallas.kernel import DecodingKernel
 from charm_jax.kernels.xla import XlaKernel
 
 
@@ -49,23 +51,19 @@ XLA = Row("xla", XlaKernel(), same_bits=True, ignores_unused=True, slope_gradien
 # A Pallas kernel without this field has only the deterministic backward pass.
 _ORDERED: dict[str, Any] = {"deterministic": True} if hasattr(PallasKernel, "deterministic") else {}
 
-# The first row that runs on the device and takes the call serves it, so the fastest come first.
-TABLE = (
-    Row("pallas", PallasKernel(), HOPPER),
-    Row("pallas_deterministic", PallasKernel(**_ORDERED), HOPPER, same_bits=True),
-    Row("pallas", PallasKernel(architecture="ampere"), AMPERE),
-    Row(
-        "pallas_deterministic",
-        PallasKernel(architecture="ampere", **_ORDERED),
-        AMPERE,
-        same_bits=True,
-    ),
-    XLA,
-)
-NAMES = tuple(dict.fromkeys(row.name for row in TABLE))
 
-# With fewer queries than this, most of each wgmma would be padding.
-FEWEST_PALLAS_QUERIES = 64
+def _pallas(family: Family) -> Iterator[Row]:
+    for name, same_bits in (("pallas", False), ("pallas_deterministic", True)):
+        decoding = DecodingKernel(architecture=family.name, deterministic=same_bits)
+        yield Row(name, decoding, family, same_bits, ignores_unused=True)
+        yield Row(
+            name, PallasKernel(architecture=family.name, deterministic=same_bits), family, same_bits
+        )
+
+
+# The first row that runs on the device and takes the call serves it, so the fastest come first.
+TABLE = (*_pallas(HOPPER), *_pallas(AMPERE), XLA)
+NAMES = tuple(dict.fromkeys(row.name for row in TABLE))
 
 # What a user can do about a refusal that holds these words.
 FIXES = {
@@ -161,8 +159,6 @@ def _fastest(chip: Chip, tile: Tile, rules: Rules) -> Choice:
         if row is XLA or not row.runs_on(chip) or (repeatable and not row.same_bits):
             continue
         refused = row.kernel.refusal(tile, rules)
-        if refused is None and tile.query.shape[1] < FEWEST_PALLAS_QUERIES:
-            refused = f"it wants {FEWEST_PALLAS_QUERIES} queries or more on a device"
         if refused is None:
             why = " that gives the same bits on every run, as XLA_FLAGS asks" * repeatable
             return Choice(row, f"the fastest on {chip}{why}", on_gpu=True)

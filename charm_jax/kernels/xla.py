@@ -12,7 +12,16 @@ from jax import Array, lax
 
 from charm_jax import compat
 from charm_jax.kernels import blocks, xla_block
-from charm_jax.kernels.interface import Cotangent, Gradients, Partial, Rules, Tile, Tokens, merge
+from charm_jax.kernels.interface import (
+    NO_GRADIENTS,
+    Cotangent,
+    Gradients,
+    Partial,
+    Rules,
+    Tile,
+    Tokens,
+    merge,
+)
 
 Tree = TypeVar("Tree")
 
@@ -35,8 +44,38 @@ class XlaKernel:
     def refusal(self, tile: Tile, rules: Rules) -> None:
         return None
 
+    def forward(
+        self,
+        tile: Tile,
+        rules: Rules,
+        carry: Partial | None,
+        arrival: Partial | None = None,
+        last: bool = False,
+    ) -> Partial:
+        out, lse = self._forward(tile, rules, carry if arrival is None else merge(carry, arrival))
+        return Partial(out.astype(tile.query.dtype) if last else out, lse)
+
+    def backward(
+        self,
+        tile: Tile,
+        rules: Rules,
+        cotangent: Cotangent,
+        carry: Gradients,
+        arrival: Gradients = NO_GRADIENTS,
+        last: frozenset[str] = frozenset(),
+    ) -> Gradients:
+        def add(total: Array | None, more: Array | None) -> Array | None:
+            if more is None:
+                return total
+            return more.astype(jnp.float32) + (0.0 if total is None else total)
+
+        sums = self._backward(tile, rules, cotangent, Gradients(*map(add, carry, arrival)))
+        return sums._replace(
+            **{name: getattr(sums, name).astype(tile.query.dtype) for name in sorted(last)}
+        )
+
     @functools.partial(jax.jit, static_argnums=(0, 2))
-    def forward(self, tile: Tile, rules: Rules, carry: Partial | None) -> Partial:
+    def _forward(self, tile: Tile, rules: Rules, carry: Partial | None) -> Partial:
         grid = self._grid(tile, rules)
         if grid.is_one_block:
             return merge(carry, xla_block.forward(tile, rules, masked=True))
@@ -54,7 +93,7 @@ class XlaKernel:
         return grid.sweep(padded, rules, visit, carry)
 
     @functools.partial(jax.jit, static_argnums=(0, 2))
-    def backward(
+    def _backward(
         self, tile: Tile, rules: Rules, cotangent: Cotangent, carry: Gradients
     ) -> Gradients:
         grid = self._grid(tile, rules)

@@ -41,7 +41,7 @@ def run(report: Report, mesh: Mesh, shapes: Shapes) -> None:
 def fastest(
     head_size: int, family: str, seconds: Callable[[str, list[Tuning]], Mapping[Tuning, float]]
 ) -> Tuning:
-    """The three kernels are independent, so the fastest blocks of each combine."""
+    """The kernels are independent, so the fastest blocks of each combine."""
     best = tuning.default(head_size, family)
     for kernel, options in tuning.candidates(head_size, family).items():
         if times := seconds(kernel, options):
@@ -56,11 +56,13 @@ def _seconds(
     for option in options:
         blocks = getattr(option, kernel)
         name = f"{blocks.rows} x {blocks.columns}, {blocks.stages} stages"
+        apart = kernel.endswith("gradient")  # Such kernels run only where dQ has its own.
+        candidate = PallasKernel(tuning=option, architecture=family, deterministic=apart)
         attend = functools.partial(
             dot_product_attention,
             **case.options,
             mesh=case.mesh,
-            implementation=PallasKernel(tuning=option, architecture=family),  # type: ignore[arg-type]
+            implementation=candidate,  # type: ignore[arg-type]
         )
         try:
             entered[option] = case.contenders(name, attend)[kernel != "forward"]

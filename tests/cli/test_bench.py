@@ -142,6 +142,6 @@ def test_tuning_combines_each_kernels_fastest_blocks():
         return {} if kernel == "key_gradient" else {o: -i for i, o in enumerate(options)}
 
     options = tuning.candidates(128)
-    last = {name: getattr(options[name][-1], name) for name in ("forward", "query_gradient")}
+    last = {name: getattr(options[name][-1], name) for name in options if name != "key_gradient"}
     expected = dataclasses.replace(tuning.default(128), **last)
     assert bench_tune.fastest(128, "hopper", seconds) == expected != tuning.default(128)

@@ -1,5 +1,7 @@
 """The kernels lowered for CUDA and compiled for H100."""
 
+import itertools
+import math
 import re
 from dataclasses import replace
 
@@ -10,7 +12,9 @@ import sass
 from pallas.problems import EVERY_FEATURE, Problem, both_passes
 
 from charm_jax.compat import varying_axes
+from charm_jax.kernels.interface import Gradients
 from charm_jax.kernels.pallas import Blocks, PallasKernel, Tuning, tuning
+from charm_jax.kernels.pallas.kernel import DecodingKernel
 
 # Enough key heads that the kernel for dK and dV visits two query heads and adds in place.
 CAUSAL = Problem(queries=512, keys=512, heads=128, key_heads=64, right=0, carry=True)
@@ -33,7 +37,7 @@ def on_h100(problem, kernel=None, select=lambda results: results):
 @pytest.mark.parametrize("head_size", tuning.HEAD_SIZES)
 def test_lowers(head_size):
     run, arguments = both_passes(PallasKernel(), replace(CAUSAL, head_size=head_size))
-    assert for_cuda(run, *arguments).count("@mosaic_gpu") == (3 if head_size <= 128 else 4)
+    assert for_cuda(run, *arguments).count("@mosaic_gpu") == (2 if head_size <= 128 else 4)
 
 
 @pytest.mark.parametrize("check_vma", [True, pytest.param(False, marks=pytest.mark.lowering)])
@@ -80,7 +84,8 @@ def test_repeated_tiles_lower_once():
 @pytest.mark.parametrize("features", [{}, EVERY_FEATURE], ids=["causal", "every feature"])
 @pytest.mark.parametrize("head_size", tuning.HEAD_SIZES)
 def test_compiles_without_spills_or_serialised_wgmma(head_size, features):
-    _, kernels = on_h100(replace(CAUSAL, head_size=head_size, **features))
+    problem = replace(CAUSAL, head_size=head_size, **features)
+    _, kernels = on_h100(problem, PallasKernel(deterministic=True))
     sass.assert_at_full_speed(kernels)
     assert len(kernels) >= 3
     for kernel in kernels:
@@ -92,6 +97,66 @@ def test_compiles_without_spills_or_serialised_wgmma(head_size, features):
     in_each_loop = forward.overlapped("MUFU.EX2")
     assert len(in_each_loop) == 2
     assert min(in_each_loop) >= weights, "the softmax does not run under the second product"
+
+
+def tensor_work(kernel):
+    """Multiply-adds in a step of the unmasked loop, for each pair of tokens in its block."""
+    loop = kernel.loops()[-1]
+    shapes = re.findall(r"HGMMA\.(\d+)x(\d+)x(\d+)", " ".join(loop))
+    pairs = 128 * (sum(x.startswith("MUFU.EX2") for x in loop) // 32 * 32)  # less the rows' own
+    return sum(math.prod(map(int, shape)) for shape in shapes) / pairs
+
+
+@pytest.mark.h100
+@pytest.mark.parametrize("head_size", [64, 128])
+def test_the_backward_is_five_products_to_the_forwards_two(head_size):
+    _, kernels = on_h100(replace(CAUSAL, head_size=head_size))
+    sass.assert_at_full_speed(kernels)
+    forward, backward = sorted(kernels, key=lambda kernel: kernel.name)
+    assert (tensor_work(forward), tensor_work(backward)) == (2 * head_size, 5 * head_size)
+    assert backward.count("UTMAREDG"), "dQ is not added by TMA"
+    for loop in backward.loops():
+        waits = "".join(re.findall(r"gsb0, 0x(\d)|$", x)[0] or "e" * ("EX2" in x) for x in loop)
+        assert not re.search("(^|0)e", waits), "an exponential has no product to run under"
+
+
+EVERY_MASK = {"left": 150, "segments": True, "valid": True}
+
+
+@pytest.mark.h100
+@pytest.mark.parametrize(
+    ("head_size", "extra"),
+    [
+        *itertools.product([64, 128], [{}, {"soft_cap": 50.0}, {"alibi": True}]),
+        (64, {"dropout_rate": 0.1}),
+    ],
+    ids=str,
+)
+def test_the_one_kernel_backward_spills_nothing_where_it_is_the_default(head_size, extra):
+    problem = replace(CAUSAL, head_size=head_size, **EVERY_MASK, **extra)
+    _, kernels = on_h100(problem, select=lambda results: results[1])
+    assert [kernel.name for kernel in kernels] == ["charm_query_key_value_gradient"]
+    sass.assert_at_full_speed(kernels)
+
+
+@pytest.mark.h100
+@pytest.mark.parametrize("head_size", tuning.HEAD_SIZES)
+def test_merging_rounding_and_decoding_spill_nothing(head_size):
+    problem = replace(CAUSAL, head_size=head_size)
+    sharding = jax.NamedSharding(h100.mesh(1, 1), jax.P())
+    few = replace(problem, queries=4, **EVERY_FEATURE)
+    kernel, names = PallasKernel(), frozenset(("query", "key", "value"))
+
+    def run(tile, partial, cotangent, sums, small):
+        arrival = partial._replace(out=tile.query)
+        return (
+            kernel.forward(tile, problem.rules, partial, arrival, last=True),
+            kernel.backward(tile, problem.rules, cotangent, sums, Gradients(*tile[:3]), names),
+            DecodingKernel().forward(small, few.rules, None),
+        )
+
+    arguments = *both_passes(kernel, problem, sharding)[1], both_passes(kernel, few, sharding)[1][0]
+    sass.assert_at_full_speed(sass.compile(jax.jit(run).lower(*arguments))[1])
 
 
 @pytest.mark.h100

@@ -3,6 +3,8 @@
 import json
 from dataclasses import replace
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from pallas.problems import Problem
@@ -19,7 +21,7 @@ from charm_jax.kernels.pallas.work import work_lists
         (Problem(), {"value": np.zeros((1, 256, 1, 64), np.float16)}, "bfloat16 and float16"),
         (Problem(value_size=320), {}, "not 320"),
         (Problem(), {"bias": np.zeros((1, 1, 1, 1))}, "dense bias"),
-        (Problem(), {"mask": np.ones((1, 1, 1, 1), bool)}, "dense mask"),
+        (Problem(), {"mask": np.ones((1, 1, 128, 256), bool)}, "dense mask"),
         (Problem(keys=0), {}, "empty"),
     ],
 )
@@ -38,6 +40,7 @@ def test_a_gradient_that_it_lacks_is_an_error():
         PallasKernel().backward(tile, problem.rules, cotangent, sums)
 
 
+@pytest.mark.parametrize("array", [np.asarray, jnp.asarray], ids=["known", "traced"])
 @pytest.mark.parametrize(
     ("rows_are_keys", "expected"),
     [
@@ -45,9 +48,12 @@ def test_a_gradient_that_it_lacks_is_an_error():
         (True, [[0, 1, 3, 0, 1, 2], [1, 1, 2, 1, 2], [2, 1, 1, 2]]),
     ],
 )
-def test_causal_work_lists_are_longest_first_with_the_diagonal_first(rows_are_keys, expected):
+def test_causal_work_lists_are_longest_first_with_the_diagonal_first(
+    array, rows_are_keys, expected
+):
     problem = Problem(queries=384, keys=384, right=0)
-    [lists] = work_lists(problem.arrays()[0], problem.rules, Blocks(128, 128, 2), rows_are_keys)
+    tile = jax.tree.map(array, problem.arrays()[0])
+    [lists] = work_lists(tile, problem.rules, Blocks(128, 128, 2), rows_are_keys)
     assert [entries[: 3 + entries[2]] for entries in lists.tolist()] == expected
 
 
@@ -72,6 +78,16 @@ def test_the_table_can_be_regenerated():
 def test_impossible_blocks_are_named(blocks, value):
     with pytest.raises(ValueError, match=value):
         PallasKernel(tuning=replace(tuning.default(64), forward=Blocks(*blocks)))
+
+
+def test_blocks_that_only_some_kernels_take_are_named():
+    with pytest.raises(ValueError, match="backward has rows=192"):
+        PallasKernel(tuning=replace(tuning.default(64), backward=Blocks(192, 64, 2)))
+    with pytest.raises(ValueError, match="decoding has rows=128"):
+        PallasKernel(tuning=replace(tuning.default(64), decoding=Blocks(128, 64, 2)))
+    fused = replace(tuning.default(64, "ampere"), backward=Blocks(128, 128, 2))
+    with pytest.raises(ValueError, match="backward=None"):
+        PallasKernel(tuning=fused, architecture="ampere")
 
 
 def test_an_unknown_architecture_is_named():

@@ -1,5 +1,7 @@
 """The compiled kernels, under ptxrun or on a GPU, against the float64 reference."""
 
+from dataclasses import replace
+
 import gpus
 import jax
 import jax.numpy as jnp
@@ -8,8 +10,9 @@ import pytest
 from gpus import SEEDS
 from pallas.problems import EVERY_FEATURE, Problem, assert_close, check, solve
 
-from charm_jax.kernels.interface import Cotangent, Gradients, Partial
+from charm_jax.kernels.interface import Cotangent, Gradients, Partial, merge
 from charm_jax.kernels.pallas import Blocks, Tuning
+from charm_jax.kernels.pallas.tuning import default
 
 
 def tuned(rows, columns, stages, **options):
@@ -35,6 +38,18 @@ CASES = {
         None,
     ),
     "a soft cap of 50": (Problem(keys=128, soft_cap=50.0, dtype="float16"), None),
+    "logits near a soft cap of 50": (Problem(keys=128, soft_cap=50.0, scale=1.0), None),
+    "a soft cap far above the logits": (Problem(keys=128, soft_cap=1e6, dtype="float16"), None),
+    "one backward kernel, with grouped heads and every mask": (
+        Problem(200, 256, 2, 2, head_size=128, left=90, right=5, segments=True, valid=True),
+        replace(default(128), thread_blocks=1),
+    ),
+    "one backward kernel, with heads of 64 and dropout": (
+        Problem(queries=384, keys=128, heads=2, right=0, dropout_rate=0.25, carry=True),
+        None,
+    ),
+    "keys of 128 with values of 64": (Problem(head_size=128, value_size=64, alibi=True), None),
+    "keys of 64 with values of 128": (Problem(keys=128, value_size=128), None),
     "head size 192 with values of 128": (
         Problem(keys=192, head_size=192, value_size=128, right=0, offset=64, carry=True),
         None,
@@ -51,6 +66,18 @@ CASES = {
 def test_hopper_matches_float64(gpu, problem, tuning):
     for gpu.seed in SEEDS:
         check(gpus.kernel(gpu, tuning=tuning), problem)
+
+
+@pytest.mark.parametrize("head_size", [64, 128])
+def test_the_deterministic_backward_gives_the_same_bits_on_every_run(gpu, head_size):
+    problem = Problem(queries=128, keys=512, head_size=head_size, right=0, offset=384)
+    tile, _, sums, *upstream = problem.arrays()
+    _, cotangent, expected = solve(tile, problem.rules, None, sums, *upstream)
+    kernel, runs = gpus.kernel(gpu, deterministic=True), []
+    for gpu.seed in SEEDS:
+        runs.append(jax.device_get(kernel.backward(tile, problem.rules, cotangent, sums)))
+        jax.tree.map(np.testing.assert_array_equal, runs[0], runs[-1])
+    assert_close(runs[0], expected, problem.dtype)
 
 
 AMPERE_CASES = {
@@ -174,6 +201,65 @@ def test_some_sums_may_be_missing(kernel):
     problem = Problem(keys=128, carry=True)
     tile, carry, sums, *upstream = problem.arrays()
     check(kernel, problem, (tile, carry, Gradients(query=jnp.asarray(sums.query)), *upstream))
+
+
+@pytest.mark.parametrize(
+    ("gpu", "carried", "last", "deterministic"),
+    [
+        ("h100", True, False, False),
+        ("h100", True, True, False),
+        ("h100", False, True, True),
+        ("a100", True, True, False),
+    ],
+    indirect=["gpu"],
+)
+def test_arrivals_are_merged_and_last_results_rounded(gpu, carried, last, deterministic):
+    """The first queries and the last keys see nothing, so their thread blocks take no step."""
+    problem = Problem(256, 256, right=0, offset=-128, dtype="float16", carry=True)
+    tile, carry, sums, *upstream = problem.arrays()
+    _, more, addends, *_ = problem.arrays(seed=1)
+    more = more._replace(out=more.out.astype(np.float16))
+    addends = jax.tree.map(lambda x: x.astype(np.float16), addends)
+    both = jax.tree.map(np.add, sums, addends) if carried else addends
+    carry, sums = (carry, sums) if carried else (None, Gradients())
+    earlier = jax.device_get(merge(carry, more))
+    partial, cotangent, gradients = solve(tile, problem.rules, earlier, both, *upstream)
+
+    kernel, dtype = gpus.kernel(gpu, deterministic=deterministic), "float16" if last else "float32"
+    names = frozenset(("query", "key", "value") * last)
+    out, lse = kernel.forward(tile, problem.rules, carry, more, last)
+    found = kernel.backward(tile, problem.rules, cotangent, sums, addends, names)
+    assert {x.dtype.name for x in (out, *found[:3])} == {dtype}
+    assert_close(Partial(np.float32(out), lse), partial, problem.dtype)
+    assert_close(jax.tree.map(np.float32, found), gradients, problem.dtype)
+
+
+def test_a_mask_of_keys_hides_them_whatever_they_hold(kernel):
+    problem = Problem(batch=2, valid=True, dtype="float16")
+    tile, _, sums, *upstream = problem.arrays()
+    mask = np.arange(256) >= np.array([[130], [7]])
+    hidden = tile._replace(keys=tile.keys._replace(valid=tile.keys.valid & mask))
+    partial, cotangent, gradients = solve(hidden, problem.rules, None, sums, *upstream)
+    tile.key[~mask] = tile.value[~mask] = np.nan
+    tile = tile._replace(mask=mask[:, None, None])
+    assert_close(kernel.forward(tile, problem.rules, None), partial, problem.dtype)
+    assert_close(kernel.backward(tile, problem.rules, cotangent, sums), gradients, problem.dtype)
+
+
+@pytest.mark.ptxrun
+def test_the_backward_fails_without_its_wait_for_the_other_warpgroup(gpu, kernel, monkeypatch):
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    wait = plgpu.barrier_wait
+    # The exchange's barrier is the only one that is not picked from several.
+    monkeypatch.setattr(plgpu, "barrier_wait", lambda x: hasattr(x, "transforms") and wait(x))
+    problem = Problem(queries=256, keys=128, head_size=128)
+    tile, _, sums, d_out, d_lse = problem.arrays()
+    for gpu.seed in SEEDS:
+        found = kernel.backward(tile, problem.rules, Cotangent(d_out, d_lse, d_lse), sums)
+        jax.block_until_ready(found)
+        fault, gpu.error = gpu.error, None
+        assert getattr(fault, "kind", fault) in {"race", "uninitialised", "barrier"}
 
 
 def without_waits_for_loads(monkeypatch):

@@ -2,7 +2,7 @@
 columns by ``cp.async`` while it multiplies this step's by ``mma``."""
 
 import abc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,8 +11,8 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from charm_jax.compat import gpu_copy_async, gpu_mma, gpu_wait_for_copies
-from charm_jax.kernels.pallas import backward, forward
-from charm_jax.kernels.pallas.launch import quotient_and_remainder
+from charm_jax.kernels.pallas import backward, decoding, forward
+from charm_jax.kernels.pallas.order import quotient_and_remainder
 from charm_jax.kernels.pallas.scores import Block, filled, spread
 from charm_jax.kernels.pallas.sweep import (
     Arrays,
@@ -67,11 +67,11 @@ class DoubleBuffered(Sweep):
     def computing_warpgroups(self) -> int:
         return 1
 
-    def __call__(self, inputs: Inputs, carry: Mapping[str, Array]) -> dict[str, Array]:
+    def __call__(self, inputs: Inputs, earlier: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
         def flatten(x: Array) -> Any:
             return Flat(x.reshape(*x.shape[:2], -1), x.shape[2]) if x.ndim == 4 else x
 
-        return super().__call__(jax.tree.map(flatten, inputs), carry)
+        return super().__call__(jax.tree.map(flatten, inputs), earlier)
 
     def scratch(self, inputs: Inputs) -> Scratch:
         return Scratch(
@@ -131,7 +131,10 @@ def _columns(inputs: Inputs) -> tuple[dict[str, Any], dict[str, Any]]:
     return by_rank({name: x for arrays in inputs.columns for name, x in arrays.items()})
 
 
-class Forward(DoubleBuffered):
+class Forward(forward.Softmaxes, DoubleBuffered):
+    def prepare_boundary(self, block: Block) -> None:
+        """Before the values of a block that needs the mask are multiplied."""
+
     def compute(self, share: Share, loop: Callable[[Step, Any], Any]) -> None:
         dtype = share.task.inputs.rows["query"].dtype
 
@@ -140,12 +143,19 @@ class Forward(DoubleBuffered):
             products = self.product(block, "query", "key")
             softmax, decay, weights = forward.absorb(block, products, softmax, masked)
             out *= spread(decay, out.shape)
+            if masked:
+                self.prepare_boundary(block)
             return self.accumulate(out, weights.astype(dtype), block.columns["value"]), softmax
 
-        forward.finish(share, *loop(step, forward.start(share, dtype)))
+        forward.finish(share, *loop(step, forward.start(share)))
 
 
-class Backward(DoubleBuffered):
+class Decoding(Forward):
+    def prepare_boundary(self, block: Block) -> None:
+        decoding.clear_unseen_values(block, block.columns["value"])
+
+
+class Backward(backward.Sums, DoubleBuffered):
     def compute(self, share: Share, loop: Callable[[Step, Any], Any]) -> None:
         def step(block: Block, sums: dict[str, Array], masked: bool) -> dict[str, Array]:
             factors = backward.factors(

@@ -1,18 +1,20 @@
-"""The backward pass: a kernel whose rows are queries, for dQ, and one whose rows are keys.
+"""The backward pass. Each kernel recomputes a block's weights P and the gradient dS of its logits.
 
-Both recompute a block's weights P and the gradient dS of its logits, the second transposed. So
-each gradient is summed in one thread's registers, in a fixed order and without atomics.
+One kernel whose rows are keys can give all three gradients, by adding to dQ in global memory in no
+fixed order. Otherwise dQ has a kernel of its own whose rows are queries, and each gradient is
+summed in one thread's registers, with the same bits on every run.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from charm_jax.kernels.interface import Cotangent, Gradients, Rules, Tile
+from charm_jax.kernels.interface import Cotangent, Rules, Tile
 from charm_jax.kernels.pallas.scores import LOG2_E, Block, filled, only, token_vectors
 from charm_jax.kernels.pallas.sweep import Inputs, Result, Share, Sweep
-from charm_jax.kernels.pallas.tuning import Tuning
+from charm_jax.kernels.pallas.tuning import Blocks
 from charm_jax.kernels.pallas.work import work_lists
 
 # The two sides' "inner" matrices (Q, K) multiply to the logits, and their "outer" ones (dO, V)
@@ -20,38 +22,36 @@ from charm_jax.kernels.pallas.work import work_lists
 SIDE = {"query": "inner", "key": "inner", "value": "outer"}
 
 
-def backward(
-    kernel: type[Sweep],
+class Stage(NamedTuple):
+    """One kernel of the pass."""
+
+    kernel: type[Sweep]
+    names: tuple[str, ...]  # of the gradients that it gives
+    blocks: Blocks
+
+    @property
+    def rows_are_keys(self) -> bool:
+        return self.names != ("query",)
+
+    @property
+    def query_and_key_block(self) -> tuple[int, int]:
+        rows, columns = self.blocks.rows, self.blocks.columns
+        return (columns, rows) if self.rows_are_keys else (rows, columns)
+
+
+def gradients(
+    stage: Stage,
     tile: Tile,
     rules: Rules,
     cotangent: Cotangent,
-    carry: Gradients,
-    tuning: Tuning,
-    interpret: bool,
-) -> Gradients:
-    """The tile's lengths and head sizes must be whole blocks."""
-
-    def gradients(*names: str) -> dict[str, Array]:
-        sums = {name: x for name in names if (x := getattr(carry, name)) is not None}
-        return _gradients(kernel, tile, rules, cotangent, names, sums, tuning, interpret)
-
-    if tuning.joint:
-        return Gradients(**gradients("query"), **gradients("key", "value"))
-    return Gradients(**gradients("query"), **gradients("key"), **gradients("value"))
-
-
-def _gradients(
-    kernel: type[Sweep],
-    tile: Tile,
-    rules: Rules,
-    cotangent: Cotangent,
-    names: tuple[str, ...],
-    carry: Mapping[str, Array],
-    tuning: Tuning,
+    addends: Mapping[str, Sequence[Array]],
+    dtypes: Mapping[str, Any],
+    thread_blocks: int,
     interpret: bool,
 ) -> dict[str, Array]:
-    rows_are_keys = "query" not in names
-    blocks = tuning.key_gradient if rows_are_keys else tuning.query_gradient
+    """The stage's gradients plus their addends. Lengths and head sizes must be whole blocks."""
+    kernel, names, blocks = stage
+    rows_are_keys = stage.rows_are_keys
     queries = {"inner": tile.query, "outer": cotangent.out, "lse": cotangent.lse * LOG2_E}
     keys = {"inner": tile.key}
     if names != ("value",):
@@ -65,58 +65,95 @@ def _gradients(
         work_lists(tile, rules, blocks, rows_are_keys),
         None if tile.slopes is None else tile.slopes[None],
     )
-    splits = _splits(tile, tuning) if rows_are_keys else 1
-    heads = rows["inner"].shape[2] * splits
-    results = {name: Result(getattr(tile, name).shape[-1], 0.0) for name in names}
+    splits = _splits(tile, blocks, thread_blocks) if rows_are_keys else 1
+    results: dict[str, Result] = {}
+    inside: list[dict[str, Array]] = [{} for _ in range(max(1, *map(len, addends.values())))]
+    for name in names:
+        like = getattr(tile, name)
+        if name == "query" and rows_are_keys:
+            results[name] = Result(like.shape[-1], of_columns=True)
+            first, *rest = addends[name] or [jnp.zeros(like.shape, jnp.float32)]
+            inside[0][name] = sum(rest, first.astype(jnp.float32))
+        elif splits > 1:
+            results[name] = Result(like.shape[-1])
+        else:
+            results[name] = Result(like.shape[-1], dtypes[name])
+            for sums, addend in zip(inside, addends[name], strict=False):
+                sums[name] = addend
     title = f"charm_{'_'.join(names)}_gradient"
-    sweep = kernel(title, rules, blocks, heads, results, interpret)
-    if splits == 1:
-        return sweep(inputs, carry)
-    return {
-        name: x.reshape(*x.shape[:2], -1, splits, x.shape[3]).sum(3) + carry.get(name, 0.0)
-        for name, x in sweep(inputs, {}).items()
-    }
+    heads = rows["inner"].shape[2] * splits
+    found = kernel(title, rules, blocks, heads, results, interpret)(inputs, inside)
+    for name, x in found.items():
+        if name != "query" and splits > 1:
+            found[name] = sum(addends[name], x.reshape(*x.shape[:2], -1, splits, x.shape[3]).sum(3))
+    return {name: x.astype(dtypes[name]) for name, x in found.items()}
 
 
-def _splits(tile: Tile, tuning: Tuning) -> int:
+def _splits(tile: Tile, blocks: Blocks, fewest: int) -> int:
     """Among how many thread blocks to share a key head's query heads, when there are too few
     key heads and keys to fill the GPU."""
     batch, length, key_heads, _ = tile.key.shape
     group = tile.query.shape[2] // key_heads
-    thread_blocks = batch * key_heads * (length // tuning.key_gradient.rows)
+    thread_blocks = batch * key_heads * (length // blocks.rows)
     divisors = (n for n in range(1, group + 1) if group % n == 0)
-    return next((n for n in divisors if n * thread_blocks >= tuning.thread_blocks), group)
+    return next((n for n in divisors if n * thread_blocks >= fewest), group)
+
+
+class Sums(Sweep):
+    twins: ClassVar = SIDE
+
+    def idle(self, share: Share) -> None:
+        finish(share, start(share))
 
 
 def start(share: Share) -> dict[str, Array]:
     return {name: filled(x.shape, 0.0) for name, x in share.results.items()}
 
 
+class Weights(NamedTuple):
+    kept: Array  # P after dropout, not yet scaled up for it
+    sloped: Array  # P times the soft cap's slope
+    survivors: Array | None
+
+
+def weights(block: Block, products: Array, masked: bool) -> Weights:
+    logits, unit, squashed = block.logits(products)
+    plain = jnp.exp2(logits * unit - _of_queries(block, "lse"))
+    sloped = plain if squashed is None else plain * (1 - squashed * squashed)
+    if masked:
+        visible = block.visible()
+        plain, sloped = only(visible, plain), only(visible, sloped)
+    survivors = block.survivors()
+    return Weights(only(survivors, plain), sloped, survivors)
+
+
+def pulls(block: Block, weights: Weights, upstream: Array, masked: bool) -> Array:
+    """dS, from dP."""
+    if weights.survivors is not None:
+        upstream = only(weights.survivors, upstream * (1 / (1 - block.rules.dropout_rate)))
+    pulled = weights.sloped * (upstream - _of_queries(block, "delta"))
+    # A hidden pair may hold inf or NaN. Its zero weight marks it, so the mask need not be kept.
+    return only(weights.sloped != 0, pulled) if masked else pulled
+
+
+def rounded(block: Block, factor: Array) -> Array:
+    # Without the barrier LLVM selects after rounding, on halves of registers.
+    return lax.optimization_barrier(factor).astype(block.rows["inner"].dtype)
+
+
 def factors(
     block: Block, product_of: Callable[[str], Array], masked: bool, with_weights: bool
 ) -> dict[str, Array]:
     """What multiplies the columns' matrices: dS the inner one, and P the outer one."""
-
-    def of_queries(name: str) -> Array:
-        return block.row(name) if name in block.rows else block.column(name)
-
-    logits, unit, squashed = block.logits(product_of("inner"))
-    weights = jnp.exp2(logits * unit - of_queries("lse"))
-    survivors = block.survivors()
-    found = {"outer": only(survivors, weights)} if with_weights else {}
+    of_block = weights(block, product_of("inner"), masked)
+    found = {"outer": of_block.kept} if with_weights else {}
     if "outer" in block.rows:
-        if squashed is not None:
-            weights *= 1 - squashed * squashed
-        upstream = product_of("outer")
-        if survivors is not None:
-            upstream = only(survivors, upstream * (1 / (1 - block.rules.dropout_rate)))
-        found["inner"] = weights * (upstream - of_queries("delta"))
-    if masked:  # selected away, not multiplied by zero: a hidden pair may hold inf or NaN
-        visible = block.visible()
-        found = {side: only(visible, x) for side, x in found.items()}
-    # Without the barrier LLVM selects after rounding, on halves of registers.
-    dtype = block.rows["inner"].dtype
-    return {side: x.astype(dtype) for side, x in lax.optimization_barrier(found).items()}
+        found["inner"] = pulls(block, of_block, product_of("outer"), masked)
+    return {side: rounded(block, factor) for side, factor in found.items()}
+
+
+def _of_queries(block: Block, name: str) -> Array:
+    return block.row(name) if name in block.rows else block.column(name)
 
 
 def finish(share: Share, sums: Mapping[str, Array]) -> None:

@@ -1,13 +1,15 @@
 """The forward pass: rows are queries, and keys and values stream past a running softmax."""
 
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from charm_jax.kernels.interface import Partial, Rules, Tile
 from charm_jax.kernels.pallas.scores import LOG2_E, Block, filled, only, spread, token_vectors
-from charm_jax.kernels.pallas.sweep import Inputs, Result, Share, Sweep
+from charm_jax.kernels.pallas.sweep import Inputs, Result, Share, Sweep, read
 from charm_jax.kernels.pallas.tuning import Blocks
 from charm_jax.kernels.pallas.work import work_lists
 
@@ -31,7 +33,8 @@ def forward(
     kernel: type[Sweep],
     tile: Tile,
     rules: Rules,
-    carry: Partial | None,
+    earlier: Sequence[Partial],
+    dtype: Any,
     blocks: Blocks,
     interpret: bool,
 ) -> Partial:
@@ -43,20 +46,37 @@ def forward(
         work_lists(tile, rules, blocks, rows_are_keys=False),
         None if tile.slopes is None else tile.slopes[None],
     )
-    results = {"out": Result(tile.value.shape[-1], 0.0), "lse": Result(None, -jnp.inf)}
+    results = {"out": Result(tile.value.shape[-1], dtype), "lse": Result(None)}
     sweep = kernel("charm_forward", rules, blocks, tile.query.shape[2], results, interpret)
-    return Partial(**sweep(inputs, {} if carry is None else carry._asdict()))
+    return Partial(**sweep(inputs, [partial._asdict() for partial in earlier]))
 
 
-def start(share: Share, dtype: Any) -> tuple[Array, Softmax]:
-    """A carried partial is a softmax already under way, so merging it costs only its load."""
-    rows = (share.height,)
-    if not share.task.carried:
-        softmax = Softmax(filled(rows, -jnp.inf), filled(rows, 0.0))
-        return filled(share.results["out"].shape, 0.0), softmax
-    headroom = HEADROOM[dtype]
-    out = share.read("out") * (2**headroom * (1 - share.task.sweep.rules.dropout_rate))
-    return out, Softmax(share.read("lse") * LOG2_E - headroom, filled(rows, 2**headroom))
+class Softmaxes(Sweep):
+    twins: ClassVar = {"out": "query"}
+
+    def idle(self, share: Share) -> None:
+        finish(share, *start(share))
+
+
+def start(share: Share) -> tuple[Array, Softmax]:
+    """Earlier partials are a softmax already under way, so merging them costs only their loads."""
+    rows, shape = (share.height,), share.results["out"].shape
+    if not share.earlier:
+        return filled(shape, 0.0), Softmax(filled(rows, -jnp.inf), filled(rows, 0.0))
+    bases = [read(partial["lse"]) * LOG2_E for partial in share.earlier]
+    base = functools.reduce(jnp.maximum, bases)
+    headroom = HEADROOM[share.task.inputs.rows["query"].dtype]
+    surviving = 1 - share.task.sweep.rules.dropout_rate
+    if len(bases) == 1:
+        out = read(share.earlier[0]["out"]) * (2**headroom * surviving)
+        return out, Softmax(base - headroom, filled(rows, 2**headroom))
+    masses = [jnp.exp2(each - only(base != -jnp.inf, base)) * 2**headroom for each in bases]
+    outs = (
+        read(partial["out"]) * spread(mass * surviving, shape)
+        for partial, mass in zip(share.earlier, masses, strict=True)
+    )
+    total = functools.reduce(jnp.add, masses)
+    return functools.reduce(jnp.add, outs), Softmax(base - headroom, total)
 
 
 def absorb(block: Block, products: Array, softmax: Softmax, masked: bool) -> Absorbed:

@@ -4,15 +4,29 @@ import functools
 import importlib
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 
 from charm_jax.compat import JAX_VERSION
-from charm_jax.kernels.interface import Cotangent, Gradients, Partial, Rules, Tile
+from charm_jax.kernels.interface import NO_GRADIENTS, Cotangent, Gradients, Partial, Rules, Tile
 from charm_jax.kernels.pallas import operands
-from charm_jax.kernels.pallas.tuning import ARCHITECTURES, HEAD_SIZES, Tuning, check, with_room
+from charm_jax.kernels.pallas.tuning import (
+    ARCHITECTURES,
+    HEAD_SIZES,
+    Tuning,
+    check,
+    default,
+    halves,
+    with_room,
+)
+
+if TYPE_CHECKING:
+    from charm_jax.kernels.pallas.backward import Stage
+
+
+MOST_DECODED_QUERIES = 64
 
 
 @dataclass(frozen=True)
@@ -20,12 +34,14 @@ class PallasKernel:
     """Flash attention for NVIDIA GPUs. The ``"ampere"`` architecture covers Ada too.
 
     ``interpret`` runs it in Pallas's GPU interpreter, on any backend; a race there is an error.
-    ``tuning`` overrides the table of block sizes.
+    ``tuning`` overrides the table of block sizes. ``deterministic`` gives gradients the same bits
+    on every run, by a slower backward pass that computes dQ apart.
     """
 
     interpret: bool = False
     tuning: Tuning | None = None
     architecture: str = "hopper"
+    deterministic: bool = False
 
     def __post_init__(self) -> None:
         if self.architecture not in ARCHITECTURES:
@@ -46,31 +62,87 @@ class PallasKernel:
             return f"it takes head sizes up to {HEAD_SIZES[-1]}, not {_head_size(tile)}"
         if tile.bias is not None:
             return "it takes no dense bias"
-        if tile.mask is not None:
-            return "it takes no dense mask"
+        if tile.mask is not None and tile.mask.shape[1:3] != (1, 1):
+            return "it takes no dense mask, other than one of keys, [batch, 1, 1, keys]"
         if 0 in (*tile.query.shape, *tile.value.shape):
             return f"it takes no empty arrays, as of {tile.query.shape} and {tile.value.shape}"
         return None
 
-    def forward(self, tile: Tile, rules: Rules, carry: Partial | None) -> Partial:
-        return _forward(tile, carry, rules, self._tuned(tile, rules))
+    def forward(
+        self,
+        tile: Tile,
+        rules: Rules,
+        carry: Partial | None,
+        arrival: Partial | None = None,
+        last: bool = False,
+    ) -> Partial:
+        earlier = [partial for partial in (carry, arrival) if partial is not None]
+        return _forward(tile, earlier, rules, last, self._tuned(tile, rules))
 
     def backward(
-        self, tile: Tile, rules: Rules, cotangent: Cotangent, carry: Gradients
+        self,
+        tile: Tile,
+        rules: Rules,
+        cotangent: Cotangent,
+        carry: Gradients,
+        arrival: Gradients = NO_GRADIENTS,
+        last: frozenset[str] = frozenset(),
     ) -> Gradients:
         if carry.bias is not None or carry.slopes is not None:
             raise ValueError(
                 "the pallas kernel has no gradient for a bias or for ALiBi's slopes;"
                 ' use the "xla" kernel'
             )
-        return _backward(tile, cotangent, carry, rules, self._tuned(tile, rules))
+        return _backward(tile, cotangent, [carry, arrival], rules, last, self._tuned(tile, rules))
 
     def _tuned(self, tile: Tile, rules: Rules) -> "PallasKernel":
-        if reason := self.refusal(tile, rules):
+        if reason := PallasKernel.refusal(self, tile, rules):
             raise ValueError(f'the pallas kernel can\'t serve this: {reason}; use the "xla" kernel')
-        extras = (rules.soft_cap is not None) + (tile.slopes is not None) + (rules.dropout_rate > 0)
+        uses = {
+            "soft cap": rules.soft_cap,
+            "ALiBi": tile.slopes,
+            "dropout": rules.dropout_rate or None,
+        }
+        extras = frozenset(name for name, given in uses.items() if given is not None)
         tuning = self.tuning or with_room(_head_size(tile), extras, self.architecture)
         return replace(self, tuning=tuning)
+
+
+@dataclass(frozen=True)
+class DecodingKernel(PallasKernel):
+    """For a few queries against many keys. Whatever the slots that no query sees hold, it reaches
+    no result, and whole blocks of them are not read."""
+
+    def refusal(self, tile: Tile, rules: Rules) -> str | None:
+        queries, keys = tile.query.shape[1], tile.key.shape[1]
+        if queries > min(MOST_DECODED_QUERIES, keys // 2):
+            return f"it takes up to {MOST_DECODED_QUERIES} queries, against twice as many keys"
+        return PallasKernel.refusal(self, tile, rules)
+
+    def forward(
+        self,
+        tile: Tile,
+        rules: Rules,
+        carry: Partial | None,
+        arrival: Partial | None = None,
+        last: bool = False,
+    ) -> Partial:
+        earlier = [partial for partial in (carry, arrival) if partial is not None]
+        return _decode(tile, earlier, rules, last, self._tuned(tile, rules))
+
+    def backward(
+        self,
+        tile: Tile,
+        rules: Rules,
+        cotangent: Cotangent,
+        carry: Gradients,
+        arrival: Gradients = NO_GRADIENTS,
+        last: frozenset[str] = frozenset(),
+    ) -> Gradients:
+        tile = operands.without_invalid(operands.with_unseen_keys_invalid(tile, rules))
+        tile = tile._replace(query=operands.cleared(tile.query, tile.queries))
+        cotangent = cotangent._replace(out=operands.cleared(cotangent.out, tile.queries))
+        return super().backward(tile, rules, cotangent, carry, arrival, last)
 
 
 def _head_size(tile: Tile) -> int:
@@ -82,20 +154,24 @@ def _kernels(architecture: str) -> Any:
     return importlib.import_module(f"charm_jax.kernels.pallas.{architecture}")
 
 
-@functools.partial(jax.jit, static_argnames=("rules", "kernel"))
-def _forward(tile: Tile, carry: Partial | None, rules: Rules, kernel: PallasKernel) -> Partial:
+@functools.partial(jax.jit, static_argnames=("rules", "last", "kernel"))
+def _forward(
+    tile: Tile, earlier: list[Partial], rules: Rules, last: bool, kernel: PallasKernel
+) -> Partial:
     from charm_jax.kernels.pallas.forward import forward
 
     assert kernel.tuning is not None
     blocks = kernel.tuning.forward
-    padded = operands.pad_tile(operands.confine_forward(tile), blocks.rows, blocks.columns)
-    if carry is not None:
-        carry = Partial(
-            operands.pad_matrix(carry.out.astype(jnp.float32), blocks.rows),
-            operands.pad_vector(carry.lse, blocks.rows),
-        )
+    confined = operands.confine_forward(operands.without_mask(tile))
+    padded = operands.pad_tile(confined, blocks.rows, blocks.columns)
     out, lse = forward(
-        _kernels(kernel.architecture).Forward, padded, rules, carry, blocks, kernel.interpret
+        _kernels(kernel.architecture).Forward,
+        operands.with_known_positions(padded, rules),
+        rules,
+        [operands.pad_partial(partial, blocks.rows) for partial in earlier],
+        tile.query.dtype if last else jnp.float32,
+        blocks,
+        kernel.interpret,
     )
     batch, length, heads, _ = tile.query.shape
     return Partial(
@@ -104,33 +180,66 @@ def _forward(tile: Tile, carry: Partial | None, rules: Rules, kernel: PallasKern
     )
 
 
-@functools.partial(jax.jit, static_argnames=("rules", "kernel"))
+@functools.partial(jax.jit, static_argnames=("rules", "last", "kernel"))
+def _decode(
+    tile: Tile, earlier: list[Partial], rules: Rules, last: bool, kernel: PallasKernel
+) -> Partial:
+    from charm_jax.kernels.pallas.decoding import decode
+
+    assert kernel.tuning is not None
+    blocks = kernel.tuning.decoding or default(_head_size(tile), kernel.architecture).decoding
+    assert blocks is not None
+    sweep = _kernels(kernel.architecture).Decoding
+    out, lse = decode(sweep, tile, rules, earlier, blocks, kernel.interpret)
+    return Partial(out.astype(tile.query.dtype) if last else out, lse)
+
+
+@functools.partial(jax.jit, static_argnames=("rules", "last", "kernel"))
 def _backward(
     tile: Tile,
     cotangent: Cotangent,
-    carry: Gradients,
+    earlier: list[Gradients],
     rules: Rules,
+    last: frozenset[str],
     kernel: PallasKernel,
 ) -> Gradients:
-    from charm_jax.kernels.pallas.backward import backward
+    from charm_jax.kernels.pallas.backward import gradients
 
-    tuning = kernel.tuning
-    assert tuning is not None
-    query_block = math.lcm(tuning.query_gradient.rows, tuning.key_gradient.columns)
-    key_block = math.lcm(tuning.query_gradient.columns, tuning.key_gradient.rows)
-    confined, cotangent = operands.confine_backward(tile, cotangent)
-    sums = [
-        None if x is None else operands.pad_matrix(x.astype(jnp.float32), block)
-        for x, block in zip(carry[:3], (query_block, key_block, key_block), strict=True)
-    ]
-    gradients: Any = backward(
-        _kernels(kernel.architecture).Backward,
-        operands.pad_tile(confined, query_block, key_block),
-        rules,
-        operands.pad_cotangent(cotangent, query_block),
-        Gradients(*sums),
-        tuning,
-        kernel.interpret,
+    assert kernel.tuning is not None
+    stages = _stages(kernel, tile)
+    query_block, key_block = map(math.lcm, *(stage.query_and_key_block for stage in stages), (1, 1))
+    block = {"query": query_block, "key": key_block, "value": key_block}
+    confined, cotangent = operands.confine_backward(operands.without_mask(tile), cotangent)
+    padded = operands.with_known_positions(
+        operands.pad_tile(confined, query_block, key_block), rules
     )
-    pairs = zip(gradients[:3], (tile.query, tile.key, tile.value), strict=True)
-    return Gradients(*(operands.unpad(gradient, x.shape) for gradient, x in pairs))
+    cotangent = operands.pad_cotangent(cotangent, query_block)
+    addends = {
+        name: [operands.pad_matrix(x, size) for x in arrays if x is not None]
+        for (name, size), arrays in zip(block.items(), zip(*earlier, strict=True), strict=False)
+    }
+    dtypes = {name: tile.query.dtype if name in last else jnp.float32 for name in block}
+    how = kernel.tuning.thread_blocks, kernel.interpret
+    return Gradients(
+        **{
+            name: operands.unpad(x, getattr(tile, name).shape)
+            for stage in stages
+            for name, x in gradients(stage, padded, rules, cotangent, addends, dtypes, *how).items()
+        }
+    )
+
+
+def _stages(kernel: PallasKernel, tile: Tile) -> list["Stage"]:
+    from charm_jax.kernels.pallas.backward import Stage
+
+    kernels, tuning = _kernels(kernel.architecture), kernel.tuning
+    assert tuning is not None
+    # The interpreter has no TMA reductions.
+    fusing = not kernel.deterministic and not kernel.interpret
+    if fusing and tuning.backward is not None and halves(tuning.backward, tile.key.shape[-1]):
+        return [Stage(kernels.Fused, ("query", "key", "value"), tuning.backward)]
+    of_keys = [("key", "value")] if tuning.joint else [("key",), ("value",)]
+    return [
+        Stage(kernels.Backward, ("query",), tuning.query_gradient),
+        *(Stage(kernels.Backward, names, tuning.key_gradient) for names in of_keys),
+    ]

@@ -12,11 +12,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from charm_jax.compat import gpu_kernel, vary, varying_axes
+from charm_jax.kernels.pallas.order import Order
 
 
 @dataclass(frozen=True)
 class Launch:
-    """``body(thread block, warpgroup, inputs, results, scratch)`` for each example of a batch.
+    """``body(place, warpgroup, inputs, results, scratch)`` for each place of an order.
 
     Every array leads with the batch, or an input with 1. The body gets its example's part.
     """
@@ -24,9 +25,9 @@ class Launch:
     name: str
     body: Callable[..., None]
     batch: int
-    thread_blocks: int
+    order: Order
     warpgroups: int
-    results: Mapping[str, tuple[int, ...]]  # float32, shapes without the batch
+    results: Mapping[str, jax.ShapeDtypeStruct]  # without the batch
     scratch: Any
     interpret: bool
 
@@ -64,12 +65,11 @@ class Launch:
         names = list(self.results)
 
         def kernel(*refs: Any) -> None:
-            index = lax.axis_index("thread_block")
-            example, block = quotient_and_remainder(index, self.thread_blocks)
-            parts = [ref.at[example if ref.shape[0] > 1 else 0] for ref in refs]
+            place = self.order.place(lax.axis_index("thread_block"), self.batch)
+            parts = [ref.at[place.example if ref.shape[0] > 1 else 0] for ref in refs]
             body = functools.partial(
                 self.body,
-                block,
+                place,
                 lax.axis_index("warpgroup"),
                 jax.tree.unflatten(structure, parts[: len(leaves)]),
                 dict(zip(names, parts[-len(names) :], strict=True)),
@@ -78,7 +78,7 @@ class Launch:
 
         # One flat grid: thread blocks start in its order, and it has room for 2^31 of them.
         mesh = plgpu.Mesh(
-            grid=(self.batch * self.thread_blocks,),
+            grid=(self.order.thread_blocks(self.batch),),
             grid_names=("thread_block",),
             num_threads=self.warpgroups,
             thread_name="warpgroup",
@@ -88,7 +88,7 @@ class Launch:
             kernel,
             mesh,
             [*leaves, *carry.values()],
-            [jax.ShapeDtypeStruct((self.batch, *x), jnp.float32) for x in self.results.values()],
+            [jax.ShapeDtypeStruct((self.batch, *x.shape), x.dtype) for x in self.results.values()],
             {len(leaves) + i: names.index(name) for i, name in enumerate(carry)},
             name=self.name,
             interpret=self.interpret,
@@ -97,9 +97,3 @@ class Launch:
             ),
         )
         return dict(zip(names, results, strict=True))
-
-
-def quotient_and_remainder(x: Any, divisor: int) -> tuple[Array, Array]:
-    """Of a natural number, without the sign corrections of ``//`` and ``%``."""
-    x, y = jnp.asarray(x, jnp.int32), jnp.int32(divisor)
-    return lax.div(x, y), lax.rem(x, y)

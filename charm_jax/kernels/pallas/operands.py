@@ -1,29 +1,35 @@
 """Makes any tile one that the kernels can take: whole blocks, and no NaN that could spread."""
 
-from typing import Any
-
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from charm_jax.kernels.interface import Cotangent, Tile, Tokens
+from charm_jax.kernels.blocks import visible
+from charm_jax.kernels.interface import Cotangent, Partial, Rules, Tile, Tokens
 from charm_jax.kernels.pallas.tuning import padded_head_size
+
+MOST_KNOWN_POSITIONS = 2**15  # The constants grow with its square.
 
 
 def pad_matrix(x: Array, block: int) -> Array:
     """``[B, tokens, heads, size]``, with zeros."""
     size = x.shape[3]
-    return _pad(x, {1: -x.shape[1] % block, 3: padded_head_size(size) - size}, 0)
+    return _pad(x, {1: -x.shape[1] % block, 3: padded_head_size(size) - size})
 
 
-def pad_vector(x: Array, block: int, value: Any = 0) -> Array:
+def pad_vector(x: Array, block: int) -> Array:
     """``[..., tokens]``."""
-    return _pad(x, {x.ndim - 1: -x.shape[-1] % block}, value)
+    return pad_axis(x, x.ndim - 1, block)
 
 
-def _pad(x: Array, extra: dict[int, int], value: Any) -> Array:
+def pad_axis(x: Array, axis: int, block: int) -> Array:
+    return _pad(x, {axis: -x.shape[axis] % block})
+
+
+def _pad(x: Array, extra: dict[int, int]) -> Array:
     if not any(extra.values()):
         return x
-    return jnp.pad(x, [(0, extra.get(axis, 0)) for axis in range(x.ndim)], constant_values=value)
+    return jnp.pad(x, [(0, extra.get(axis, 0)) for axis in range(x.ndim)])
 
 
 def pad_tile(tile: Tile, query_block: int, key_block: int) -> Tile:
@@ -43,6 +49,22 @@ def _pad_tokens(tokens: Tokens, block: int) -> Tokens:
     return Tokens._make(None if x is None else pad_vector(x, block) for x in tokens)
 
 
+def with_known_positions(tile: Tile, rules: Rules) -> Tile:
+    """Work lists are then constants, and save a dozen small launches that a short call feels."""
+    lengths = tile.query.shape[1], tile.key.shape[1]
+    if not rules.in_order or max(lengths) > MOST_KNOWN_POSITIONS:
+        return tile
+    rows, columns = (np.arange(length, dtype=np.int32)[None] for length in lengths)
+    return tile._replace(
+        queries=tile.queries._replace(positions=rows),  # type: ignore[arg-type]
+        keys=tile.keys._replace(positions=columns),  # type: ignore[arg-type]
+    )
+
+
+def pad_partial(partial: Partial, block: int) -> Partial:
+    return Partial(pad_matrix(partial.out, block), pad_vector(partial.lse, block))
+
+
 def pad_cotangent(cotangent: Cotangent, block: int) -> Cotangent:
     out, lse, delta = cotangent
     return Cotangent(pad_matrix(out, block), pad_vector(lse, block), pad_vector(delta, block))
@@ -50,6 +72,38 @@ def pad_cotangent(cotangent: Cotangent, block: int) -> Cotangent:
 
 def unpad(x: Array, shape: tuple[int, ...]) -> Array:
     return x if x.shape == shape else lax.slice(x, (0,) * x.ndim, shape)
+
+
+def without_mask(tile: Tile) -> Tile:
+    """What the mask hides may hold anything, so it is cleared."""
+    return tile if tile.mask is None else without_invalid(_mask_as_validity(tile))
+
+
+def with_unseen_keys_invalid(tile: Tile, rules: Rules) -> Tile:
+    """It visits every pair, so it is for few queries."""
+    tile = _mask_as_validity(tile)
+    seen = visible(tile.queries, tile.keys, rules).any(1)
+    return tile._replace(keys=tile.keys._replace(valid=seen))
+
+
+def without_invalid(tile: Tile) -> Tile:
+    """With zeros for the keys and values that are not valid."""
+    key, value = (cleared(x, tile.keys) for x in (tile.key, tile.value))
+    return tile._replace(key=key, value=value)
+
+
+def cleared(matrix: Array, tokens: Tokens) -> Array:
+    return matrix if tokens.valid is None else jnp.where(tokens.valid[:, :, None, None], matrix, 0)
+
+
+def _mask_as_validity(tile: Tile) -> Tile:
+    """A mask ``[B or 1, 1, 1, S or 1]`` says no more than which keys are valid."""
+    if tile.mask is None:
+        return tile
+    valid = jnp.broadcast_to(tile.mask[:, 0, 0], (tile.mask.shape[0], tile.key.shape[1]))
+    if tile.keys.valid is not None:
+        valid &= tile.keys.valid
+    return tile._replace(keys=tile.keys._replace(valid=valid), mask=None)
 
 
 # A block that holds two segments multiplies one's zero weights by the other's matrices, and

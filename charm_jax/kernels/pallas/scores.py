@@ -8,12 +8,13 @@ import functools
 import math
 import operator
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from charm_jax.compat import gpu_load
@@ -111,6 +112,17 @@ class Block:
     def column(self, name: str) -> Array:
         return spread(gpu_load(self.columns[name], PER_COLUMN), self.shape, axis=1)
 
+    def strips(self, width: int) -> list["Block"]:
+        """The block, cut into so many columns at a time."""
+        return [
+            replace(
+                self,
+                shape=(self.shape[0], width),
+                columns={name: x.at[pl.ds(start, width)] for name, x in self.columns.items()},
+            )
+            for start in range(0, self.shape[1], width)
+        ]
+
     def logits(self, products: Array) -> Logits:
         values, unit, squashed = products, self.rules.scale * LOG2_E, None
         if self.rules.soft_cap is not None:
@@ -118,9 +130,10 @@ class Block:
             unit = self.rules.soft_cap * LOG2_E
         if unit <= 0:
             values, unit = values * unit, 1.0
-        if self.slope is not None:
+        slope = self.row("slope") if "slope" in self.rows else self.slope
+        if slope is not None:
             distance = jnp.abs((self.row("place") - self.column("place")).astype(jnp.float32))
-            values = values - distance * (self.slope * (LOG2_E / unit))
+            values = values - distance * (slope * (LOG2_E / unit))
         return Logits(values, unit, squashed)
 
     def visible(self) -> Array:

@@ -5,24 +5,23 @@ other side, the columns, stream past. An architecture adds how they are loaded a
 """
 
 import abc
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from charm_jax.compat import gpu_load, gpu_store
+from charm_jax.compat import gpu_load, gpu_store, gpu_store_swizzled, gpu_swizzle
 from charm_jax.kernels.interface import Rules
 from charm_jax.kernels.pallas import work
-from charm_jax.kernels.pallas.launch import Launch, quotient_and_remainder
-from charm_jax.kernels.pallas.scores import MATRIX, PER_ROW, Block, filled
+from charm_jax.kernels.pallas.launch import Launch
+from charm_jax.kernels.pallas.order import Order, Place, quotient_and_remainder
+from charm_jax.kernels.pallas.scores import MATRIX, PER_ROW, Block
 from charm_jax.kernels.pallas.tuning import Blocks
-
-# How much of L2 (50 MB on an H100, 40 on an A100) the columns of the heads in flight may fill.
-CACHED_BYTES = 24 * 2**20
 
 # Matrices are [B, tokens, heads, size] and vectors [B, heads, tokens]; B and heads may be 1.
 # Inside a kernel they have lost B.
@@ -34,11 +33,13 @@ class Inputs(NamedTuple):
     columns: tuple[Arrays, ...]  # in groups that are needed together
     work: Any  # see `work.work_lists`
     slopes: Any  # [1, N]
+    earlier: tuple[Arrays, ...] = ()  # other tiles' results for the rows, to merge with
 
 
 class Result(NamedTuple):
     size: int | None  # of a matrix's heads; None for a vector
-    empty: float  # its value for rows that see nothing
+    dtype: Any = jnp.float32
+    of_columns: bool = False  # Thread blocks all add to it, so it must be carried.
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,8 @@ class Sweep(abc.ABC):
     interpret: bool
 
     loading_warpgroups: ClassVar[int] = 0
+    reads_past_ends: ClassVar[bool] = False  # of the columns' matrices, as zeros
+    twins: ClassVar[Mapping[str, str]]  # for each result, the rows' matrix that is most like it
 
     @property
     @abc.abstractmethod
@@ -70,36 +73,55 @@ class Sweep(abc.ABC):
     def run(self, task: Callable[[], "Task"], warpgroup: Array, scratch: Any) -> None:
         """The kernel's body."""
 
-    def __call__(self, inputs: Inputs, carry: Mapping[str, Array]) -> dict[str, Array]:
+    @abc.abstractmethod
+    def idle(self, share: "Share") -> None:
+        """Writes the results of rows that see nothing."""
+
+    def __call__(self, inputs: Inputs, earlier: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
+        """The results, merged with ``earlier`` ones. The first are overwritten if types allow."""
         batch, length = _a_matrix(inputs.rows).shape[:2]
+        first, *rest = earlier or [{}]
+        carry = {name: x for name, x in first.items() if x.dtype == self.results[name].dtype}
+        read = {name: x for name, x in first.items() if name not in carry}
 
-        def body(block: Array, warpgroup: Array, refs: Inputs, out: Arrays, scratch: Any) -> None:
-            self.run(lambda: self._task(block, refs, out, frozenset(carry)), warpgroup, scratch)
+        def body(place: Place, warpgroup: Array, refs: Inputs, out: Arrays, scratch: Any) -> None:
+            self.run(lambda: self._task(place, refs, out, frozenset(carry)), warpgroup, scratch)
 
-        shapes = {
-            name: (self.heads, length) if size is None else (length, self.heads, size)
-            for name, (size, _) in self.results.items()
-        }
+        def shape(name: str, result: Result) -> tuple[int, ...]:
+            if result.of_columns:
+                return carry[name].shape[1:]
+            return (length, self.heads, result.size) if result.size else (self.heads, length)
+
         launch = Launch(
             self.name,
             body,
             batch,
-            self.heads * (length // self.blocks.rows),
+            self.order(inputs),
             self.computing_warpgroups + self.loading_warpgroups,
-            shapes,
+            {
+                name: jax.ShapeDtypeStruct(shape(name, x), x.dtype)
+                for name, x in self.results.items()
+            },
             self.scratch(inputs),
             self.interpret,
         )
-        return launch(inputs, carry)
+        return launch(inputs._replace(earlier=(read, *rest)), carry)
 
-    def _task(self, block: Array, inputs: Inputs, out: Arrays, carried: frozenset[str]) -> "Task":
-        """Heads go in sections whose columns fit in L2; within one, the longest lists first."""
-        row_blocks = _a_matrix(inputs.rows).shape[0] // self.blocks.rows
+    def order(self, inputs: Inputs) -> Order:
+        matrices = [x for arrays in inputs.columns for x in arrays.values() if len(x.shape) == 4]
+        _, tokens, heads, _ = matrices[0].shape
+        widths = [2 * x.shape[3] for x in matrices]
+        widths += [4 * x.size for x in self.results.values() if x.of_columns and x.size]
+        return Order(
+            self.heads,
+            _a_matrix(inputs.rows).shape[1] // self.blocks.rows,
+            tokens * heads * sum(widths) // self.heads,
+            max(1, self.heads // heads),
+        )
+
+    def _task(self, place: Place, inputs: Inputs, out: Arrays, carried: frozenset[str]) -> "Task":
         columns, column_heads, _ = _a_matrix(inputs.columns[0]).shape
-        together = self._heads_in_section(inputs)
-        section, within = quotient_and_remainder(block, together * row_blocks)
-        rank, head = quotient_and_remainder(within, together)
-        visits = max(1, column_heads // self.heads)
+        visits, rank = max(1, column_heads // self.heads), place.rank
         if inputs.work is None:
             row_block, boundary_steps, steps = rank, None, columns // self.blocks.columns * visits
         else:
@@ -107,15 +129,19 @@ class Sweep(abc.ABC):
             row_block = inputs.work[work.ROW_BLOCK]
             boundary_steps = inputs.work[work.BOUNDARY_COUNT] * visits
             steps = inputs.work[work.TOTAL_COUNT] * visits
-        head, first_row = section * together + head, row_block * self.blocks.rows
-        return Task(self, inputs, out, carried, head, first_row, visits, boundary_steps, steps)
-
-    def _heads_in_section(self, inputs: Inputs) -> int:
-        matrices = [x for arrays in inputs.columns for x in arrays.values() if len(x.shape) == 3]
-        streamed = sum(2 * x.shape[0] * x.shape[1] * x.shape[2] for x in matrices)
-        sharing = max(1, self.heads // matrices[0].shape[1])
-        most = max(sharing, CACHED_BYTES * self.heads // streamed)
-        return max(n for n in range(1, min(most, self.heads) + 1) if self.heads % n == 0)
+        of_columns = {name: x for name, x in out.items() if self.results[name].of_columns}
+        return Task(
+            self,
+            inputs,
+            {name: x for name, x in out.items() if name not in of_columns},
+            of_columns,
+            carried,
+            place.head,
+            row_block * self.blocks.rows,
+            visits,
+            boundary_steps,
+            steps,
+        )
 
 
 @dataclass(frozen=True)
@@ -125,6 +151,7 @@ class Task:
     sweep: Sweep
     inputs: Inputs
     results: Arrays
+    column_results: Arrays
     carried: frozenset[str]  # the results that already hold a value
     head: Array
     first_row: Array
@@ -135,6 +162,12 @@ class Task:
     def rows(self, arrays: Arrays, start: Any, count: int) -> dict[str, Any]:
         tokens = pl.ds(self.first_row + start, count)
         return {name: _part(x, tokens, self.head, self.sweep.heads) for name, x in arrays.items()}
+
+    def earlier(self, start: Any, count: int) -> list[dict[str, Any]]:
+        """Some rows of each set of earlier results."""
+        first, *rest = self.inputs.earlier
+        carry = {name: x for name, x in self.results.items() if name in self.carried}
+        return [self.rows(arrays, start, count) for arrays in ({**first, **carry}, *rest) if arrays]
 
     def columns(self, arrays: Arrays, step: Any) -> dict[str, Any]:
         entry, head = self._entry_and_head(step)
@@ -162,17 +195,19 @@ class Task:
     def share(self, index: Any, compute: Callable[["Share", Arrays], None]) -> None:
         """Calls ``compute(a warpgroup's share, its rows' matrices)`` if there is a step to take."""
         height = self.sweep.blocks.rows // self.sweep.computing_warpgroups
-        results = self.rows(self.results, index * height, height)
+        start = index * height
+
+        def of_rows(vectors: Arrays) -> Share:
+            results = self.rows(self.results, start, height)
+            return Share(self, height, vectors, results, self.earlier(start, height))
 
         def busy() -> None:
-            matrices, vectors = by_rank(self.rows(self.inputs.rows, index * height, height))
-            loaded = {name: gpu_load(x, PER_ROW) for name, x in vectors.items()}
-            compute(Share(self, height, loaded, results), matrices)
+            matrices, vectors = by_rank(self.rows(self.inputs.rows, start, height))
+            compute(of_rows({name: read(x) for name, x in vectors.items()}), matrices)
 
         def idle() -> None:
-            for name, ref in results.items():
-                if name not in self.carried:
-                    gpu_store(ref, filled(ref.shape, self.sweep.results[name].empty))
+            if any(self.inputs.earlier) or not self.carried.issuperset(self.results):
+                self.sweep.idle(of_rows({}))
 
         if self.boundary_steps is None:
             busy()
@@ -188,27 +223,45 @@ class Share:
     height: int
     vectors: Arrays  # in registers
     results: Arrays  # in global memory
+    earlier: Sequence[Arrays]  # likewise
+    # Shared memory that is free by the end, through which results of its type leave by TMA.
+    exits: Arrays = field(default_factory=dict)
 
     def block(self, step: Any, matrices: Arrays, columns: Arrays) -> Block:
         sweep = self.task.sweep
         shape, rows = (self.height, sweep.blocks.columns), {**matrices, **self.vectors}
         return Block(shape, sweep.rules, rows, columns, self.task.slope(step))
 
-    def read(self, name: str) -> Array:
-        ref = self.results[name]
-        return gpu_load(ref, MATRIX if len(ref.shape) == 2 else PER_ROW)
-
     def write(self, name: str, value: Array) -> None:
-        gpu_store(self.results[name], value)
+        result, buffer = self.results[name], self.exits.get(name)
+        if buffer is None:
+            return gpu_store(result, value.astype(result.dtype))
+        plgpu.commit_smem()  # for its barrier: every warp's products have read the buffer
+        gpu_store_swizzled(buffer, value.astype(result.dtype))
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(buffer, result)
 
     def add(self, name: str, matrix: Array) -> None:
-        """Adds to a carried result, in strips: a wide matrix does not fit the registers twice."""
-        if name not in self.task.carried:
+        """Writes the sum with earlier results. A wide matrix does not fit the registers twice."""
+        if not (addends := [arrays[name] for arrays in self.earlier if name in arrays]):
             return self.write(name, matrix)
         for start in range(0, matrix.shape[1], 128):
             strip = matrix[:, start : start + 128]
-            ref = self.results[name].at[:, pl.ds(start, strip.shape[1])]
-            gpu_store(ref, gpu_load(ref, MATRIX) + strip)
+            channels = (slice(None), pl.ds(start, strip.shape[1]))
+            total = sum((read(addend.at[channels]) for addend in addends), strip)
+            gpu_store(self.results[name].at[channels], total.astype(self.results[name].dtype))
+
+
+def read(ref: Any) -> Array:
+    """Rows from global memory. A matrix becomes float32."""
+    if len(ref.shape) == 1:
+        return gpu_load(ref, PER_ROW)
+    return gpu_load(ref, MATRIX).astype(jnp.float32)
+
+
+def swizzled(shape: tuple[int, ...], dtype: Any) -> Any:
+    """Shared memory for matrices, laid out so that rows and columns both read without conflict."""
+    return plgpu.SMEM(shape, dtype, transforms=gpu_swizzle(dtype))
 
 
 def by_rank(arrays: Arrays) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -220,9 +273,8 @@ def by_rank(arrays: Arrays) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def buffers(arrays: Arrays, copies: int, tokens: int) -> dict[str, Any]:
     """Shared memory for some tokens of one head of each array."""
-    swizzled = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
     return {
-        name: plgpu.SMEM((copies, tokens, x.shape[-1]), x.dtype, transforms=swizzled)
+        name: swizzled((copies, tokens, x.shape[-1]), x.dtype)
         if len(x.shape) == 4
         else plgpu.SMEM((copies, tokens), x.dtype)
         for name, x in arrays.items()

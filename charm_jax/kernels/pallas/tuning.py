@@ -30,6 +30,7 @@ class Tuning:
 
     ``joint`` sums dK and dV in one kernel, which needs the registers for both. Fewer than
     ``thread_blocks`` for them are made more by splitting each key head's group of query heads.
+    ``backward`` has the blocks of Hopper's one kernel for all three, where that has the registers.
     """
 
     forward: Blocks
@@ -37,6 +38,8 @@ class Tuning:
     key_gradient: Blocks
     joint: bool = True
     thread_blocks: int = 256  # about two for each multiprocessor
+    backward: Blocks | None = None
+    decoding: Blocks | None = None  # by default, the table's
 
 
 class Limits(NamedTuple):
@@ -57,13 +60,26 @@ ARCHITECTURES = {
 
 
 def check(tuning: Tuning, architecture: str) -> None:
-    for kernel in KERNELS:
-        for field, value in asdict(getattr(tuning, kernel)).items():
-            if value not in (allowed := getattr(ARCHITECTURES[architecture], field)):
+    limits = ARCHITECTURES[architecture]
+    if tuning.backward is not None and architecture != "hopper":
+        raise ValueError(f"{architecture} has no kernel for all three gradients; use backward=None")
+    narrower = {
+        "backward": limits._replace(rows=(128,), columns=(64, 128), stages=(2, 3, 4)),
+        "decoding": limits._replace(rows=(WARPGROUP_ROWS,)),
+    }
+    for kernel in (*KERNELS, *narrower):
+        blocks = getattr(tuning, kernel)
+        for field, value in (asdict(blocks) if blocks else {}).items():
+            if value not in (allowed := getattr(narrower.get(kernel, limits), field)):
                 raise ValueError(
                     f"{kernel} has {field}={value}, which {architecture} can't run;"
                     f" use one of {allowed}"
                 )
+
+
+def halves(backward: Blocks, key_size: int) -> bool:
+    """Whether a block's dQ is two squares of 64, one for each warpgroup of the one kernel."""
+    return backward.columns * padded_head_size(key_size) == 2 * 64 * 64
 
 
 def padded_head_size(size: int) -> int:
@@ -78,7 +94,9 @@ def _table() -> dict[str, dict[str, dict[str, Any]]]:
 def default(head_size: int, architecture: str = "hopper") -> Tuning:
     """The table's entry for the larger of a problem's key and value head sizes."""
     entry = _table()[architecture][str(padded_head_size(head_size))]
-    fields: dict[str, Any] = entry | {name: Blocks(**entry[name]) for name in KERNELS}
+    fields: dict[str, Any] = {
+        name: Blocks(**x) if isinstance(x, dict) else x for name, x in entry.items()
+    }
     return Tuning(**fields)
 
 
@@ -88,11 +106,13 @@ def table_text(entries: Mapping[int, Tuning], architecture: str = "hopper") -> s
     return json.dumps(_table() | {architecture: _table()[architecture] | changes}, indent=2) + "\n"
 
 
-def with_room(head_size: int, extras: int, architecture: str = "hopper") -> Tuning:
-    """The default, narrowed so that so many of the soft cap, ALiBi and dropout spill nothing."""
+def with_room(head_size: int, extras: frozenset[str], architecture: str = "hopper") -> Tuning:
+    """The default, narrowed so that ``extras``, of soft cap, ALiBi and dropout, spill nothing."""
     tuning = default(head_size, architecture)
     if not extras:
         return tuning
+
+    crowded = len(extras) > 1 or ("dropout" in extras and head_size > 64)
 
     def narrowed(blocks: Blocks) -> Blocks:
         return replace(blocks, columns=min(blocks.columns, 64 if architecture == "hopper" else 32))
@@ -101,13 +121,14 @@ def with_room(head_size: int, extras: int, architecture: str = "hopper") -> Tuni
         tuning,
         query_gradient=narrowed(tuning.query_gradient),
         key_gradient=narrowed(tuning.key_gradient),
-        joint=tuning.joint and (extras == 1 or head_size <= 64),
+        joint=tuning.joint and (len(extras) == 1 or head_size <= 64),
+        backward=None if crowded else tuning.backward,
     )
 
 
 def candidates(head_size: int, architecture: str = "hopper") -> dict[str, list[Tuning]]:
-    """For each of ``KERNELS``, the default with that kernel's blocks replaced in every way that
-    fits the GPU. The kernels are independent, so the fastest blocks of each combine."""
+    """For each kernel but decoding's, the default with that kernel's blocks replaced in every way
+    that fits the GPU. The kernels are independent, so the fastest blocks of each combine."""
     base, limits = default(head_size, architecture), ARCHITECTURES[architecture]
     shapes = itertools.product(limits.rows, limits.columns, limits.stages)
     choices = [blocks for blocks in itertools.starmap(Blocks, shapes) if blocks.stages > 1]
@@ -118,6 +139,10 @@ def candidates(head_size: int, architecture: str = "hopper") -> dict[str, list[T
             fitting = [blocks for blocks in fitting if blocks.rows > WARPGROUP_ROWS] or fitting
         changes: list[dict[str, Any]] = [{kernel: blocks} for blocks in fitting]
         found[kernel] = [replace(base, **change) for change in changes]
+    if base.backward is not None:  # Only its depth is free, and dS and dQ take the rest of memory.
+        found["backward"] = [
+            replace(base, backward=replace(base.backward, stages=stages)) for stages in (2, 3)
+        ]
     return found
 
 

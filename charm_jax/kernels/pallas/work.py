@@ -1,6 +1,9 @@
-"""Which blocks of a tile each thread block visits. Positions are traced, so XLA works it out."""
+"""Which blocks of a tile each thread block visits. XLA works it out, or NumPy if it can."""
+
+from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from charm_jax.kernels.blocks import classify, is_masked
@@ -22,18 +25,30 @@ def work_lists(tile: Tile, rules: Rules, blocks: Blocks, rows_are_keys: bool) ->
         return None
     if rows_are_keys:
         kinds = classify(tile.queries, tile.keys, rules, blocks.columns, blocks.rows)
-        some, every = (jnp.swapaxes(x, 1, 2) for x in kinds)
+        some, every = (x.swapaxes(1, 2) for x in kinds)
     else:
         some, every = classify(tile.queries, tile.keys, rules, blocks.rows, blocks.columns)
-    boundary_count, total_count = (x.sum(-1, dtype=jnp.int32) for x in (some & ~every, some))
-    columns = _order(jnp.where(some, every.astype(jnp.int32), 2))
-    rows = _order(some.shape[-1] - total_count)[..., None]
-    lists = jnp.concatenate([boundary_count[..., None], total_count[..., None], columns], -1)
-    return jnp.concatenate([rows, jnp.take_along_axis(lists, rows, 1, mode="clip")], -1)
+    return listed(some, every, by_length=True)
 
 
-def _order(rank: Array) -> Array:
+def listed(some: Array, every: Array, by_length: bool) -> Array:
+    """From ``[B or 1, row blocks, column blocks]``: which hold a visible pair, and only such."""
+    xp: Any = some.__array_namespace__()
+    boundary_count, total_count = (x.sum(-1, dtype=np.int32) for x in (some & ~every, some))
+    columns = _order(xp.where(some, every.astype(np.int32), 2))
+    lists = xp.concatenate([boundary_count[..., None], total_count[..., None], columns], -1)
+    if by_length:
+        rows = _order(some.shape[-1] - total_count)
+        lists = lists[np.arange(len(lists))[:, None], rows]
+    else:
+        rows = xp.broadcast_to(xp.arange(some.shape[1], dtype=np.int32), some.shape[:2])
+    return xp.concatenate([rows[..., None], lists], -1)
+
+
+def _order(rank: Any) -> Any:
     """A stable argsort of small natural numbers along the last axis."""
+    if isinstance(rank, np.ndarray):
+        return np.argsort(rank, kind="stable").astype(np.int32)
     size = rank.shape[-1]
-    keys = rank * size + jnp.arange(size, dtype=jnp.int32)
+    keys = rank * size + jnp.arange(size, dtype=jnp.int32)[(None,) * (rank.ndim - 1)]
     return lax.rem(lax.sort(keys, is_stable=False), jnp.int32(size))

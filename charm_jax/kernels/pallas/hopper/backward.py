@@ -12,8 +12,8 @@ from charm_jax.kernels.pallas.scores import Block
 from charm_jax.kernels.pallas.sweep import Share, copy_of
 
 
-class Backward(Pipeline):
-    reads_carry_last = True
+class Backward(backward.Sums, Pipeline):
+    reads_earlier_last = True
 
     def compute(self, share: Share, warpgroup: Array, scratch: Scratch) -> None:
         [ring] = scratch.rings

@@ -15,14 +15,14 @@ from charm_jax.compat import gpu_accumulate
 from charm_jax.kernels.pallas import forward
 from charm_jax.kernels.pallas.forward import Absorbed, Softmax
 from charm_jax.kernels.pallas.hopper.pipeline import Pipeline, Scratch, accumulator, finished
-from charm_jax.kernels.pallas.launch import quotient_and_remainder
+from charm_jax.kernels.pallas.order import quotient_and_remainder
 from charm_jax.kernels.pallas.scores import spread
 from charm_jax.kernels.pallas.sweep import Share
 
 State = tuple[Array, Softmax, Array]  # the output, and the weights that it has yet to take in
 
 
-class Forward(Pipeline):
+class Forward(forward.Softmaxes, Pipeline):
     def compute(self, share: Share, warpgroup: Array, scratch: Scratch) -> None:
         task, (keys, values) = share.task, scratch.rings
         query = scratch.rows["query"].at[warpgroup]
@@ -58,22 +58,25 @@ class Forward(Pipeline):
 
         def step(index: Array, state: State, masked: bool) -> State:
             out, softmax, previous = state
+            value = values.wait(index - 1)["value"]
 
-            def overlapped(total: Any, scores: Any) -> Absorbed:
+            def overlapped(scores: Any) -> tuple[Array, Absorbed]:
+                def both(total: Any) -> Absorbed:
+                    plgpu.wgmma(total, previous, value)
+                    pass_turn()
+                    return absorb(index, finished(scores, 1), softmax, masked)
+
+                # With no other accumulator made in between, ptxas need not zero this one.
                 plgpu.wgmma(scores, query, keys.view(index)["key"].transpose((1, 0)))
-                plgpu.wgmma(total, previous, values.wait(index - 1)["value"])
-                pass_turn()
-                return absorb(index, finished(scores, 1), softmax, masked)
+                return gpu_accumulate(both, out, interpret=self.interpret)
 
             plgpu.barrier_wait(scratch.turns.at[warpgroup])
-            out, (updated, decay, weights) = gpu_accumulate(
-                overlapped, out, scores_type, interpret=self.interpret
-            )
+            out, (updated, decay, weights) = pl.run_scoped(overlapped, scores_type)
             out = lax.optimization_barrier(out)
             values.release(index - 1)
             return out * spread(decay, out.shape), updated, weights.astype(query.dtype)
 
-        start = forward.start(share, query.dtype)
+        start = forward.start(share)
         pl.when(following == 0)(pass_turn)
         plgpu.barrier_wait(scratch.rows_loaded.at[warpgroup])
         out, softmax, weights = task.loop(step, 1, first_step(*start))

@@ -4,6 +4,7 @@ others computes on 64 of the rows."""
 import abc
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from charm_jax.kernels.pallas.launch import quotient_and_remainder
+from charm_jax.kernels.pallas.order import quotient_and_remainder
 from charm_jax.kernels.pallas.sweep import (
     Arrays,
     Inputs,
@@ -65,17 +66,19 @@ class Ring(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    """All but the rings have a copy for each computing warpgroup."""
+    """The rows and the turns have a copy for each computing warpgroup."""
 
     rows: Arrays
     rows_loaded: Any
     rings: tuple[Ring, ...]
     turns: Any
+    exchange: Any
 
 
 class Pipeline(Sweep):
     loading_warpgroups = 1
-    reads_carry_last: ClassVar[bool] = False
+    reads_past_ends = True
+    reads_earlier_last: ClassVar[bool] = False
 
     @abc.abstractmethod
     def compute(self, share: Share, warpgroup: Array, scratch: Scratch) -> None:
@@ -101,7 +104,12 @@ class Pipeline(Sweep):
             plgpu.Barrier(num_arrivals=len(matrices), num_barriers=warpgroups),
             rings,
             plgpu.Barrier(num_barriers=warpgroups),
+            self.exchange(inputs),
         )
+
+    def exchange(self, inputs: Inputs) -> Any:
+        """Any more scratch, through which the computing warpgroups work together."""
+        return ()
 
     def run(self, task: Callable[[], Task], warpgroup: Array, scratch: Scratch) -> None:
         # Each side works out the task for itself: values that cross the branch get spilled.
@@ -111,7 +119,10 @@ class Pipeline(Sweep):
             for name, source in matrices.items():
                 buffer = scratch.rows[name].at[warpgroup]
                 plgpu.copy_gmem_to_smem(source, buffer, scratch.rows_loaded.at[warpgroup])
-            self.compute(share, warpgroup, scratch)
+            exits = {} if self.interpret else self._exits(share, copy_of(scratch.rows, warpgroup))
+            self.compute(replace(share, exits=exits), warpgroup, scratch)
+            if exits:
+                plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
         def compute() -> None:
             if registers:
@@ -125,6 +136,15 @@ class Pipeline(Sweep):
 
         lax.cond(warpgroup < self.computing_warpgroups, compute, load)
 
+    def _exits(self, share: Share, rows: Arrays) -> dict[str, Any]:
+        """Rounded results fit their twins' buffers. From registers they would fill half sectors."""
+        twins = {name: rows.get(self.twins.get(name, "")) for name in share.results}
+        return {
+            name: twin
+            for (name, twin), result in zip(twins.items(), share.results.values(), strict=True)
+            if twin is not None and (twin.shape, twin.dtype) == (result.shape, result.dtype)
+        }
+
     def _load(self, task: Task, rings: tuple[Ring, ...]) -> None:
         """Each ring runs one step behind the one before it, which is the order of their use."""
 
@@ -137,12 +157,12 @@ class Pipeline(Sweep):
                 step = tick - ring
                 pl.when((step >= 0) & (step < task.steps))(functools.partial(refill, ring, step))
 
-        if self.reads_carry_last and task.carried:
+        if self.reads_earlier_last and (earlier := task.earlier(0, self.blocks.rows)):
 
             @pl.when(task.steps > 0)
             def _() -> None:  # into L2, while the last few steps are computed
-                for name, result in task.rows(task.results, 0, self.blocks.rows).items():
-                    if name in task.carried:
+                for arrays in earlier:
+                    for result in arrays.values():
                         plgpu.async_prefetch(result)
 
 

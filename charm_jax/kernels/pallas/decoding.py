@@ -1,0 +1,103 @@
+"""A few queries against many keys, where the time goes into reading each key once.
+
+A key head's query heads become rows of one block, so that they share its products. Several thread
+blocks get a copy of those rows, and take turns at the blocks of keys that some query sees.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from charm_jax.compat import gpu_load
+from charm_jax.kernels import blocks as masks
+from charm_jax.kernels.interface import Partial, Rules, Tile, Tokens, merge
+from charm_jax.kernels.pallas import operands, work
+from charm_jax.kernels.pallas.scores import HIGHEST, MATRIX, PER_ROW, Block, spread, token_vectors
+from charm_jax.kernels.pallas.sweep import Inputs, Result, Sweep
+from charm_jax.kernels.pallas.tuning import WARPGROUP_ROWS, Blocks
+
+# Enough thread blocks that unequal lengths even out, while each has enough keys to outweigh the
+# partial result that it writes.
+THREAD_BLOCKS, FEWEST_KEYS = 512, 512
+
+
+def decode(
+    kernel: type[Sweep],
+    tile: Tile,
+    rules: Rules,
+    earlier: Sequence[Partial],
+    blocks: Blocks,
+    interpret: bool,
+) -> Partial:
+    batch, queries, heads, _ = tile.query.shape
+    _, keys, key_heads, value_size = tile.value.shape
+    tile = operands.with_unseen_keys_invalid(tile, rules)
+    if queries > 1:
+        tile = operands.confine_forward(tile)
+    if blocks.columns < WARPGROUP_ROWS:  # too narrow for `clear_unseen_values`
+        tile = operands.without_invalid(tile)
+    padded = operands.pad_tile(tile, 1, blocks.columns)
+    if kernel.reads_past_ends and not interpret:  # which saves a copy of the cache
+        key, value = (operands.pad_matrix(x, 8) for x in tile[1:3])
+        padded = padded._replace(key=key, value=value)
+
+    group = heads // key_heads
+    row_blocks = -(-group * queries // blocks.rows)
+    wanted = THREAD_BLOCKS // (batch * key_heads * row_blocks)
+    splits = max(1, min(wanted, keys // FEWEST_KEYS))
+
+    def as_rows(x: Array) -> Array:
+        """``[B, N or 1, T, ...] -> [B, K or 1, rows, ...]``."""
+        grouped = x.reshape(len(x), min(x.shape[1], key_heads), -1, *x.shape[2:])
+        whole = jnp.broadcast_to(grouped, (*grouped.shape[:2], group, *grouped.shape[3:]))
+        rows = operands.pad_axis(whole.reshape(*whole.shape[:2], -1, *x.shape[3:]), 2, blocks.rows)
+        return jnp.concatenate([rows] * splits, 2)
+
+    def of_splits(x: Array) -> Array:
+        """``[B, K, rows, ...] -> [splits, B, N, T, ...]``."""
+        parts = x.reshape(batch, key_heads, splits, -1, *x.shape[3:])[:, :, :, : group * queries]
+        return jnp.moveaxis(parts, 2, 0).reshape(splits, batch, heads, queries, *x.shape[3:])
+
+    of_queries, of_keys = token_vectors(padded, rules, rows_are_keys=False)
+    if tile.slopes is not None:
+        of_queries["slope"] = jnp.broadcast_to(tile.slopes[:, None], (1, heads, queries))
+    query = as_rows(padded.query.swapaxes(1, 2)).swapaxes(1, 2)
+    inputs = Inputs(
+        {"query": query, **{name: as_rows(x) for name, x in of_queries.items()}},
+        ({"key": padded.key, **of_keys}, {"value": padded.value}),
+        _work_lists(padded.queries, padded.keys, rules, blocks.columns, splits, row_blocks),
+        None,
+    )
+    results = {"out": Result(padded.value.shape[-1]), "lse": Result(None)}
+    found = kernel("charm_decoding", rules, blocks, key_heads, results, interpret)(inputs, [])
+    out, lse = of_splits(found["out"].swapaxes(1, 2))[..., :value_size], of_splits(found["lse"])
+    return functools.reduce(merge, earlier, _merge_splits(out, lse))
+
+
+def _work_lists(
+    queries: Tokens, keys: Tokens, rules: Rules, columns: int, splits: int, row_blocks: int
+) -> Array:
+    """Blocks are dealt in turn, so that a cache that is mostly empty still splits evenly."""
+    some, every = masks.classify(queries, keys, rules, queries.positions.shape[1], columns)
+    split = jnp.arange(splits * row_blocks)[:, None] // row_blocks
+    return work.listed(some & (jnp.arange(some.shape[2]) % splits == split), every, by_length=False)
+
+
+def _merge_splits(out: Array, lse: Array) -> Partial:
+    peak = lse.max(0)
+    peak = jnp.where(jnp.isneginf(peak), 0.0, peak)
+    mass = jnp.exp(lse - peak[None])
+    total = mass.sum(0)
+    shares = mass / jnp.where(total == 0, 1.0, total)[None]
+    return Partial((shares[..., None] * out).sum(0).swapaxes(1, 2), peak + jnp.log(total))
+
+
+def clear_unseen_values(block: Block, values: Any) -> None:
+    """In shared memory. Slots past a cache's end may hold NaN, which a zero weight would keep."""
+    if values.shape[0] >= WARPGROUP_ROWS:
+        places = spread(gpu_load(block.columns["place"], PER_ROW), values.shape)
+        matrix = gpu_load(values, MATRIX)
+        values[...] = jnp.where(places != HIGHEST, matrix, jnp.zeros_like(matrix))
