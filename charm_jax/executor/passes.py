@@ -21,6 +21,8 @@ CHECKPOINT_NAMES = ("charm_attention_output", "charm_attention_residual")
 
 
 class Forward(Run):
+    merged_by_kernels = Side.QUERY
+
     def __init__(self, job: Job, operands: Operands, context: Context) -> None:
         plan = forward_plan(job.schedule.forward, job.problem, job.topology)
         super().__init__(job, plan, operands, context, Data(operands[:1], context.query_segments))
@@ -30,11 +32,13 @@ class Forward(Run):
             self.results[Side.QUERY] = Partial(out, sinks)
 
     def compute(self, tile: Tile, arrays: interface.Tile, queries: Data) -> None:
-        carry = self.take(tile.queries)
-        self.give(tile.queries, self.job.kernel.forward(arrays, self.job.rules, carry))
+        carry, arrival, last = self.take(tile, Side.QUERY)
+        last &= not self.job.decoding  # The caller has yet to merge the devices' outputs.
+        found = self.job.kernel.forward(arrays, self.rules, carry, arrival, last)
+        self.give(tile, Side.QUERY, found)
 
     def combine(self, total: Partial | None, results: Partial) -> Partial:
-        return _merge(total, results)
+        return interface.merge(total, results)
 
     def nothing(self, side: Side) -> Partial:
         batch, tokens, heads, _ = self.operands.query.shape
@@ -55,6 +59,8 @@ class Forward(Run):
 class Backward(Run):
     """Results are tuples of gradients, shaped like a piece's arrays."""
 
+    merged_by_kernels = Side.KEY  # The fastest kernel adds to dQ without reading it.
+
     def __init__(
         self,
         job: Job,
@@ -72,8 +78,10 @@ class Backward(Run):
 
     def compute(self, tile: Tile, arrays: interface.Tile, queries: Data) -> None:
         assert queries.cotangent is not None
-        (d_query,) = self.take(tile.queries) or (None,)
-        d_key, d_value = self.take(tile.keys) or (None, None)
+        of_queries, of_keys = (self.take(tile, side) for side in Side)
+        (d_query,), (d_key, d_value) = of_queries.carry or (None,), of_keys.carry or (None, None)
+        arrival = Gradients(None, *(of_keys.arrival or ()))
+        last = frozenset(("query",) * of_queries.last + ("key", "value") * of_keys.last)
         carry = Gradients(
             d_query,
             d_key,
@@ -81,9 +89,9 @@ class Backward(Run):
             _zeros(arrays.bias) if "bias" in self.results else None,
             _zeros(arrays.slopes) if "slopes" in self.results else None,
         )
-        sums = self.kernel.backward(arrays, self.job.rules, queries.cotangent, carry)
-        self.give(tile.queries, (sums.query,))
-        self.give(tile.keys, (sums.key, sums.value))
+        sums = self.kernel.backward(arrays, self.rules, queries.cotangent, carry, arrival, last)
+        self.give(tile, Side.QUERY, (sums.query,))
+        self.give(tile, Side.KEY, (sums.key, sums.value))
         if sums.bias is not None:
             self._return_bias(tile, sums.bias)
         if sums.slopes is not None:
@@ -112,9 +120,6 @@ class Backward(Run):
         return tuple(map(_zeros, self.operands[:1] if side is Side.QUERY else self.operands[1:3]))
 
 
-_merge = jax.jit(interface.merge)
-
-
 def _zeros(like: Any) -> Array:
     return jnp.zeros_like(like, jnp.float32)
 
@@ -124,7 +129,6 @@ def _forward(job: Job, operands: Operands, context: Context) -> tuple[Array, Arr
         run = Forward(job, operands, context)
         run.play()
         out, lse = run.total(Side.QUERY)
-    # When decoding, the caller has yet to merge the devices' outputs.
     return out if job.decoding else out.astype(operands.query.dtype), lse
 
 

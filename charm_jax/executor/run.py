@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +16,11 @@ from charm_jax.executor import buffers, tokens
 from charm_jax.executor.buffers import Index, Window
 from charm_jax.executor.dense import Dense
 from charm_jax.executor.job import Context, Job, Operands
+from charm_jax.executor.outlook import Outlook, is_view, store_of, whole_store
 from charm_jax.kernels import interface
 from charm_jax.plans.plan import (
     NOBODY,
-    UNCUT,
     Piece,
-    Pieces,
     Plan,
     Side,
     Step,
@@ -45,14 +45,25 @@ class Message(NamedTuple):
     deliver: Callable[[Any], None]
 
 
+class Taken(NamedTuple):
+    """What a kernel is given for one side of its tile."""
+
+    carry: Any | None
+    arrival: Any | None
+    last: bool
+
+
 class Run(ABC):
     """The buffers of one pass. Subclasses say what a tile gives and how results add up."""
+
+    merged_by_kernels: ClassVar[Side]  # The side whose arrivals wait for a kernel to read them.
 
     def __init__(
         self, job: Job, plan: Plan, operands: Operands, context: Context, queries: Data
     ) -> None:
         self.job, self.plan, self.operands, self.context = job, plan, operands, context
         self.device: Index = lax.axis_index(job.axis_name) if plan.devices > 1 else 0
+        self.rules = replace(job.rules, in_order=job.shards == 1 and context.offset is None)
         arrays = {"bias": operands.bias, "mask": context.mask}
         self.dense = {
             name: Dense(x, job.problem, self.device) for name, x in arrays.items() if x is not None
@@ -63,6 +74,8 @@ class Run(ABC):
             Side.KEY: Data((operands.key, operands.value), context.key_segments),
         }
         self.results: dict[Any, Any] = {}
+        self.waiting: dict[Any, Any] = {}  # Results that have arrived, for the next kernel.
+        self.outlook = Outlook(plan)
         self.leaving: dict[Piece, Any] = {}  # Results whose return has begun.
         self.arrived: dict[Any, list[Any]] = {}  # Parts of unfinished transfers; dense strips.
         self.mail: list[Message] = []  # For the next launch.
@@ -84,12 +97,12 @@ class Run(ABC):
 
     def play(self) -> None:
         steps = [*self.plan.steps, Step()]  # A dense gradient may need one more.
-        last_read = {self._key(piece): 0 for piece in self.plan.last_read}
+        last_read = {store_of(piece): 0 for piece in self.plan.last_read}
         for piece, index in self.plan.last_read.items():
-            last_read[self._key(piece)] = max(last_read[self._key(piece)], index)
+            last_read[store_of(piece)] = max(last_read[store_of(piece)], index)
         for index, step in enumerate(steps):
             with jax.named_scope(f"step_{index}"):
-                self._post(step, steps[index + 1].tiles if index + 1 < len(steps) else ())
+                self._post(index, step, steps[index + 1].tiles if index + 1 < len(steps) else ())
                 self._step(step, [key for key, last in last_read.items() if last == index])
 
     def _step(self, step: Step, spent: list[Any]) -> None:
@@ -109,7 +122,8 @@ class Run(ABC):
 
     def _fence(self, payloads: list[Any]) -> list[Any]:
         """Every live buffer goes through. Otherwise XLA runs ahead, and memory grows with it."""
-        stores: list[dict[Any, Any]] = [self.data, self.results, self.leaving, self.arrived]
+        stores: list[dict[Any, Any]] = [self.data, self.results, self.waiting]
+        stores += [self.leaving, self.arrived]
         leaves, tree = jax.tree.flatten((payloads, [list(store.values()) for store in stores]))
         distinct = {id(leaf): leaf for leaf in leaves}
         fenced = dict(zip(distinct, overlap.fence(list(distinct.values())), strict=True))
@@ -118,13 +132,13 @@ class Run(ABC):
             store.update(zip(list(store), values, strict=True))
         return payloads
 
-    def _post(self, step: Step, next_tiles: tuple[Tile, ...]) -> None:
+    def _post(self, index: int, step: Step, next_tiles: tuple[Tile, ...]) -> None:
         for transfer in step.fetches:
             self._send(transfer, self._read(transfer.source), self._fetched)
         for transfer in step.returns:
             if transfer.part.start == 0:
                 self.leaving[transfer.source] = self._for_travel(transfer)
-            self._send(transfer, self.leaving[transfer.source], self._returned)
+            self._send(transfer, self.leaving[transfer.source], partial(self._returned, index))
             if transfer.part.stop == transfer.part.of:
                 del self.leaving[transfer.source]
         for tile in next_tiles:
@@ -166,8 +180,13 @@ class Run(ABC):
     def _fetched(self, transfer: Transfer, data: Data) -> None:
         self.data[transfer.target] = data
 
-    def _returned(self, transfer: Transfer, results: Any) -> None:
-        self._add(transfer.target, self.received(results, transfer))
+    def _returned(self, index: int, transfer: Transfer, results: Any) -> None:
+        piece, results = transfer.target, self.received(results, transfer)
+        may_wait = piece.side is self.merged_by_kernels and store_of(piece) not in self.waiting
+        if may_wait and self.outlook.has_tile_soon(piece, index):
+            self.waiting[store_of(piece)] = results
+        else:
+            self._add(piece, results)
 
     def _tile(self, tile: Tile) -> None:
         window = self.window(tile.queries[0])
@@ -190,40 +209,36 @@ class Run(ABC):
             [next(arrived) if strip.piece else strip.read(dense.array) for strip in strips], axis=2
         )
 
-    @staticmethod
-    def _key(piece: Piece) -> Any:
-        return piece.side if piece.at_home else piece
-
-    @staticmethod
-    def _is_view(piece: Piece) -> bool:
-        return piece.at_home and piece.cut is not UNCUT
-
     def window(self, piece: Piece) -> Window:
         return Window.of(piece.cut, piece.slice, self.device, self.job.problem.batch)
 
     def _read(self, piece: Piece) -> Data:
-        data = self.data[self._key(piece)]
-        return self.window(piece).read(data) if self._is_view(piece) else data
+        data = self.data[store_of(piece)]
+        return self.window(piece).read(data) if is_view(piece) else data
 
     def total(self, side: Side) -> Any:
         return self.results[side] if side in self.results else self.nothing(side)
 
     def _add(self, piece: Piece, results: Any) -> None:
-        key = self._key(piece)
-        if self._is_view(piece):
+        key = store_of(piece)
+        if is_view(piece):
             window, total = self.window(piece), self.total(piece.side)
             self.results[key] = window.write(total, self.combine(window.read(total), results))
         else:
             self.results[key] = self.combine(self.results.get(key), results)
 
-    def take(self, pieces: Pieces) -> Any | None:
+    def take(self, tile: Tile, side: Side) -> Taken:
         """The running total, where the kernel can add to it in place. `give` puts it back."""
-        if len(pieces) > 1 or self._is_view(pieces[0]):
-            return None
-        return self.results.pop(self._key(pieces[0]), None)
+        store = whole_store(tile.pieces(side))
+        rounds = self.operands.query.dtype != jnp.float32 and self.outlook.finishes(tile, side)
+        return Taken(self.results.pop(store, None), self.waiting.pop(store, None), rounds)
 
-    def give(self, pieces: Pieces, results: Any) -> None:
-        whole = self.job.problem.tokens(pieces[0].side)
+    def give(self, tile: Tile, side: Side, results: Any) -> None:
+        pieces = tile.pieces(side)
+        if (store := whole_store(pieces)) is not None:
+            self.results[store] = results
+            return
+        whole = self.job.problem.tokens(side)
         parts = buffers.split(results, [piece.cut.chunk.size(whole) for piece in pieces])
         for piece, part in zip(pieces, parts, strict=True):
             self._add(piece, part)

@@ -4,6 +4,7 @@ import cases
 import gpus
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from charm_jax import Topology
 
@@ -19,6 +20,16 @@ def test_a_whole_charm_plan(gpu):
     arguments = cases.qkv(512, batch=1, heads=2, kv_heads=1, size=64, dtype=jnp.float16)
     arguments |= {"is_causal": True, "sinks": np.float32([0, 2])}
     cases.assert_close(*run(gpu, arguments, 4, "zigzag", schedule="charm"), FLOAT16_ERROR)
+
+
+@pytest.mark.parametrize(
+    "features",
+    [{"is_causal": True}, {"local_window_size": (140, 0), "query_seq_lengths": np.int32([300])}],
+    ids=["known work lists", "traced work lists"],
+)
+def test_one_device(gpu, features):
+    arguments = cases.qkv(384, batch=1, heads=1, kv_heads=1, size=128, dtype=jnp.float16)
+    cases.check(arguments | features, implementation=gpus.kernel(gpu), tolerance=FLOAT16_ERROR)
 
 
 def test_what_unused_slots_hold_reaches_no_result(gpu):
