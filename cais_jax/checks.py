@@ -9,8 +9,8 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from cais_jax.switch import Switch
-from charm_jax import compat
-from charm_jax.overlap import AxisName, is_mesh_axis
+from charm_jax._base import compat
+from charm_jax._base.overlap import AxisName, is_mesh_axis
 
 MODES = ("barrier", "overlap", "switch")
 

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from cais_jax import checks, dataflow, steps
 from cais_jax.steps import Arrays, Load, Options, Reduce
 from cais_jax.switch import Switch
-from charm_jax.overlap import AxisName
+from charm_jax._base.overlap import AxisName
 
 DEFAULT_TILES = 2
 

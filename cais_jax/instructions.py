@@ -17,8 +17,8 @@ from jax import Array, lax
 from cais_jax import arrivals, checks, merge_kernel, rules
 from cais_jax.counters import Meter
 from cais_jax.switch import Switch
-from charm_jax.compat import call_unchecked
-from charm_jax.overlap import AxisName
+from charm_jax._base.compat.unchecked import call_unchecked
+from charm_jax._base.overlap import AxisName
 
 # Every port's requests are a constant of the compiled program, at 20 bytes each.
 MAX_REQUESTS = 1 << 24

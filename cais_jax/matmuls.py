@@ -13,8 +13,8 @@ from jax.typing import DTypeLike
 from cais_jax import checks, instructions, steps
 from cais_jax.steps import Arrays, Load, Options, Reduce
 from cais_jax.switch import Switch
-from charm_jax import compat
-from charm_jax.overlap import AxisName
+from charm_jax._base import compat
+from charm_jax._base.overlap import AxisName
 
 Weights = Array | Sequence[Array]
 DTypes = tuple[jnp.dtype, ...]

@@ -12,8 +12,8 @@ from jax.typing import DTypeLike
 
 from cais_jax import checks, instructions
 from cais_jax.switch import Switch
-from charm_jax import compat
-from charm_jax.overlap import AxisName, fence, permute_together
+from charm_jax._base import compat
+from charm_jax._base.overlap import AxisName, fence, permute_together
 
 Arrays = tuple[Array, ...]
 

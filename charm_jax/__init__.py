@@ -1,16 +1,16 @@
 """Attention over a sharded sequence that keeps the slow links between nodes nearly idle."""
 
 from charm_jax import flax
-from charm_jax.attention import dot_product_attention, shard_attention
+from charm_jax._base.performance import PerformanceWarning
+from charm_jax.attention.api import dot_product_attention, shard_attention
+from charm_jax.cluster.topology import Topology
 from charm_jax.executor.passes import CHECKPOINT_NAMES
 from charm_jax.inspection import compile_for, explain
 from charm_jax.layouts import positions
-from charm_jax.performance import PerformanceWarning
+from charm_jax.layouts.reorder import from_layout, to_layout
 from charm_jax.planner.choose import Estimate
 from charm_jax.planner.estimate import estimate
-from charm_jax.reorder import from_layout, to_layout
 from charm_jax.schedules import Schedule
-from charm_jax.topology import Topology
 
 __all__ = [
     "CHECKPOINT_NAMES",

@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from charm_jax import layouts, meshes, schedules
-from charm_jax.attention import attend_by_name, dot_product_attention
-from charm_jax.checks import positive_number
+from charm_jax import layouts, schedules
+from charm_jax._base.checks import positive_number
+from charm_jax.attention.api import attend_by_name, dot_product_attention
+from charm_jax.cluster import meshes
 
 __all__ = ["Segments", "attention_fn", "rotary"]
 

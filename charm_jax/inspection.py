@@ -8,11 +8,12 @@ from typing import Any
 import jax
 from jax.sharding import AxisType, Mesh
 
-from charm_jax import absent_gpus, marker
+from charm_jax.attention import marker
+from charm_jax.attention.per_shard import Note
+from charm_jax.cluster import absent_gpus
 from charm_jax.planner.choose import Estimate, evaluate
 from charm_jax.planner.problem import FLOAT32, Problem
 from charm_jax.schedules import Schedule
-from charm_jax.shard import Note
 
 Shape = tuple[int, int, int, int]
 

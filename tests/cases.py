@@ -9,7 +9,7 @@ import numpy as np
 
 import charm_jax
 from charm_jax import reference
-from charm_jax.one_device import on_one_device
+from charm_jax.attention.one_device import on_one_device
 
 DIFFERENTIABLE = ("query", "key", "value", "bias", "alibi_slopes", "sinks")
 TRACED = ("mask", "segment_ids", "query_seq_lengths", "key_value_seq_lengths")

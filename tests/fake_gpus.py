@@ -4,7 +4,8 @@ import contextlib
 from types import SimpleNamespace
 from unittest import mock
 
-from charm_jax import chips, performance
+from charm_jax._base import performance
+from charm_jax.cluster import chips
 
 CAPABILITIES = {
     "NVIDIA H100 80GB HBM3": "9.0",

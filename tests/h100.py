@@ -6,8 +6,9 @@ from pathlib import Path
 
 from jax.sharding import AxisType
 
-from charm_jax import absent_gpus, compile_for
-from charm_jax.compat import JAX_VERSION
+from charm_jax import compile_for
+from charm_jax._base.compat import JAX_VERSION
+from charm_jax.cluster import absent_gpus
 
 USABLE_BYTES = 0.75 * 80e9  # The share of an H100 that JAX takes by default.
 PACKAGES = {

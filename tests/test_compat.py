@@ -5,7 +5,8 @@ import pytest
 from jax.experimental import pallas as pl
 from jax.sharding import PartitionSpec as P
 
-from charm_jax.compat import call_unchecked, varying_axes
+from charm_jax._base.compat import varying_axes
+from charm_jax._base.compat.unchecked import call_unchecked
 
 
 def double(x):

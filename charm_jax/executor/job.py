@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from jax import Array
 
+from charm_jax.cluster.topology import Topology
 from charm_jax.kernels.interface import Kernel, Rules
 from charm_jax.kernels.table import Choice
 from charm_jax.planner.problem import Problem
 from charm_jax.schedules import Schedule
-from charm_jax.topology import Topology
 
 
 class Operands(NamedTuple):

@@ -8,7 +8,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from charm_jax import compat
+from charm_jax._base import compat
 from charm_jax.executor import buffers
 from charm_jax.executor.job import Context, Job, Operands
 from charm_jax.executor.run import Data, Message, Run

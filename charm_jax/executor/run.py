@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from charm_jax import overlap
+from charm_jax._base import overlap
 from charm_jax.executor import buffers, tokens
 from charm_jax.executor.buffers import Index, Window
 from charm_jax.executor.dense import Dense

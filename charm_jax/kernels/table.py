@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from charm_jax import performance
-from charm_jax.chips import H100, Chip
+from charm_jax._base import performance
+from charm_jax.cluster.chips import H100, Chip
 from charm_jax.kernels.interface import Kernel, Rules, Tile, Tokens
 from charm_jax.kernels.pallas import PallasKernel
 from charm_jax.kernels.pallas.kernel import DecodingKernel

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from charm_jax import compat
+from charm_jax._base import compat
 from charm_jax.kernels import blocks, xla_block
 from charm_jax.kernels.interface import (
     NO_GRADIENTS,

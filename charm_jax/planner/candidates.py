@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
+from charm_jax.cluster.topology import Topology
 from charm_jax.planner.problem import Problem
 from charm_jax.plans.plan import Side
-from charm_jax.topology import Topology
 
 EXHAUSTIVE_DEVICES = 32  # Up to here, every named schedule is tried,
 TASP_DEVICES = 8  # but for TASP, whose plan grows with the square of the device count.

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from charm_jax.cluster.topology import Placement, Topology
 from charm_jax.planner import cost
 from charm_jax.planner.candidates import EXHAUSTIVE_DEVICES, candidates
 from charm_jax.planner.cost import Cost
@@ -14,7 +15,6 @@ from charm_jax.planner.links import Links
 from charm_jax.planner.plans import backward_plan, forward_plan
 from charm_jax.planner.problem import Problem
 from charm_jax.schedules import Schedule
-from charm_jax.topology import Placement, Topology
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,13 @@ import math
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from charm_jax import arguments, layouts, schedules
-from charm_jax.checks import positive_number, whole_number
+from charm_jax import layouts, schedules
+from charm_jax._base.checks import positive_number, whole_number
+from charm_jax.attention import arguments
+from charm_jax.cluster.topology import MOST_DEVICES, Placement, Topology
 from charm_jax.planner.choose import Estimate, choose, evaluate
 from charm_jax.planner.problem import Problem
 from charm_jax.schedules import Schedule
-from charm_jax.topology import MOST_DEVICES, Placement, Topology
 
 LONGEST = 2**31 - 1  # Positions are int32.
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from charm_jax.cluster.topology import Placement
 from charm_jax.plans.plan import NOBODY
-from charm_jax.topology import Placement
 
 Traffic = Iterable[tuple[np.ndarray, int]]  # Each transfer's route, and the bytes of each sender.
 

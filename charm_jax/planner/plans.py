@@ -3,12 +3,12 @@
 import functools
 
 from charm_jax import schedules
+from charm_jax.cluster.topology import Placement, Topology
 from charm_jax.planner.problem import Problem
 from charm_jax.plans.plan import Plan
 from charm_jax.plans.prune import prune
 from charm_jax.plans.transpose import transpose, with_outputs
 from charm_jax.schedules.grid import Grid
-from charm_jax.topology import Placement, Topology
 
 # A swap stays on one rail of the network, which is worth a slowdown up to this.
 SLOW_SWAP = 1.2

@@ -17,7 +17,7 @@ from jax import Array, lax
 
 import cais_jax
 import charm_jax
-from charm_jax import compat
+from charm_jax._base import compat
 from charm_models import weights
 from charm_models.config import ModelConfig
 from charm_models.parallel import Parallelism

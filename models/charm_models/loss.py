@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from charm_jax import compat
+from charm_jax._base import compat
 
 NO_TARGET = -1
 LOGITS_AT_ONCE = 1 << 27

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 
 import cais_jax
 import charm_jax
-from charm_jax import compat
+from charm_jax._base import compat
 
 AXES = ("data", "seq", "tensor")
 TENSOR_MODES = ("barrier", "overlap", "switch")

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import charm_jax
-from charm_jax import compat
+from charm_jax._base import compat
 from charm_models import batches, layers, loss, weights
 from charm_models.batches import Batch
 from charm_models.config import ModelConfig

@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
-from charm_jax import compat
+from charm_jax._base import compat
 from charm_models.config import ModelConfig
 from charm_models.parallel import Parallelism
 

@@ -12,7 +12,7 @@ from charm_cli.output import Mistake
 if TYPE_CHECKING:
     from jax.sharding import Mesh
 
-    from charm_jax.chips import Chip
+    from charm_jax.cluster.chips import Chip
 
 AXES = ("data", "seq", "tensor")
 DEFAULT_CPU_DEVICES = 8
@@ -110,7 +110,7 @@ def default_group_size(mesh: "Mesh") -> int | None:
 
 
 def chip(mesh: "Mesh") -> "Chip":
-    from charm_jax import chips
+    from charm_jax.cluster import chips
 
     return chips.describe(mesh.devices.flat[0])
 

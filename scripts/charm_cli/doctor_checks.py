@@ -15,8 +15,8 @@ from charm_cli.decoding_case import DecodingCase
 from charm_cli.flags import Shape
 from charm_cli.timing import Contender, WrongResult
 from charm_jax import Topology, dot_product_attention, reference, schedules
+from charm_jax.attention.one_device import on_one_device
 from charm_jax.kernels.pallas.tuning import HEAD_SIZES
-from charm_jax.one_device import on_one_device
 
 Row = dict[str, Any]
 Attend = Callable[..., Any]

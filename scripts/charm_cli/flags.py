@@ -76,7 +76,7 @@ def check_plot(path: Path | None) -> None:
 
 def topology(text: str, devices: int) -> "Topology":
     """A group size, a preset or a file. A preset's node may be only partly used."""
-    from charm_jax.topology import PRESETS, Placement, Topology
+    from charm_jax.cluster.topology import PRESETS, Placement, Topology
 
     with mistakes():
         if text.isdecimal():

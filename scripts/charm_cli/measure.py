@@ -11,10 +11,11 @@ from jax import P
 from jax.sharding import Mesh, NamedSharding
 
 from charm_cli import timing
-from charm_jax import Topology, overlap, shard_attention
+from charm_jax import Topology, shard_attention
+from charm_jax._base import overlap
+from charm_jax.cluster.topology import Placement
 from charm_jax.plans.plan import NOBODY, pairs
 from charm_jax.schedules.grid import Grid
-from charm_jax.topology import Placement
 
 ENOUGH_SECONDS = 0.1  # Sizes grow until a transfer takes this long, or reach their limit.
 MANY_TRANSFERS = 64

@@ -28,7 +28,7 @@ def plan(
 ) -> None:
     """Rank the schedules for a shape and a cluster, by a model: no cluster is needed."""
     from charm_cli import plan_timeline
-    from charm_jax.topology import MOST_DEVICES
+    from charm_jax.cluster.topology import MOST_DEVICES
 
     flags.check_plot(plot)
     flags.check_output("--trace", trace)

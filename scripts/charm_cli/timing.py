@@ -11,7 +11,7 @@ import numpy as np
 from jax.experimental import multihost_utils, serialize_executable
 
 from charm_cli import cluster
-from charm_jax import compat
+from charm_jax._base import compat
 
 # On an accelerator, a turn is as many calls as fill the shortest turn, within these limits.
 SHORTEST_TURN, LONGEST_TURN, MOST_CALLS = 0.01, 0.2, 32

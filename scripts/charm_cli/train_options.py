@@ -202,7 +202,7 @@ def _convert(value: Any, hint: Any, path: Path, key: str) -> Any:
     if key in ("model", "tokenizer") and isinstance(value, str) and value.startswith("."):
         return str(path.parent / value)
     if key == "topology" and type(value) in (int, str):
-        from charm_jax.topology import PRESETS
+        from charm_jax.cluster.topology import PRESETS
 
         is_name = str(value).isdecimal() or value in (*PRESETS, "measure")
         return str(value if is_name else path.parent / Path(value).expanduser())

@@ -17,7 +17,7 @@ from charm_cli import train_report as report
 from charm_cli.output import mistakes, print_json, print_table
 from charm_cli.train_options import KEEP, Options
 from charm_cli.train_setup import Setup, check_processes_agree, check_same_run, set_up
-from charm_jax.chips import JAX_MEMORY_SHARE, Chip
+from charm_jax.cluster.chips import JAX_MEMORY_SHARE, Chip
 
 
 def run(options: Options) -> int:

@@ -20,9 +20,9 @@ import charm_jax
 from charm_cli import devices, flags, limits, session
 from charm_cli.output import Mistake
 from charm_cli.train_options import CHECKPOINT_EVERY, EVAL_BATCHES, SIZES, Options, flag
-from charm_jax import absent_gpus
+from charm_jax.cluster import absent_gpus
+from charm_jax.cluster.topology import PRESETS as TOPOLOGIES
 from charm_jax.kernels import table
-from charm_jax.topology import PRESETS as TOPOLOGIES
 
 # What a resumed run must share with the saved one, or its data position means nothing.
 IDENTITY = ("data", "length", "seed")

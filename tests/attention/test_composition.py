@@ -12,7 +12,7 @@ import pytest
 from jax import P
 
 from charm_jax import Topology, dot_product_attention, reference, shard_attention, to_layout
-from charm_jax.one_device import on_one_device
+from charm_jax.attention.one_device import on_one_device
 
 CHARM = {"schedule": "charm", "topology": Topology(2)}
 RNG = np.random.default_rng(2)

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from charm_jax import Topology, schedules
+from charm_jax.attention.one_device import on_one_device
 from charm_jax.layouts import LAYOUTS
-from charm_jax.one_device import on_one_device
 
 pytestmark = pytest.mark.gpu
 DRAWS = int(os.environ.get("CHARM_DRAWS", "2"))

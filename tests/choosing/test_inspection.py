@@ -14,7 +14,9 @@ from flax import linen, nnx
 from jax import P, lax
 
 import charm_jax
-from charm_jax import Topology, absent_gpus, compile_for, explain, performance
+from charm_jax import Topology, compile_for, explain
+from charm_jax._base import performance
+from charm_jax.cluster import absent_gpus
 
 X = jax.ShapeDtypeStruct((1, 16, 2, 4), jnp.float32)
 

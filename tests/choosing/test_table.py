@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from charm_jax import PerformanceWarning, Topology, chips, dot_product_attention, meshes
-from charm_jax.compat import JAX_VERSION
+from charm_jax import PerformanceWarning, Topology, dot_product_attention
+from charm_jax._base.compat import JAX_VERSION
+from charm_jax.cluster import chips, meshes
 from charm_jax.kernels import table
 from charm_jax.kernels.interface import Rules
 

@@ -28,7 +28,7 @@ def explicit(**axes):
 def told(monkeypatch):
     """The warnings from tracing a function for an H100. The kernels themselves are left out."""
     monkeypatch.setattr(
-        charm_jax.shard,
+        charm_jax.attention.per_shard,
         "attend",
         lambda job, operands, _: (operands.query, operands.query[..., 0].swapaxes(1, 2)),
     )

@@ -9,10 +9,10 @@ from charm_cli import devices, doctor_checks, measure
 from charm_cli.timing import WrongResult
 
 from charm_jax import Topology, dot_product_attention, schedules
-from charm_jax.compat import JAX_VERSION
+from charm_jax._base.compat import JAX_VERSION
+from charm_jax.cluster.topology import Placement
 from charm_jax.kernels import xla_block
 from charm_jax.planner.links import Links
-from charm_jax.topology import Placement
 
 
 @pytest.mark.slow

@@ -6,7 +6,8 @@ import pytest
 from charm_cli import train_setup
 from charm_cli.train_options import Options, read_options
 
-from charm_jax import Topology, absent_gpus, estimate
+from charm_jax import Topology, estimate
+from charm_jax.cluster import absent_gpus
 
 
 def topology(**options):

@@ -6,7 +6,7 @@ from charm_cli import output
 from charm_cli.limits import MOST_SIZE, MOST_TURNS
 
 import charm_jax
-from charm_jax import shard
+from charm_jax.attention import per_shard
 
 TINY = "--mesh seq=2 --batch 1 --length 8 --heads 2 --head-dim 4"
 
@@ -96,8 +96,8 @@ def test_sizes_that_are_legal_and_hopeless(command, line, message):
     ids=["in jax", "in numpy"],
 )
 def test_a_bug_is_not_blamed_on_the_user(command, monkeypatch, bug):
-    in_the_project = eval(f"lambda job, operands, context: {bug}", vars(shard) | {"np": np})
-    monkeypatch.setattr(shard, "_attend", in_the_project)
+    in_the_project = eval(f"lambda job, operands, context: {bug}", vars(per_shard) | {"np": np})
+    monkeypatch.setattr(per_shard, "_attend", in_the_project)
     with pytest.raises(ValueError, match="broadcast"):
         command(f"bench attention {TINY} --head-dim 7 --schedule ring")
 

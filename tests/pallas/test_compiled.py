@@ -11,7 +11,7 @@ import pytest
 import sass
 from pallas.problems import EVERY_FEATURE, Problem, both_passes
 
-from charm_jax.compat import varying_axes
+from charm_jax._base.compat import varying_axes
 from charm_jax.kernels.interface import Gradients
 from charm_jax.kernels.pallas import Blocks, PallasKernel, Tuning, tuning
 from charm_jax.kernels.pallas.kernel import DecodingKernel

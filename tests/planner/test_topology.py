@@ -4,7 +4,8 @@ import cases
 import numpy as np
 import pytest
 
-from charm_jax import Topology, topology
+from charm_jax import Topology
+from charm_jax.cluster import topology
 
 TEXT = '# a café\'s cluster\npreset = "h20"\ngroup_size = 4\nbetween_rate = 12.5e9\n'
 

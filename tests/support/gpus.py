@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import jax
 import pytest
 
-from charm_jax.compat import JAX_VERSION
+from charm_jax._base.compat import JAX_VERSION
 from charm_jax.kernels.pallas import PallasKernel
 
 ARCHITECTURES = {"h100": "hopper", "a100": "ampere", "ada": "ampere"}

@@ -10,7 +10,7 @@ import jax
 from jax import Array
 from jax.experimental import pallas as pl
 
-from charm_jax.compat import gpu_copy_async, gpu_mma, gpu_wait_for_copies
+from charm_jax._base.compat.mosaic import gpu_copy_async, gpu_mma, gpu_wait_for_copies
 from charm_jax.kernels.pallas import backward, decoding, forward
 from charm_jax.kernels.pallas.order import quotient_and_remainder
 from charm_jax.kernels.pallas.scores import Block, filled, spread

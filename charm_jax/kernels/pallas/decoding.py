@@ -11,7 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from charm_jax.compat import gpu_load
+from charm_jax._base.compat.mosaic import gpu_load
 from charm_jax.kernels import blocks as masks
 from charm_jax.kernels.interface import Partial, Rules, Tile, Tokens, merge
 from charm_jax.kernels.pallas import operands, work

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 
-from charm_jax.compat import JAX_VERSION
+from charm_jax._base.compat import JAX_VERSION
 from charm_jax.kernels.interface import NO_GRADIENTS, Cotangent, Gradients, Partial, Rules, Tile
 from charm_jax.kernels.pallas import operands
 from charm_jax.kernels.pallas.tuning import (

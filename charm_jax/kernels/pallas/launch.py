@@ -11,7 +11,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from charm_jax.compat import gpu_kernel, vary, varying_axes
+from charm_jax._base.compat import vary, varying_axes
+from charm_jax._base.compat.mosaic import gpu_kernel
 from charm_jax.kernels.pallas.order import Order
 
 

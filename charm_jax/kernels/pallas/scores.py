@@ -17,7 +17,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from charm_jax.compat import gpu_load
+from charm_jax._base.compat.mosaic import gpu_load
 from charm_jax.kernels import dropout
 from charm_jax.kernels.interface import Rules, Tile, Tokens
 

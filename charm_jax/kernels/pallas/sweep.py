@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from charm_jax.compat import gpu_load, gpu_store, gpu_store_swizzled, gpu_swizzle
+from charm_jax._base.compat.mosaic import gpu_load, gpu_store, gpu_store_swizzled, gpu_swizzle
 from charm_jax.kernels.interface import Rules
 from charm_jax.kernels.pallas import work
 from charm_jax.kernels.pallas.launch import Launch

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from charm_jax.compat import gpu_accumulate
+from charm_jax._base.compat.mosaic import gpu_accumulate
 from charm_jax.kernels.pallas import forward
 from charm_jax.kernels.pallas.forward import Absorbed, Softmax
 from charm_jax.kernels.pallas.hopper.pipeline import Pipeline, Scratch, accumulator, finished

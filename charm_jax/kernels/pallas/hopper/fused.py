@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from charm_jax.compat import gpu_store_swizzled
+from charm_jax._base.compat.mosaic import gpu_store_swizzled
 from charm_jax.kernels.pallas import backward
 from charm_jax.kernels.pallas.hopper.pipeline import Pipeline, Scratch, accumulator, finished
 from charm_jax.kernels.pallas.order import quotient_and_remainder

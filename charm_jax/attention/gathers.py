@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 import jax
 
-from charm_jax import meshes, sharded
-from charm_jax.arguments import Call
-from charm_jax.meshes import AnyMesh
-from charm_jax.overlap import axis_tuple
-from charm_jax.shard import Setting
+from charm_jax._base.overlap import axis_tuple
+from charm_jax.attention import global_arrays
+from charm_jax.attention.arguments import Call
+from charm_jax.attention.per_shard import Setting
+from charm_jax.cluster import meshes
+from charm_jax.cluster.meshes import AnyMesh
 
 LARGE_BYTES = 2**20  # Less is not worth a warning, where only the transfer is wasted.
 
@@ -33,7 +34,7 @@ def find(call: Call, setting: Setting, mesh: AnyMesh, all_named: bool) -> Iterat
 
 
 def _padding(call: Call, setting: Setting, mesh: AnyMesh) -> Iterator[Gather]:
-    multiples = sharded.length_multiples(call.options, setting, mesh)
+    multiples = global_arrays.length_multiples(call.options, setting, mesh)
     for side, x, multiple in zip(("query", "key"), call.operands[:2], multiples, strict=True):
         if more := -x.shape[1] % multiple:
             yield Gather(
@@ -50,7 +51,7 @@ def _dropped_axes(call: Call, setting: Setting, mesh: AnyMesh) -> Iterator[Gathe
     operands, context = call.operands, call.context
     arrays = operands._asdict() | context._asdict()
     specs: dict[str, Any] = {}
-    for part in sharded.specs(operands, context, setting):
+    for part in global_arrays.specs(operands, context, setting):
         specs |= part._asdict()
     for name in ("query", "key", "value", "bias", "mask"):
         if (x := arrays[name]) is None:

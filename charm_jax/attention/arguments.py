@@ -9,12 +9,12 @@ import numpy as np
 from jax import Array
 
 from charm_jax import schedules
-from charm_jax.checks import flag, positive_number, real_number, whole_number
+from charm_jax._base.checks import flag, positive_number, real_number, whole_number
+from charm_jax.cluster.topology import Topology
 from charm_jax.executor.job import Context, Operands
 from charm_jax.kernels import table
 from charm_jax.kernels.interface import Kernel, Rules
 from charm_jax.schedules import Schedule
-from charm_jax.topology import Topology
 
 DTYPES = ("float32", "bfloat16", "float16")
 FARTHEST = 2**30  # No window need reach further, and positions are int32.

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
-from charm_jax import chips, performance, topology_file
-from charm_jax.checks import positive_number, whole_number
-from charm_jax.overlap import AxisName, axis_tuple
+from charm_jax._base import performance
+from charm_jax._base.checks import positive_number, whole_number
+from charm_jax._base.overlap import AxisName, axis_tuple
+from charm_jax.cluster import chips, topology_file
 
 MOST_DEVICES = 4096
 

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, P
 
-from charm_jax import meshes
-from charm_jax.arguments import Options
+from charm_jax.attention.arguments import Options
+from charm_jax.attention.per_shard import Setting, attend_shards
+from charm_jax.cluster import meshes
+from charm_jax.cluster.meshes import AnyMesh, Axes
 from charm_jax.executor.job import Context, Operands
-from charm_jax.meshes import AnyMesh, Axes
-from charm_jax.shard import Setting, attend_shards
 
 
 def is_decoding(queries: int, keys: int, shards: int) -> bool:

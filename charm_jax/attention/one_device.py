@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from charm_jax.attention import shard_attention
+from charm_jax.attention.api import shard_attention
 
 
 def on_one_device(query: Array, key: Array, value: Array, *, shards: int, **options: Any) -> Any:

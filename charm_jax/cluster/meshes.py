@@ -8,10 +8,11 @@ import jax
 from jax import Array, lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from charm_jax import chips, compat
-from charm_jax.chips import Chip
-from charm_jax.overlap import AxisName, axis_tuple
-from charm_jax.topology import Topology
+from charm_jax._base import compat
+from charm_jax._base.overlap import AxisName, axis_tuple
+from charm_jax.cluster import chips
+from charm_jax.cluster.chips import Chip
+from charm_jax.cluster.topology import Topology
 
 AnyMesh = Mesh | AbstractMesh
 Names = tuple[str, ...]

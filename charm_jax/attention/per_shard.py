@@ -7,21 +7,23 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from charm_jax import compat, layouts, marker, overlap, performance
-from charm_jax.arguments import Options
-from charm_jax.chips import Chip
+from charm_jax import layouts
+from charm_jax._base import compat, overlap, performance
+from charm_jax.attention import marker
+from charm_jax.attention.arguments import Options
+from charm_jax.cluster.chips import Chip
+from charm_jax.cluster.meshes import Axes
+from charm_jax.cluster.topology import Topology
 from charm_jax.executor import tokens
 from charm_jax.executor.job import Context, Job, Operands
 from charm_jax.executor.passes import attend
 from charm_jax.kernels import dropout, table
 from charm_jax.kernels.interface import Tile, Tokens, per_token
-from charm_jax.meshes import Axes
+from charm_jax.layouts.reorder import zigzag_shards
 from charm_jax.planner.choose import choose, planned
 from charm_jax.planner.problem import Problem
 from charm_jax.plans.plan import WHOLE, Side
-from charm_jax.reorder import zigzag_shards
 from charm_jax.schedules import Schedule
-from charm_jax.topology import Topology
 
 
 @dataclass(frozen=True)

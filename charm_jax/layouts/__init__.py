@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from charm_jax.checks import whole_number
+from charm_jax._base.checks import whole_number
 
 LAYOUTS = ("contiguous", "zigzag", "striped")
 

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from charm_jax import compat
+from charm_jax._base import compat
 
 AxisName = str | tuple[str, ...]
 Pairs = Sequence[tuple[int, int]]

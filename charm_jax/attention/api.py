@@ -7,16 +7,19 @@ import jax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from charm_jax import arguments, compat, gathers, layouts, meshes, performance, sharded
-from charm_jax.arguments import Call
-from charm_jax.checks import flag
-from charm_jax.chips import Chip
+from charm_jax import layouts
+from charm_jax._base import compat, performance
+from charm_jax._base.checks import flag
+from charm_jax._base.overlap import AxisName
+from charm_jax.attention import arguments, gathers, global_arrays
+from charm_jax.attention.arguments import Call
+from charm_jax.attention.per_shard import Setting, attend_shards
+from charm_jax.cluster import meshes
+from charm_jax.cluster.chips import Chip
+from charm_jax.cluster.meshes import AnyMesh, Axes
+from charm_jax.cluster.topology import Placement, Topology
 from charm_jax.kernels import table
-from charm_jax.meshes import AnyMesh, Axes
-from charm_jax.overlap import AxisName
 from charm_jax.schedules import Schedule
-from charm_jax.shard import Setting, attend_shards
-from charm_jax.topology import Placement, Topology
 
 
 def dot_product_attention(
@@ -169,10 +172,10 @@ def attend_by_name(given: dict[str, Any]) -> Any:
     else:
         axes = meshes.resolve_axes(mesh, operands[:3], *names.values())
         shards = meshes.size(mesh, axes.seq)
-        sharded.check_divisible(operands, mesh, axes)
+        global_arrays.check_divisible(operands, mesh, axes)
 
     queries, keys = operands.query.shape[1], operands.key.shape[1]
-    decoding = sharded.is_decoding(queries, keys, shards)
+    decoding = global_arrays.is_decoding(queries, keys, shards)
     chip = meshes.chip_of(mesh, operands[:3])
     setting = _setting(
         mesh, chip, axes, shards, given["topology"], decoding, options.layout, queries, keys
@@ -183,7 +186,7 @@ def attend_by_name(given: dict[str, Any]) -> Any:
     if mesh.size > 1:
         all_named = given["batch_axis_name"] is not None and given["head_axis_name"] is not None
         setting = _with_gathers(call, setting, mesh, all_named)
-    return _result(sharded.attend_global(operands, context, options, setting, mesh), call)
+    return _result(global_arrays.attend_global(operands, context, options, setting, mesh), call)
 
 
 def _with_gathers(call: Call, setting: Setting, mesh: AnyMesh, all_named: bool) -> Setting:

@@ -14,10 +14,10 @@ import numpy as np
 from jax.experimental import topologies
 from jax.sharding import AxisType, Mesh
 
-from charm_jax import chips
-from charm_jax.checks import whole_number
-from charm_jax.chips import Chip
-from charm_jax.topology import MOST_DEVICES
+from charm_jax._base.checks import whole_number
+from charm_jax.cluster import chips
+from charm_jax.cluster.chips import Chip
+from charm_jax.cluster.topology import MOST_DEVICES
 
 USUAL_NODE = 8
 TOOLKIT = "/usr/local/cuda"

@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from charm_jax import layouts, meshes, overlap, performance
-from charm_jax.overlap import AxisName
+from charm_jax import layouts
+from charm_jax._base import overlap, performance
+from charm_jax._base.overlap import AxisName
+from charm_jax.cluster import meshes
 from charm_jax.plans.plan import invert, pairs
 
 AnyArray = TypeVar("AnyArray", Array, np.ndarray)

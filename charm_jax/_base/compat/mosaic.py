@@ -1,0 +1,144 @@
+"""What Mosaic GPU keeps private, lacks in its interpreter, or spells differently by version."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax._src import config as private_config
+
+from charm_jax._base.compat import JAX_VERSION
+
+
+def _mosaic_gpu() -> Any:
+    """Imported on first use: it is slow to import, and some platforms' jaxlib lacks it."""
+    from jax.experimental.pallas import mosaic_gpu
+
+    return mosaic_gpu
+
+
+def gpu_kernel(
+    body: Callable[..., None],
+    mesh: Any,
+    operands: Sequence[jax.Array],
+    results: Sequence[jax.ShapeDtypeStruct],
+    aliases: Mapping[int, int],
+    interpret: bool,
+    **options: Any,
+) -> Sequence[jax.Array]:
+    """Runs ``body(*operand refs, *result refs)``, with some results in their operands' memory.
+
+    The public ``plgpu.kernel`` updates in place only through ``jax.Ref``s, which it refuses
+    under ``vmap`` and when they vary over a ``shard_map``'s axes. In the interpreter a race
+    is an error.
+    """
+    from jax._src.pallas import mpmd
+
+    if interpret:
+        options["interpret"] = _mosaic_gpu().InterpretGPUParams(detect_races=True)
+    with private_config._check_vma(False):
+        call = mpmd._mpmd_map(
+            [(mesh, body)], tuple(results), input_output_aliases=aliases, **options
+        )
+        return call(*operands)
+
+
+def gpu_load(ref: Any, layout: Any) -> jax.Array:
+    """Reads an untiled ref, in global or shared memory, into a register layout."""
+    index = ((),) if JAX_VERSION < (0, 11) else ()
+    return _mosaic_gpu().load(ref, *index, layout=layout, optimized=False)
+
+
+def gpu_store(ref: Any, value: jax.Array) -> None:
+    """Writes registers to an untiled ref, however the warp's addresses fall."""
+    store = getattr(_mosaic_gpu(), "store", None)
+    if store is None:  # before jax 0.12.1, where assignment is as lenient
+        ref[...] = value
+    else:
+        store(ref, value, optimized=False)
+
+
+def gpu_swizzle(dtype: Any) -> tuple[Any, Any]:
+    """The transforms of a matrix in shared memory, in tiles of 8 rows of 128 bytes."""
+    gpu = _mosaic_gpu()
+    return gpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize)), gpu.SwizzleTransform(128)
+
+
+def gpu_store_swizzled(ref: Any, matrix: jax.Array) -> None:
+    """Writes a matrix to shared memory and does nothing else: assignment would also load the old
+    value, and wait for the whole warpgroup before and after."""
+    gpu = _mosaic_gpu()
+
+    @gpu.inline_mgpu(arg_types=(gpu.RefType(gpu_swizzle(matrix.dtype)), gpu.Layout.WGMMA))
+    def store(_: Any, tiles: Any, array: Any) -> None:
+        array.store_tiled(tiles, swizzle=128)
+
+    store(ref, matrix)
+
+
+def gpu_accumulate(
+    body: Callable[[Any], Any], start: jax.Array, interpret: bool
+) -> tuple[jax.Array, Any]:
+    """Runs ``body(accumulator holding start)``, then waits for its wgmmas. Returns the
+    accumulator's value and the body's result.
+
+    The interpreter can't store to an accumulator, so there ``start`` is added afterwards.
+    """
+    from jax.experimental import pallas
+
+    def scoped(total: Any) -> tuple[jax.Array, Any]:
+        if not interpret:
+            total[...] = start
+        result = body(total)
+        return (total[...] + start if interpret else total[...]), result
+
+    return pallas.run_scoped(scoped, _mosaic_gpu().ACC(start.shape, start.dtype))
+
+
+# The interpreter has neither `mma` nor `cp.async`; there they are a plain product and a plain copy.
+
+
+def gpu_mma(total: jax.Array, left: Any, right: Any, interpret: bool) -> jax.Array:
+    """``total + left @ right``. ``right`` is in shared memory, and ``left`` may be."""
+    gpu = _mosaic_gpu()
+    left_layout, right_layout = gpu.Layout.MMA_LHS(left.dtype), gpu.Layout.MMA_RHS(right.dtype)
+    if isinstance(left, jax.Array) and not isinstance(left, jax.Ref):
+        left = left if interpret else _as_left_operand(left, left_layout)
+    else:
+        left = gpu.load(left, layout=left_layout)
+    right = gpu.load(right, layout=right_layout)
+    if interpret:
+        return total + jnp.dot(left, right, preferred_element_type=total.dtype)
+    return gpu.mma(total, left, right)
+
+
+def _as_left_operand(x: jax.Array, layout: Any) -> jax.Array:
+    """An accumulator's layout and a left operand's give each thread the same elements in the same
+    order, but Mosaic GPU has no conversion between them."""
+    from jax.experimental.mosaic.gpu import FragmentedArray
+
+    gpu, target = _mosaic_gpu(), layout.to_mgpu()
+
+    @gpu.inline_mgpu(
+        arg_types=(gpu.Layout.WGMMA,), return_type=gpu.ShapeDtypeStruct(x.shape, x.dtype, layout)
+    )
+    def relabel(_: Any, array: Any) -> Any:
+        registers = array.registers.reshape(target.registers_shape(array.shape))
+        return FragmentedArray(_registers=registers, _layout=target, _is_signed=None)
+
+    return relabel(x)
+
+
+def gpu_copy_async(source: Any, destination: Any, interpret: bool) -> None:
+    """Starts a ``cp.async`` from global to shared memory."""
+    gpu = _mosaic_gpu()
+    if interpret:
+        destination[...] = source[...]
+    else:
+        gpu.copy_gmem_to_smem(source, destination, oob_mode=gpu.OOBFillMode.PROMISE_IN_BOUNDS)
+
+
+def gpu_wait_for_copies(interpret: bool) -> None:
+    """Waits for every ``cp.async``, then for the whole warpgroup."""
+    if not interpret:
+        _mosaic_gpu().wait_gmem_to_smem(0)

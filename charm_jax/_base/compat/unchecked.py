@@ -1,0 +1,71 @@
+"""Interpreted Pallas kernels under ``shard_map``."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax import lax
+from jax._src import config as private_config
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+from charm_jax._base.compat import vary, varying_axes
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def call_unchecked(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls a hashable function without collectives, hiding it from ``check_vma``.
+
+    An interpreted ``pallas_call`` fails that check. Results vary as the arguments do.
+    """
+    leaves, tree = jax.tree.flatten(arguments)
+    with _unchecked_scope():
+        shapes = jax.eval_shape(function, *jax.tree.unflatten(tree, map(_plain, leaves)))
+
+    def flat(*leaves: Any) -> list[Any]:
+        return jax.tree.leaves(function(*jax.tree.unflatten(tree, leaves)))
+
+    results = _unchecked.bind(*leaves, function=flat)
+    return vary(jax.tree.unflatten(jax.tree.structure(shapes), results), varying_axes(leaves))
+
+
+@contextlib.contextmanager
+def _unchecked_scope() -> Iterator[None]:
+    """Explicit axes left outside a partly manual ``shard_map`` trip the interpreter as well."""
+    mesh = jax.sharding.get_abstract_mesh()
+    types = dict.fromkeys(mesh.explicit_axes, jax.sharding.AxisType.Auto)
+    relaxed = jax.sharding.use_abstract_mesh(mesh.update_axis_types(types))
+    with private_config._check_vma(False), relaxed:
+        yield
+
+
+def _plain(value: Any) -> jax.core.ShapedArray:
+    return jax.core.ShapedArray(value.shape, value.dtype)
+
+
+def _shapes(*avals: Any, function: Callable[..., Any]) -> list[Any]:
+    with _unchecked_scope():
+        return list(map(_plain, jax.eval_shape(function, *map(_plain, avals))))
+
+
+def _lower(context: Any, *values: Any, function: Callable[..., Any]) -> Any:
+    with _unchecked_scope():
+        plain = context.replace(avals_in=list(map(_plain, context.avals_in)))
+        return mlir.lower_fun(function, multiple_results=True)(plain, *values)
+
+
+def _batch(values: Any, axes: Any, *, function: Callable[..., Any]) -> tuple[Any, list[int]]:
+    size = next(v.shape[axis] for v, axis in zip(values, axes, strict=True) if axis is not None)
+    stacked = [batching.bdim_at_front(v, a, size) for v, a in zip(values, axes, strict=True)]
+    results = _unchecked.bind(*stacked, function=lambda *xs: lax.map(lambda x: function(*x), xs))
+    return results, [0] * len(results)
+
+
+_unchecked = Primitive("call_unchecked")
+_unchecked.multiple_results = True
+_unchecked.def_impl(lambda *values, function: function(*values))
+_unchecked.def_abstract_eval(_shapes)
+mlir.register_lowering(_unchecked, _lower)
+batching.primitive_batchers[_unchecked] = _batch

@@ -1,0 +1,1 @@
+"""An attention call, from its arguments down to the executor."""

@@ -1,0 +1,1 @@
+"""Devices as they are: their kind, their links and their meshes."""
