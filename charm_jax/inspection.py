@@ -89,7 +89,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
 
 def _record(seen: marker.Sighting) -> Record:
     note: Note = seen.note
-    job, problem = note.job, note.job.problem
+    job, problem = note.job, note.plans.problem
     copies = seen.copies // job.shards if job.vmapped else seen.copies  # Those `vmap`s are devices.
     problem = replace(problem, batch=problem.batch * copies)
     found = _estimate(note, problem)
@@ -109,7 +109,7 @@ def _record(seen: marker.Sighting) -> Record:
         note.dtype,
         note.setting.chip.kind,
         job.shards,
-        job.schedule if problem.devices > 1 else None,
+        note.plans.schedule if problem.devices > 1 else None,
         job.choice.row.name,
         job.choice.reason,
         found.forward_seconds,
@@ -127,9 +127,9 @@ def _estimate(note: Note, problem: Problem) -> Estimate:
     topology = note.setting.topology
     if problem.devices == 1:
         topology = replace(topology, group_size=1, groups=None)
-    if note.job.schedule.rebalance:  # The job's problem is the rebalanced one already.
+    if note.plans.schedule.rebalance:  # The job's problem is the rebalanced one already.
         problem = replace(problem, layout="contiguous")
-    return evaluate(note.job.schedule, problem, topology)
+    return evaluate(note.plans.schedule, problem, topology)
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ from charm_jax.attention.per_shard import Setting, attend_shards
 from charm_jax.cluster import meshes
 from charm_jax.cluster.chips import Chip
 from charm_jax.cluster.meshes import AnyMesh, Axes
-from charm_jax.cluster.topology import Placement, Topology
+from charm_jax.cluster.topology import Placement, Topology, checked_topology
 from charm_jax.kernels import table
 from charm_jax.schedules import Schedule
 
@@ -214,7 +214,7 @@ def _setting(
     layouts.check_layout(layout, keys, shards, "key length")
     if topology is None:
         topology = meshes.topology_of(mesh, chip, axes.seq, shards)
-    Placement(arguments.checked_topology(topology), shards)
+    Placement(checked_topology(topology), shards)
     return Setting(axes, topology, chip, decoding)
 
 

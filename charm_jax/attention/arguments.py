@@ -9,15 +9,12 @@ import numpy as np
 from jax import Array
 
 from charm_jax import schedules
-from charm_jax._base.checks import flag, positive_number, real_number, whole_number
-from charm_jax.cluster.topology import Topology
+from charm_jax._base.checks import flag, positive_number, real_number
+from charm_jax._base.options import check_head_groups, checked_dtype, window
 from charm_jax.executor.job import Context, Operands
 from charm_jax.kernels import table
 from charm_jax.kernels.interface import Kernel, Rules
 from charm_jax.schedules import Schedule
-
-DTYPES = ("float32", "bfloat16", "float16")
-FARTHEST = 2**30  # No window need reach further, and positions are int32.
 
 
 @dataclass(frozen=True)
@@ -91,45 +88,6 @@ def check(given: dict[str, Any], key_shards: int = 1) -> Call:
         given.get("broadcast_dropout", False),
     )
     return Call(operands, context, options, unbatched)
-
-
-def window(is_causal: Any, size: Any) -> tuple[int | None, int | None]:
-    """How far a query sees to its left and right."""
-    causal = flag("is_causal", is_causal)
-    if size is None:
-        return None, 0 if causal else None
-    sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
-    if len(sides) != 2:
-        raise ValueError(f"local_window_size is {size!r}; give one size, or (left, right)")
-    left, right = (min(whole_number("local_window_size", n, least=0), FARTHEST) for n in sides)
-    return left, 0 if causal else right
-
-
-def check_head_groups(heads: int, kv_heads: int) -> None:
-    if heads % kv_heads:
-        raise ValueError(
-            f"the query's {heads} heads don't group over the key's {kv_heads} heads;"
-            f" use a number of key heads that divides {heads}"
-        )
-
-
-def checked_dtype(name: str, dtype: Any) -> np.dtype:
-    try:
-        found = jnp.dtype(dtype)
-    except TypeError:
-        found = None
-    if found is None or found.name not in DTYPES:
-        raise ValueError(f"{name} is {found or dtype}; use one of {', '.join(DTYPES)}")
-    return found
-
-
-def checked_topology(topology: Any) -> Topology:
-    if not isinstance(topology, Topology):
-        raise ValueError(
-            f"topology is {topology!r}; give a charm_jax.Topology, such as Topology(group_size=8)"
-            ' or Topology.preset("h100")'
-        )
-    return topology
 
 
 def _array(name: str, x: Any) -> Array:

@@ -21,6 +21,7 @@ from charm_jax.kernels import dropout, table
 from charm_jax.kernels.interface import Tile, Tokens, per_token
 from charm_jax.layouts.reorder import zigzag_shards
 from charm_jax.planner.choose import choose, planned
+from charm_jax.planner.plans import Planned
 from charm_jax.planner.problem import Problem
 from charm_jax.plans.plan import WHOLE, Side
 from charm_jax.schedules import Schedule
@@ -41,12 +42,13 @@ class Setting:
 class Note:
     """What `explain` learns of a call."""
 
+    plans: Planned
     job: Job
     setting: Setting
     dtype: str
 
     def __repr__(self) -> str:
-        return f"{self.job.schedule} on {self.job.choice.row.name}"
+        return f"{self.plans.schedule} on {self.job.choice.row.name}"
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
@@ -54,7 +56,8 @@ def attend_shards(
     operands: Operands, context: Context, options: Options, setting: Setting
 ) -> tuple[Array, Array | None]:
     """``(out [B, T, N, V], residual [B, T, N] if asked for)``."""
-    job = _job(operands, context, options, setting)
+    plans = _plans(operands, context, options, setting)
+    job = _job(plans, operands, context, options, setting)
     context = _with_head_noise(context, operands, setting.axes, options.broadcast_dropout)
     # Replicated inputs become varying out here, so that their gradients are summed.
     axes = compat.varying_axes((operands, context))
@@ -62,17 +65,17 @@ def attend_shards(
         axes |= set(job.axis_name)
     operands, context = compat.vary((operands, context), axes)
 
-    if job.schedule.rebalance:
+    if plans.schedule.rebalance:
         operands, context = _to_zigzag(operands, context, job)
     out, lse = (_decode if job.decoding else _attend)(job, operands, context)
     outputs = [out, lse.swapaxes(1, 2)] if options.return_residual else [out]
-    if job.schedule.rebalance:
+    if plans.schedule.rebalance:
         outputs = zigzag_shards(outputs, [1] * len(outputs), job.axis_name, back=True)
-    outputs = marker.mark(outputs, Note(job, setting, out.dtype.name))
+    outputs = marker.mark(outputs, Note(plans, job, setting, out.dtype.name))
     return outputs[0], outputs[1] if options.return_residual else None
 
 
-def _job(operands: Operands, context: Context, options: Options, setting: Setting) -> Job:
+def _plans(operands: Operands, context: Context, options: Options, setting: Setting) -> Planned:
     query, key, value = operands[:3]
     rules, axis_name, offset = options.rules, setting.axes.seq, options.static_offset
     shards = lax.axis_size(axis_name) if axis_name else 1
@@ -96,7 +99,13 @@ def _job(operands: Operands, context: Context, options: Options, setting: Settin
     if problem.devices == 1:  # There is one tile, whatever the schedule.
         topology, schedule = Topology(1), Schedule("ring", "ring")
     schedule = schedule or choose(problem, topology)
-    problem = planned(problem, schedule)
+    return Planned(schedule, planned(problem, schedule), topology)
+
+
+def _job(
+    plans: Planned, operands: Operands, context: Context, options: Options, setting: Setting
+) -> Job:
+    (query, key, value), rules, axis_name = operands[:3], options.rules, setting.axes.seq
 
     def described(x: Array, segments: Array | None) -> Tokens:
         return Tokens(jnp.zeros((1, x.shape[1]), jnp.int32), segments)
@@ -107,14 +116,13 @@ def _job(operands: Operands, context: Context, options: Options, setting: Settin
     if choice.warning:
         performance.warn(choice.warning)
     return Job(
-        problem,
-        topology,
-        schedule,
+        plans,
+        plans.problem,
         rules,
         choice,
         axis_name,
-        problem.layout,
-        shards,
+        plans.problem.layout,
+        lax.axis_size(axis_name) if axis_name else 1,
         setting.decoding,
         tuple((name, lax.axis_size(name)) for name in axis_name if not overlap.is_mesh_axis(name)),
     )
@@ -153,14 +161,14 @@ def _slots_in_use(job: Job, context: Context) -> tuple[Array | None, Array | Non
     """``[B or 1, tokens]``: false for padding, and for keys beyond the reach of every query."""
     shard = lax.axis_index(job.axis_name) if job.shards > 1 else 0
     rows, columns = (tokens.positions(job, side, shard, WHOLE)[None] for side in Side)
-    count: Array | int = job.problem.query_tokens * job.problem.devices
+    count: Array | int = job.sizes.query_tokens * job.sizes.devices
     queries, tests = None, []
     if context.query_lengths is not None:
         count = jnp.minimum(context.query_lengths[:, None], count)
         queries = rows < count
     if context.key_lengths is not None:
         tests.append(columns < context.key_lengths[:, None])
-    aligned = job.problem.query_tokens * job.problem.devices == job.problem.key_tokens * job.shards
+    aligned = job.sizes.query_tokens * job.sizes.devices == job.sizes.key_tokens * job.shards
     if context.offset is not None or queries is not None or not aligned:
         ahead = columns - (0 if context.offset is None else context.offset[:, None])
         if job.rules.left is not None:
@@ -187,7 +195,7 @@ def _decode(job: Job, operands: Operands, context: Context) -> tuple[Array, Arra
 
 
 def _to_zigzag(operands: Operands, context: Context, job: Job) -> tuple[Operands, Context]:
-    order = layouts.positions(job.problem.key_tokens * job.shards, "zigzag", job.shards)
+    order = layouts.positions(job.sizes.key_tokens * job.shards, "zigzag", job.shards)
     arrays = operands._asdict() | context._asdict()
     axes = dict.fromkeys(("query", "key", "value", "query_segments", "key_segments"), 1)
     for name in ("bias", "mask"):

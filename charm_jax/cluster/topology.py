@@ -251,3 +251,12 @@ def _nodes(mesh: Mesh) -> np.ndarray:
     slices = [getattr(device, "slice_index", 0) for device in devices]
     one_each = len(set(processes)) == len(devices) and devices[0].platform != "cpu"
     return np.reshape(slices if len(set(slices)) > 1 or one_each else processes, mesh.devices.shape)
+
+
+def checked_topology(topology: Any) -> Topology:
+    if not isinstance(topology, Topology):
+        raise ValueError(
+            f"topology is {topology!r}; give a charm_jax.Topology, such as Topology(group_size=8)"
+            ' or Topology.preset("h100")'
+        )
+    return topology

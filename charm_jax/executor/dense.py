@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 
 from charm_jax.executor.buffers import Index, Window, pick, read_box, write_box
-from charm_jax.planner.problem import Problem
 from charm_jax.plans.plan import Piece, Tile
+from charm_jax.plans.sizes import Sizes
 
 
 class Strip(NamedTuple):
@@ -36,12 +36,12 @@ class Strip(NamedTuple):
 @dataclass(frozen=True)
 class Dense:
     array: Array
-    problem: Problem
+    sizes: Sizes
     device: Index
 
     def strips(self, tile: Tile) -> list[Strip]:
-        if self.array.shape[2] != self.problem.query_tokens:  # Every device has the one row.
-            return [Strip(None, self._boxes(tile, np.arange(self.problem.devices), None))]
+        if self.array.shape[2] != self.sizes.query_tokens:  # Every device has the one row.
+            return [Strip(None, self._boxes(tile, np.arange(self.sizes.devices), None))]
         return [
             Strip(None if piece.at_home else piece, self._boxes(tile, piece.holder, piece))
             for piece in tile.queries
@@ -52,11 +52,11 @@ class Dense:
     ) -> list[tuple[list[Index], list[int]]]:
         """``user[d]`` is the device whose tile reads device d's boxes."""
         piece = rows or tile.queries[0]
-        window = Window.of(piece.cut, piece.slice[user], self.device, self.problem.batch)
+        window = Window.of(piece.cut, piece.slice[user], self.device, self.sizes.batch)
         starts, sizes = window.box(self.array, 0, 1, None if rows is None else 2)
         if sizes[3] == 1:
             return [(starts, sizes)]
-        tokens = self.problem.key_tokens
+        tokens = self.sizes.key_tokens
         return [
             (
                 [*starts[:3], pick(key.owner[user] * tokens, self.device) + start],

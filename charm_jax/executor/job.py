@@ -1,15 +1,14 @@
 """What one attention call hands to the executor."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from jax import Array
 
-from charm_jax.cluster.topology import Topology
 from charm_jax.kernels.interface import Kernel, Rules
 from charm_jax.kernels.table import Choice
-from charm_jax.planner.problem import Problem
-from charm_jax.schedules import Schedule
+from charm_jax.plans.plan import Plan
+from charm_jax.plans.sizes import Sizes
 
 
 class Operands(NamedTuple):
@@ -36,13 +35,18 @@ class Context(NamedTuple):
     head_noise: Array | None = None  # uint32 [B, N]: the first seed, keyed on batch and head
 
 
+class Plans(Protocol):
+    def forward(self) -> Plan: ...
+
+    def backward(self) -> Plan: ...
+
+
 @dataclass(frozen=True)
 class Job:
     """The static inputs."""
 
-    problem: Problem
-    topology: Topology
-    schedule: Schedule
+    plans: Plans
+    sizes: Sizes
     rules: Rules
     choice: Choice
     axis_name: tuple[str, ...]

@@ -14,7 +14,6 @@ from charm_jax.executor.job import Context, Job, Operands
 from charm_jax.executor.run import Data, Message, Run
 from charm_jax.kernels import interface
 from charm_jax.kernels.interface import Cotangent, Gradients, Partial
-from charm_jax.planner.plans import backward_plan, forward_plan
 from charm_jax.plans.plan import Side, Tile, Transfer
 
 CHECKPOINT_NAMES = ("charm_attention_output", "charm_attention_residual")
@@ -24,7 +23,7 @@ class Forward(Run):
     merged_by_kernels = Side.QUERY
 
     def __init__(self, job: Job, operands: Operands, context: Context) -> None:
-        plan = forward_plan(job.schedule.forward, job.problem, job.topology)
+        plan = job.plans.forward()
         super().__init__(job, plan, operands, context, Data(operands[:1], context.query_segments))
         if operands.sinks is not None:  # A sink is a partial with a logit and no value.
             out, lse = self.nothing(Side.QUERY)
@@ -69,7 +68,7 @@ class Backward(Run):
         cotangent: Cotangent,
         wanted: frozenset[str],
     ) -> None:
-        plan = backward_plan(job.schedule.backward, job.problem, job.topology)
+        plan = job.plans.backward()
         queries = Data(operands[:1], context.query_segments, cotangent)
         super().__init__(job, plan, operands, context, queries)
         self.kernel = job.choice.backward_kernel(slopes="slopes" in wanted)

@@ -66,7 +66,7 @@ class Run(ABC):
         self.rules = replace(job.rules, in_order=job.shards == 1 and context.offset is None)
         arrays = {"bias": operands.bias, "mask": context.mask}
         self.dense = {
-            name: Dense(x, job.problem, self.device) for name, x in arrays.items() if x is not None
+            name: Dense(x, job.sizes, self.device) for name, x in arrays.items() if x is not None
         }
         # Each of these is keyed on a piece, or on its side for the shard at home.
         self.data: dict[Any, Data] = {
@@ -210,7 +210,7 @@ class Run(ABC):
         )
 
     def window(self, piece: Piece) -> Window:
-        return Window.of(piece.cut, piece.slice, self.device, self.job.problem.batch)
+        return Window.of(piece.cut, piece.slice, self.device, self.job.sizes.batch)
 
     def _read(self, piece: Piece) -> Data:
         data = self.data[store_of(piece)]
@@ -238,7 +238,7 @@ class Run(ABC):
         if (store := whole_store(pieces)) is not None:
             self.results[store] = results
             return
-        whole = self.job.problem.tokens(side)
+        whole = self.job.sizes.tokens(side)
         parts = buffers.split(results, [piece.cut.chunk.size(whole) for piece in pieces])
         for piece, part in zip(pieces, parts, strict=True):
             self._add(piece, part)

@@ -25,7 +25,7 @@ def shard_positions(shard: Index, layout: str, shards: int, tokens: int, chunk: 
 
 def positions(job: Job, side: Side, owner: Index, chunk: Span) -> Array:
     """int32 ``[tokens]``, before any offset."""
-    tokens = job.problem.tokens(side)
+    tokens = job.sizes.tokens(side)
     if job.decoding:
         if side is Side.QUERY:
             return jnp.asarray(

@@ -48,9 +48,6 @@ class Row:
 
 XLA = Row("xla", XlaKernel(), same_bits=True, ignores_unused=True, slope_gradients=True)
 
-# A Pallas kernel without this field has only the deterministic backward pass.
-_ORDERED: dict[str, Any] = {"deterministic": True} if hasattr(PallasKernel, "deterministic") else {}
-
 
 def _pallas(family: Family) -> Iterator[Row]:
     for name, same_bits in (("pallas", False), ("pallas_deterministic", True)):

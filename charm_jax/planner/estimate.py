@@ -7,8 +7,8 @@ from jax.typing import DTypeLike
 
 from charm_jax import layouts, schedules
 from charm_jax._base.checks import positive_number, whole_number
-from charm_jax.attention import arguments
-from charm_jax.cluster.topology import MOST_DEVICES, Placement, Topology
+from charm_jax._base.options import check_head_groups, checked_dtype, window
+from charm_jax.cluster.topology import MOST_DEVICES, Placement, Topology, checked_topology
 from charm_jax.planner.choose import Estimate, choose, evaluate
 from charm_jax.planner.problem import Problem
 from charm_jax.schedules import Schedule
@@ -50,7 +50,7 @@ def estimate(
         local_window_size,
         layout,
     )
-    Placement(arguments.checked_topology(topology), problem.devices)
+    Placement(checked_topology(topology), problem.devices)
     if memory_limit is not None:
         memory_limit = positive_number("memory_limit", memory_limit)
     result = evaluate(pinned or choose(problem, topology, memory_limit), problem, topology)
@@ -78,7 +78,7 @@ def describe(
     length = whole_number("length", length, most=LONGEST)
     heads, head_dim = whole_number("heads", heads), whole_number("head_dim", head_dim)
     kv_heads = heads if kv_heads is None else whole_number("kv_heads", kv_heads)
-    arguments.check_head_groups(heads, kv_heads)
+    check_head_groups(heads, kv_heads)
     layouts.check_layout(layout, length, devices)
     tokens = math.ceil(length / devices)
     return Problem(
@@ -90,7 +90,7 @@ def describe(
         kv_heads,
         head_dim,
         head_dim,
-        arguments.checked_dtype("dtype", dtype).itemsize,
+        checked_dtype("dtype", dtype).itemsize,
         layout,
-        *arguments.window(is_causal, local_window_size),
+        *window(is_causal, local_window_size),
     )

@@ -1,6 +1,7 @@
 """From a schedule's name to the plans that run."""
 
 import functools
+from dataclasses import dataclass
 
 from charm_jax import schedules
 from charm_jax.cluster.topology import Placement, Topology
@@ -8,6 +9,7 @@ from charm_jax.planner.problem import Problem
 from charm_jax.plans.plan import Plan
 from charm_jax.plans.prune import prune
 from charm_jax.plans.transpose import transpose, with_outputs
+from charm_jax.schedules import Schedule
 from charm_jax.schedules.grid import Grid
 
 # A swap stays on one rail of the network, which is worth a slowdown up to this.
@@ -35,3 +37,18 @@ def forward_plan(name: str, problem: Problem, topology: Topology) -> Plan:
 
 def backward_plan(name: str, problem: Problem, topology: Topology) -> Plan:
     return transpose(_fetches_and_tiles(name, problem, topology))
+
+
+@dataclass(frozen=True)
+class Planned:
+    """A call's two plans, each built when it is asked for. ``problem`` is as they see it."""
+
+    schedule: Schedule
+    problem: Problem
+    topology: Topology
+
+    def forward(self) -> Plan:
+        return forward_plan(self.schedule.forward, self.problem, self.topology)
+
+    def backward(self) -> Plan:
+        return backward_plan(self.schedule.backward, self.problem, self.topology)

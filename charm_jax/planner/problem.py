@@ -8,16 +8,13 @@ import numpy as np
 
 from charm_jax import layouts
 from charm_jax.plans.plan import Piece, Side, Transfer
+from charm_jax.plans.sizes import Sizes
 
 FLOAT32 = 4
 
 
 @dataclass(frozen=True)
-class Problem:
-    devices: int
-    batch: int
-    query_tokens: int  # In a shard.
-    key_tokens: int
+class Problem(Sizes):
     heads: int
     kv_heads: int
     head_dim: int
@@ -28,9 +25,6 @@ class Problem:
     left: int | None = None
     right: int | None = None
     segmented: bool = False
-
-    def tokens(self, side: Side) -> int:
-        return self.query_tokens if side is Side.QUERY else self.key_tokens
 
     @property
     def masked(self) -> bool:

@@ -20,7 +20,7 @@ from charm_cli.flags import Shape, Shapes
 from charm_cli.output import Mistake, mistakes
 from charm_cli.timing import Contender, WrongResult
 from charm_jax import dot_product_attention, positions, reference
-from charm_jax.attention.arguments import window
+from charm_jax._base.options import window
 from charm_jax.kernels import table
 from charm_jax.kernels.interface import Cotangent, Gradients, Rules, Tile, Tokens
 from charm_jax.planner.estimate import describe

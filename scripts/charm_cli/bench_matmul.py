@@ -16,7 +16,7 @@ from charm_cli.attention_case import TOLERANCES
 from charm_cli.bench_report import Report
 from charm_cli.output import Mistake, mistakes
 from charm_cli.timing import WrongResult
-from charm_jax.attention.arguments import checked_dtype
+from charm_jax._base.options import checked_dtype
 
 OTHERS = ("data", "seq")
 ROWS, COLUMNS = P((*OTHERS, "tensor")), P(OTHERS, "tensor")

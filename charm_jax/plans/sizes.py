@@ -1,0 +1,16 @@
+"""The sizes that turn a plan's fractions into tokens."""
+
+from dataclasses import dataclass
+
+from charm_jax.plans.plan import Side
+
+
+@dataclass(frozen=True)
+class Sizes:
+    devices: int
+    batch: int
+    query_tokens: int  # In a shard.
+    key_tokens: int
+
+    def tokens(self, side: Side) -> int:
+        return self.query_tokens if side is Side.QUERY else self.key_tokens
