@@ -1,11 +1,17 @@
 """One side visits every member of a level in turn, straight from its home."""
 
-from charm_jax.plans.plan import Pieces, Side, Step, fetch_behind
+from collections.abc import Sequence
+
+from charm_jax.plans.plan import Piece, Pieces, Side, Step, fetch_behind
 from charm_jax.schedules.grid import Level, Stage, local
 
 
 def visit(level: Level, side: Side, inner: Stage = local) -> Stage:
-    """The next visitor arrives in parts, behind all of the present one's tiles."""
+    """The next visitor arrives in parts, behind all of the present one's tiles.
+
+    Visiting queries have results to take home, so half of the resident's work waits until the
+    end, where the last of them return behind it.
+    """
     peers = [level.peer(number) for number in range(1, level.size)]
 
     def stage(queries: Pieces, keys: Pieces) -> list[Step]:
@@ -13,11 +19,44 @@ def visit(level: Level, side: Side, inner: Stage = local) -> Stage:
             return inner(visitor, keys) if side is Side.QUERY else inner(queries, visitor)
 
         resident = queries if side is Side.QUERY else keys
-        steps, present = [], host(resident)
-        for peer in peers:
-            visitor = tuple(piece.moved(peer, pace=len(present)) for piece in resident)
+        own = host(resident)
+        if not peers:
+            return own
+        visitors = [tuple(p.moved(peer, pace=len(own)) for p in resident) for peer in peers]
+        rounds = [host(visitor) for visitor in visitors]
+        cut = _cut(own, rounds[-1]) if side is Side.QUERY else len(own)
+        first, rounds[-1] = _postpone(own[:cut], rounds[-1], own[cut:])
+        steps: list[Step] = []
+        for present, visitor in zip([first, *rounds[:-1]], visitors, strict=True):
             steps += fetch_behind(present, visitor)
-            present = host(visitor)
-        return steps + present
+        return steps + rounds[-1] + own[cut:]
 
     return stage
+
+
+def _reads(steps: Sequence[Step]) -> set[Piece]:
+    return {piece for step in steps for piece in step.reads()}
+
+
+def _cut(own: Sequence[Step], visitor: Sequence[Step]) -> int:
+    """How many of the resident's steps come first: half, or all that fetch for visitors too."""
+    shared = _reads(visitor)
+    fetching = [i for i, step in enumerate(own) if any(t.target in shared for t in step.fetches)]
+    return max((len(own) + 1) // 2, max(fetching, default=0) + 1)
+
+
+def _postpone(
+    first: list[Step], visitor: list[Step], last: list[Step]
+) -> tuple[list[Step], list[Step]]:
+    """Moves the fetches that only ``last`` reads from the end of ``first`` to the end of the last
+    ``visitor``, so that their buffers aren't held through every visit."""
+    if not last:
+        return first, visitor
+    late = _reads(last) - _reads(first) - _reads(visitor)
+    first, visitor = list(first), list(visitor)
+    for i in range(-len(first), 0):
+        fetches = first[i].fetches
+        moved = tuple(transfer for transfer in fetches if transfer.target in late)
+        first[i] = first[i]._replace(fetches=tuple(t for t in fetches if t.target not in late))
+        visitor[i] = visitor[i]._replace(fetches=visitor[i].fetches + moved)
+    return first, visitor

@@ -59,6 +59,13 @@ def test_every_transfer_but_each_passs_last_flies_behind_a_kernel(schedule, node
     assert exposed(order) <= 2, order
 
 
+@pytest.mark.parametrize(("nodes", "per_node"), [(3, 4), (4, 8)])
+def test_charms_last_output_returns_behind_a_kernel_too(nodes, per_node):
+    order = h100.order(compiled("charm", nodes, per_node))
+    # What is left is the last keys' gradients, which stay inside a node.
+    assert exposed(order) == 1 and order.endswith(("B", "SD")), order
+
+
 def test_a_causal_call_with_grouped_heads_overlaps_too():
     order = h100.order(compiled("charm", 2, 2, kv_heads=2, is_causal=True, layout="zigzag"))
     assert "SKD" in order and exposed(order) <= 2, order

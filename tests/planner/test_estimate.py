@@ -72,6 +72,12 @@ def test_charms_gain_shrinks_with_length_and_can_grow_with_nodes():
     assert four > two
 
 
+def test_charm_exposes_only_interference_on_two_nodes():
+    shape = {"devices": 16, "batch": 1, "length": 2**16, "heads": 32, "head_dim": 128}
+    forward = estimate("charm", H100, **shape, is_causal=True, layout="zigzag").forward
+    assert all(step.tiles > max(step.inside, step.between) for step in forward.steps)
+
+
 @pytest.mark.parametrize(("preset", "devices"), [("l20", 4), ("l20", 8), ("h20", 16)])
 def test_remerge_alone_loses_where_links_are_shared(preset, devices):
     shape = {"devices": devices, "batch": 8, "length": 1792}

@@ -139,9 +139,27 @@ def test_charm_fetches_the_next_visitor_behind_every_tile_and_keeps_keys_in_thei
         [t for t in s.fetches + s.returns if (group[t.sender] != group).any()] for s in steps
     ]
     assert all(transfer.source.side is Side.QUERY for step in crossing for transfer in step)
-    assert [transfers[0].part for transfers in crossing[:8]] == [
-        Span(i, i + 1, 4) for i in range(4)
-    ] * 2
+    halves, quarters = ([Span(i, i + 1, n) for i in range(n)] for n in (2, 4))
+    assert [transfers[0].part for transfers in crossing[:6]] == halves + quarters
+
+
+@pytest.mark.parametrize("name", ["charm", "queries/keys", "queries/ring"])
+@pytest.mark.parametrize(("devices", "group"), [(4, 2), (16, 8), (12, 3), (32, 8)])
+def test_every_result_returns_between_groups_behind_a_tile(name, devices, group):
+    groups = np.arange(devices) // group
+    for derive in (with_outputs, transpose):
+        steps = derive(build(name, devices, group)).steps
+        crossing = [(s, t) for s in steps for t in s.returns if (groups[t.sender] != groups).any()]
+        assert all(step.tiles for step, _ in crossing)
+        assert crossing[-1][1].part == Span(group // 2 - 1, group // 2, group // 2)
+
+
+def test_the_residents_last_tiles_hold_no_buffer_through_the_visits():
+    plan = build("charm", 32, 8)
+    for index, step in enumerate(plan.steps):
+        for transfer in step.fetches:
+            if (transfer.sender // 8 == np.arange(32) // 8).all():
+                assert plan.last_read[transfer.target] - index <= 2
 
 
 @pytest.mark.parametrize("size", range(2, 21))
