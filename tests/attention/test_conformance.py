@@ -5,6 +5,7 @@ import os
 import random
 
 import cases
+import gpus
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -52,6 +53,9 @@ def test_deals_around_slow_swaps(schedule):
     cases.check(arguments, 8, **cases.over(8), **how)
 
 
+SIXTEEN_BITS = [(jnp.bfloat16, 3e-2), (jnp.float16, 4e-3)]
+
+
 def draw_features(pick, rng, batch, heads, queries, keys):
     def dense_shape():
         return [size if pick.random() < 0.7 else 1 for size in (batch, heads, queries, keys)]
@@ -91,9 +95,7 @@ def check_draw(schedule, seed, devices=None):
     keys = multiple * pick.randint(-(-2 * shards // multiple), 36 // multiple)
     queries = pick.choice([keys, keys, multiple * pick.randint(1, 36 // multiple)])
     batch, (heads, kv_heads) = pick.choice([2, 6]), pick.choice([(2, 2), (4, 2), (6, 6), (2, 1)])
-    dtype, tolerance = pick.choice(
-        [(jnp.float32, 1e-5)] * 4 + [(jnp.bfloat16, 3e-2), (jnp.float16, 4e-3)]
-    )
+    dtype, tolerance = pick.choice([(jnp.float32, 1e-5)] * 4 + SIXTEEN_BITS)
     arguments = cases.qkv(queries, keys, batch, heads, kv_heads, 8, pick.choice([8, 5]), dtype)
     arguments |= draw_features(pick, rng, batch, heads, queries, keys)
 
@@ -130,3 +132,32 @@ def test_drawn_features_under_compositions(schedule, seed):
 @pytest.mark.parametrize("schedule", ["charm", "all_to_all", "ring:charm+rebalance"])
 def test_drawn_features_on_one_device(schedule):
     check_draw(schedule, seed=-1, devices=1)
+
+
+@pytest.mark.parametrize("seed", range(DRAWS // 2))
+@pytest.mark.parametrize(
+    ("gpu", "schedule", "shards", "layout"),
+    [
+        ("h100", "charm", 4, "zigzag"),
+        ("h100", "all_to_all", 2, "striped"),
+        ("h100", "all_gather:ring+rebalance", 2, "contiguous"),
+        ("a100", "remerge", 3, "contiguous"),
+    ],
+    indirect=["gpu"],
+)
+def test_drawn_features_on_the_compiled_kernels(gpu, schedule, shards, layout, seed):
+    """Of the features, all but those that would bring in the XLA kernel."""
+    pick = random.Random(f"{schedule} {seed}")
+    rng, gpu.seed = np.random.default_rng(pick.randrange(2**32)), pick.randrange(100)
+    keys = 2 * shards * pick.randint(33, 48)
+    queries = pick.choice([keys, keys, 2 * shards * pick.randint(33, 48)])
+    batch, (heads, kv_heads) = (2, (1, 1)) if schedule == "all_to_all" else (1, (2, 1))
+    dtype, tolerance = pick.choice(SIXTEEN_BITS)
+    arguments = cases.qkv(queries, keys, batch, heads, kv_heads, 64, pick.choice([64, 40]), dtype)
+    features = draw_features(pick, rng, batch, heads, queries, keys)
+    arguments |= {n: x for n, x in features.items() if n not in ("bias", "mask", "alibi_slopes")}
+    how = {"schedule": schedule, "topology": Topology(2 if shards == 4 else shards)}
+    if pick.random() < 0.4:
+        how |= {"dropout_rate": 0.3, "dropout_rng": jax.random.key(seed)}
+    how |= cases.over(shards) | {"implementation": gpus.kernel(gpu)}
+    cases.check(arguments, shards, layout, tolerance=tolerance, **how)
