@@ -1,4 +1,4 @@
-"""Blockwise attention in ``jax.lax``: any backend, every feature, never a whole score matrix."""
+"""Blockwise attention in ``jax.lax``: any backend, every feature, and bounded memory."""
 
 import functools
 import math
@@ -38,8 +38,17 @@ _AXES: dict[type, tuple[Any, Any]] = {
 
 @dataclass(frozen=True)
 class XlaKernel:
+    """On a CPU it visits small blocks, and skips those that the mask empties.
+
+    A GPU waits for the host at every conditional, and on every turn of a loop whose length depends
+    on data. There it visits every block, and a block is as large as ``gpu_elements`` allows: in
+    its scores, its queries and its keys. ``skips`` takes one form on every platform.
+    """
+
     largest_block: int = 512
     smallest_block: int = 128
+    gpu_elements: int = 2**26
+    skips: bool | None = None
 
     def refusal(self, tile: Tile, rules: Rules) -> None:
         return None
@@ -76,56 +85,97 @@ class XlaKernel:
 
     @functools.partial(jax.jit, static_argnums=(0, 2))
     def _forward(self, tile: Tile, rules: Rules, carry: Partial | None) -> Partial:
-        grid = self._grid(tile, rules)
-        if grid.is_one_block:
-            return merge(carry, xla_block.forward(tile, rules, masked=True))
-        padded = grid.pad_tile(tile)
-
-        def visit(total: Partial, at: tuple[Array, Array], masked: bool) -> Partial:
-            block = xla_block.forward(grid.read(padded, at), rules, masked)
-            return grid.write(total, merge(grid.read(total, at), block), at)
-
-        batch, queries, heads, _ = tile.query.shape
-        carry = carry or Partial(
-            jnp.zeros((batch, queries, heads, tile.value.shape[3]), jnp.float32),
-            jnp.full((batch, heads, queries), -jnp.inf, jnp.float32),
-        )
-        return grid.sweep(padded, rules, visit, carry)
+        return self._by_platform(_forward_over, tile, rules, carry)
 
     @functools.partial(jax.jit, static_argnums=(0, 2))
     def _backward(
         self, tile: Tile, rules: Rules, cotangent: Cotangent, carry: Gradients
     ) -> Gradients:
-        grid = self._grid(tile, rules)
         missing = (name for name in ("query", "key", "value") if getattr(carry, name) is None)
         carry = carry._replace(
             **{name: jnp.zeros(getattr(tile, name).shape, jnp.float32) for name in missing}
         )
-        if grid.is_one_block:
-            return xla_block.backward(tile, rules, cotangent, carry, masked=True)
-        padded, cotangent = grid.pad_tile(tile), grid.pad(cotangent)
+        return self._by_platform(_backward_over, tile, rules, cotangent, carry)
 
-        def visit(total: Gradients, at: tuple[Array, Array], masked: bool) -> Gradients:
-            block, sums = grid.read(padded, at), grid.read(total, at)
-            sums = xla_block.backward(block, rules, grid.read(cotangent, at), sums, masked)
-            return grid.write(total, sums, at)
+    def _by_platform(self, run: Callable[..., Tree], tile: Tile, rules: Rules, *rest: Any) -> Tree:
+        small, large = self._small_blocks(tile, rules), self._large_blocks(tile)
+        if self.skips is not None or (small.is_one_block and large.is_one_block):
+            return run(small if self.skips else large, tile, rules, *rest)
+        axes = compat.varying_axes((tile, rest))
 
-        return grid.sweep(padded, rules, visit, carry)
+        def on(grid: _Grid) -> Callable[..., Tree]:
+            return lambda tile, *rest: compat.vary(run(grid, tile, rules, *rest), axes)
 
-    def _grid(self, tile: Tile, rules: Rules) -> "_Grid":
+        on_gpu = on(large)
+        return lax.platform_dependent(tile, *rest, default=on(small), cuda=on_gpu, rocm=on_gpu)
+
+    def _small_blocks(self, tile: Tile, rules: Rules) -> "_Grid":
         masked = blocks.is_masked(tile.queries, tile.keys, rules)
 
         def block_size(tokens: int) -> int:
             if tokens <= self.smallest_block:
                 return tokens
             if not masked:
-                return math.ceil(tokens / math.ceil(tokens / self.largest_block))
+                return _even_share(tokens, self.largest_block)
             # Enough blocks to skip some, and an even count, to part a zigzag shard's halves.
             target = min(self.largest_block, max(self.smallest_block, tokens // 4))
             return math.ceil(tokens / (2 * math.ceil(tokens / (2 * target))))
 
         tokens = tile.query.shape[1], tile.key.shape[1]
-        return _Grid(tokens, (block_size(tokens[0]), block_size(tokens[1])))
+        return _Grid(tokens, (block_size(tokens[0]), block_size(tokens[1])), skips=True)
+
+    def _large_blocks(self, tile: Tile) -> "_Grid":
+        (batch, queries, heads, _), (_, keys, key_heads, _) = tile.query.shape, tile.key.shape
+        size = max(tile.key.shape[3], tile.value.shape[3])
+
+        def fit(tokens: int, *elements_a_token: int) -> int:
+            room = max(self.gpu_elements // max(elements_a_token), 1)
+            if tokens <= room:
+                return tokens
+            # A power of two divides the usual lengths, and tensor cores want multiples of 16.
+            most = 1 << room.bit_length() - 1
+            return min(most, -(-_even_share(tokens, most) // 16) * 16)
+
+        square = math.isqrt(self.gpu_elements // (batch * heads))
+        rows = fit(queries, batch * heads * min(keys, square), batch * heads * size)
+        columns = fit(keys, batch * heads * rows, batch * key_heads * size)
+        return _Grid((queries, keys), (rows, columns), skips=False)
+
+
+def _even_share(tokens: int, most: int) -> int:
+    return math.ceil(tokens / math.ceil(tokens / most))
+
+
+def _forward_over(grid: "_Grid", tile: Tile, rules: Rules, carry: Partial | None) -> Partial:
+    if grid.is_one_block:
+        return merge(carry, xla_block.forward(tile, rules, masked=True))
+    padded = grid.pad_tile(tile)
+
+    def visit(total: Partial, at: tuple[Array, Array], masked: bool) -> Partial:
+        block = xla_block.forward(grid.read(padded, at), rules, masked)
+        return grid.write(total, merge(grid.read(total, at), block), at)
+
+    batch, queries, heads, _ = tile.query.shape
+    carry = carry or Partial(
+        jnp.zeros((batch, queries, heads, tile.value.shape[3]), jnp.float32),
+        jnp.full((batch, heads, queries), -jnp.inf, jnp.float32),
+    )
+    return grid.sweep(padded, rules, visit, carry)
+
+
+def _backward_over(
+    grid: "_Grid", tile: Tile, rules: Rules, cotangent: Cotangent, carry: Gradients
+) -> Gradients:
+    if grid.is_one_block:
+        return xla_block.backward(tile, rules, cotangent, carry, masked=True)
+    padded, cotangent = grid.pad_tile(tile), grid.pad(cotangent)
+
+    def visit(total: Gradients, at: tuple[Array, Array], masked: bool) -> Gradients:
+        block, sums = grid.read(padded, at), grid.read(total, at)
+        sums = xla_block.backward(block, rules, grid.read(cotangent, at), sums, masked)
+        return grid.write(total, sums, at)
+
+    return grid.sweep(padded, rules, visit, carry)
 
 
 @dataclass(frozen=True)
@@ -134,13 +184,14 @@ class _Grid:
 
     tokens: tuple[int, int]
     block: tuple[int, int]
+    skips: bool
 
     @property
     def is_one_block(self) -> bool:
         return self.tokens == self.block
 
     def sweep(self, tile: Tile, rules: Rules, visit: Callable[..., Tree], total: Tree) -> Tree:
-        """Visits the blocks that hold work, and evaluates the mask only on those that it cuts."""
+        """If it skips, visits only the blocks that hold work, and masks only those that are cut."""
         some, every = blocks.classify(tile.queries, tile.keys, rules, *self.block)
         some, every = some.any(0), every.all(0)
         columns = some.shape[1]
@@ -156,6 +207,8 @@ class _Grid:
 
         if not blocks.is_masked(tile.queries, tile.keys, rules):
             total = loop(total, None, masked=tile.mask is not None)
+        elif not self.skips:
+            total = loop(total, None, masked=True)
         elif tile.mask is not None:
             total = loop(total, some, masked=True)
         else:

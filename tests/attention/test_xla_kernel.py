@@ -1,6 +1,10 @@
 """The XLA kernel on tiles of many blocks."""
 
+import functools
+
 import cases
+import h100
+import hlo
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,11 +14,18 @@ from charm_jax import dot_product_attention, positions
 from charm_jax.kernels import blocks, xla_block
 from charm_jax.kernels.interface import Rules, Tile, Tokens
 from charm_jax.kernels.xla import XlaKernel
+from charm_jax.one_device import on_one_device
 
-SMALL = XlaKernel(largest_block=8, smallest_block=4)
+FORMS = {
+    "cpu": XlaKernel(largest_block=8, smallest_block=4, gpu_elements=1024),
+    "gpu": XlaKernel(gpu_elements=1024, skips=False),
+}
+both_forms = pytest.mark.parametrize("kernel", FORMS.values(), ids=FORMS)
 RNG = np.random.default_rng(3)
 
 
+@pytest.mark.gpu
+@both_forms
 @pytest.mark.parametrize(
     "features",
     [
@@ -32,17 +43,30 @@ RNG = np.random.default_rng(3)
         },
     ],
 )
-def test_ragged_blocks(features):
+def test_ragged_blocks(kernel, features):
     dropout = {"dropout_rate": 0.2, "dropout_rng": jax.random.key(0)} if "sinks" in features else {}
-    cases.check(cases.qkv(29, 35, value_size=5) | features, implementation=SMALL, **dropout)
+    cases.check(cases.qkv(29, 35, value_size=5) | features, implementation=kernel, **dropout)
 
 
-def test_whole_blocks_under_a_plan():
+@pytest.mark.gpu
+@both_forms
+def test_whole_blocks_under_a_plan(kernel):
     arguments = cases.qkv(64) | {"is_causal": True}
-    cases.check(arguments, 2, "zigzag", mesh=cases.mesh(seq=2), implementation=SMALL)
+    cases.check(arguments, 2, "zigzag", **cases.over(2), implementation=kernel)
 
 
-def test_empty_blocks_are_skipped_and_full_ones_not_masked(monkeypatch):
+def test_the_form_is_chosen_under_vmap_too():
+    attend = functools.partial(on_one_device, shards=2)
+    arguments = cases.qkv(64) | {"is_causal": True}
+    cases.check(arguments, 2, "zigzag", attend, implementation=FORMS["cpu"])
+
+
+@pytest.mark.parametrize(
+    ("kernel", "unmasked", "masked"),
+    [(XlaKernel(8, 5), 6, 4), (XlaKernel(gpu_elements=512, skips=False), 0, 16)],
+    ids=FORMS,
+)
+def test_only_a_cpu_skips_empty_blocks_and_unmasks_full_ones(kernel, unmasked, masked, monkeypatch):
     visits, forward = [], xla_block.forward
 
     def counted(tile, rules, masked):
@@ -51,11 +75,9 @@ def test_empty_blocks_are_skipped_and_full_ones_not_masked(monkeypatch):
 
     monkeypatch.setattr(xla_block, "forward", counted)
     tokens = Tokens(jnp.asarray(positions(32, "zigzag", 1))[None])
-    XlaKernel(8, 5).forward(
-        Tile(*cases.qkv(32).values(), tokens, tokens), Rules(1.0, right=0), None
-    )
+    kernel.forward(Tile(*cases.qkv(32).values(), tokens, tokens), Rules(1.0, right=0), None)
     jax.effects_barrier()
-    assert sorted(visits) == [False] * 6 + [True] * 4
+    assert sorted(visits) == [False] * unmasked + [True] * masked
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -78,3 +100,37 @@ def test_no_whole_score_matrix_is_formed():
     gradient = jax.grad(lambda x: dot_product_attention(x, x, x, is_causal=True).sum())
     memory = jax.jit(gradient).lower(x).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 8192 * 8192 * 4 / 16
+
+
+def on_h100(function, *shapes, shards=1):
+    mesh = h100.mesh(1, shards)
+    attend = functools.partial(dot_product_attention, mesh=mesh, implementation="xla")
+    sharding = jax.NamedSharding(mesh, jax.P(None, "seq"))
+    arguments = (jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=sharding) for shape in shapes)
+    return jax.jit(functools.partial(function, attend)).lower(*arguments).compile()
+
+
+@pytest.mark.h100
+@pytest.mark.parametrize(("shards", "length"), [(1, 30_000), (2, 32_768)])
+def test_a_gpu_never_waits_for_the_host_and_needs_little_memory(shards, length):
+    def gradient(attend, x):
+        ids = (x[:, :, 0, 0] > 0).astype(jnp.int32)
+        return jax.grad(lambda x: attend(x, x, x, is_causal=True, segment_ids=ids).sum())(x)
+
+    compiled = on_h100(gradient, (1, length, 8, 64), shards=shards)
+    loops = hlo.instructions(compiled, "while")
+    assert len(loops) >= 2
+    assert all('"known_trip_count"' in loop for loop in loops)
+    assert not hlo.instructions(compiled, "conditional")
+    # All of a tile's scores would take 8 GiB or more.
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**30
+
+
+@pytest.mark.h100
+def test_on_a_gpu_a_decoding_step_is_one_block():
+    def step(attend, query, cache):
+        lengths = query[:, 0, 0, 0].astype(jnp.int32)
+        return attend(query, cache, cache, key_value_seq_lengths=lengths)
+
+    compiled = on_h100(step, (2, 1, 32, 128), (2, 32_768, 8, 128))
+    assert not hlo.instructions(compiled, "while", "conditional")
