@@ -4,6 +4,7 @@ import functools
 import re
 
 import h100
+import hlo
 import jax
 import jax.numpy as jnp
 import pytest
@@ -36,7 +37,7 @@ def compiled(schedule, nodes, per_node, tokens=2048, heads=8, kv_heads=8, **opti
         )
         for n in (heads, heads, kv_heads, kv_heads)
     )
-    return jax.jit(both).lower(*arguments).compile()
+    return hlo.assert_groups_hold_only_permutes(jax.jit(both).lower(*arguments))
 
 
 def exposed(order):
@@ -144,7 +145,7 @@ def test_a_sharded_flax_block_gathers_only_weights_and_overlaps(explicit):
     )
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         traced = jax.jit(jax.grad(loss, (0, 1))).trace(*arguments)
-    program = traced.lower(lowering_platforms=("cuda",)).compile()
+    program = hlo.assert_groups_hold_only_permutes(traced.lower(lowering_platforms=("cuda",)))
 
     gathered = re.findall(r"= (.*) (?:all-gather|all-to-all)(?:-start)?\(", program.as_text())
     assert gathered and not re.search(r"\b(1280|2560|5120)\b", str(gathered)), gathered

@@ -3,6 +3,7 @@
 import re
 
 import h100
+import hlo
 import jax
 import jax.numpy as jnp
 import pytest
@@ -44,7 +45,7 @@ CASES = {
 
 @pytest.mark.h100
 @pytest.mark.parametrize("name", CASES)
-def test_a_matmul_runs_during_every_transfer(name):
+def test_a_matmul_runs_during_every_transfer_and_groups_hold_only_permutes(name):
     function, in_specs, out_specs, hidden = CASES[name]
     mesh = h100.mesh(1, 8, {"t": 8})
     sharded = jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs)
@@ -57,7 +58,8 @@ def test_a_matmul_runs_during_every_transfer(name):
         jax.ShapeDtypeStruct((4096, 4096), jnp.bfloat16, sharding=NamedSharding(mesh, spec))
         for spec in in_specs
     ]
-    order = h100.order(jax.jit(both).lower(*arguments).compile(), kernel=MATMUL)
+    compiled = hlo.assert_groups_hold_only_permutes(jax.jit(both).lower(*arguments))
+    order = h100.order(compiled, kernel=MATMUL)
     assert len(re.findall("SK+D", order)) == hidden, order
     # Only the all-reduce's closing all-gather has no matmul left to hide behind.
     assert order.count("S") + order.count("B") - hidden == (name == "all_reduce"), order
