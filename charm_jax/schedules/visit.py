@@ -22,7 +22,14 @@ def visit(level: Level, side: Side, inner: Stage = local) -> Stage:
         own = host(resident)
         if not peers:
             return own
-        visitors = [tuple(p.moved(peer, pace=len(own)) for p in resident) for peer in peers]
+        paces = [len(own)] * len(peers)
+        if side is Side.QUERY and len(own) // 2 > 2:
+            # With a step to spare, the last tile's kernel merges the result and rounds the sum.
+            paces[-1] = len(own) // 2 - 1
+        visitors = [
+            tuple(piece.moved(peer, pace=pace) for piece in resident)
+            for peer, pace in zip(peers, paces, strict=True)
+        ]
         rounds = [host(visitor) for visitor in visitors]
         cut = _cut(own, rounds[-1]) if side is Side.QUERY else len(own)
         first, rounds[-1] = _postpone(own[:cut], rounds[-1], own[cut:])

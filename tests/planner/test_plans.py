@@ -144,14 +144,19 @@ def test_charm_fetches_the_next_visitor_behind_every_tile_and_keeps_keys_in_thei
 
 
 @pytest.mark.parametrize("name", ["charm", "queries/keys", "queries/ring"])
-@pytest.mark.parametrize(("devices", "group"), [(4, 2), (16, 8), (12, 3), (32, 8)])
+@pytest.mark.parametrize(("devices", "group"), [(4, 2), (8, 4), (16, 8), (12, 3), (32, 8)])
 def test_every_result_returns_between_groups_behind_a_tile(name, devices, group):
     groups = np.arange(devices) // group
     for derive in (with_outputs, transpose):
         steps = derive(build(name, devices, group)).steps
-        crossing = [(s, t) for s in steps for t in s.returns if (groups[t.sender] != groups).any()]
-        assert all(step.tiles for step, _ in crossing)
-        assert crossing[-1][1].part == Span(group // 2 - 1, group // 2, group // 2)
+        returns = [(index, t) for index, step in enumerate(steps) for t in step.returns]
+        crossing = [(index, t) for index, t in returns if (groups[t.sender] != groups).any()]
+        assert all(steps[index].tiles for index, _ in crossing)
+        index, last = crossing[-1]
+        assert last.part.of == {2: 1, 3: 1, 4: 2, 8: 3}[group]
+        # Given enough tiles, one is left whose kernel merges what came.
+        last_tile = max(index for index, step in enumerate(steps) if step.tiles)
+        assert last_tile - index == (group == 8)
 
 
 def test_the_residents_last_tiles_hold_no_buffer_through_the_visits():
