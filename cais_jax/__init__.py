@@ -1,15 +1,15 @@
 """Tensor-parallel matmuls for JAX, and an emulation of the CAIS switch that would merge them."""
 
 from cais_jax import dataflow
-from cais_jax.counters import Counters, Meter
-from cais_jax.fused import matmul_norm_matmul
-from cais_jax.instructions import ld_cais, red_cais
-from cais_jax.matmuls import all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter
+from cais_jax.matmuls.collective import all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter
+from cais_jax.matmuls.fused import matmul_norm_matmul
 from cais_jax.simulator.hardware import Hardware
 from cais_jax.simulator.result import Simulation
 from cais_jax.simulator.run import simulate
 from cais_jax.simulator.workloads import Workload
-from cais_jax.switch import Switch
+from cais_jax.switch.counters import Counters, Meter
+from cais_jax.switch.instructions import ld_cais, red_cais
+from cais_jax.switch.settings import Switch
 
 __all__ = [
     "Counters",

@@ -3,7 +3,7 @@
 import dataclasses
 import numbers
 
-from cais_jax import coordination
+from cais_jax.switch import coordination
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cais_jax import rules
-from cais_jax.coordination import Coordination
-from cais_jax.counters import Counters
 from cais_jax.simulator.engine import TICK, ChannelledLink, Clock, Link, Sms, Span, ticks
 from cais_jax.simulator.hardware import Hardware
-from cais_jax.switch import Switch
+from cais_jax.switch import rules
+from cais_jax.switch.coordination import Coordination
+from cais_jax.switch.counters import Counters
+from cais_jax.switch.settings import Switch
 
 # A lone kernel's earlier waves run at their mean rate: only the last ones shape its ragged end.
 EXACT_WAVES = 8

@@ -5,13 +5,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from cais_jax import coordination, dataflow
-from cais_jax.counters import Counters
+from cais_jax import dataflow
 from cais_jax.dataflow import Tile
-from cais_jax.rules import Event
 from cais_jax.simulator.engine import TICK, ticks
 from cais_jax.simulator.machine import Gemm, Machine, Outcome, Problem
 from cais_jax.simulator.ports import Port
+from cais_jax.switch import coordination
+from cais_jax.switch.counters import Counters
+from cais_jax.switch.rules import Event
 
 PRODUCER, NORM, CONSUMER = range(3)
 Block = Callable[[int, int], None]

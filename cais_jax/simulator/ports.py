@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from cais_jax.counters import Counters
-from cais_jax.merge_unit import MergeUnit, Outcome
-from cais_jax.rules import Event
 from cais_jax.simulator.engine import Link, ticks
 from cais_jax.simulator.machine import Machine, Packet
+from cais_jax.switch.counters import Counters
+from cais_jax.switch.merge_unit import MergeUnit, Outcome
+from cais_jax.switch.rules import Event
 
 LOAD, REDUCE = Event.LOAD, Event.REDUCE
 

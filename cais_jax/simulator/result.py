@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from cais_jax.counters import Counters
 from cais_jax.simulator.engine import TICK
 from cais_jax.simulator.machine import Outcome
+from cais_jax.switch.counters import Counters
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,15 +5,15 @@ import functools
 import numbers
 from typing import Any
 
-from cais_jax.counters import Counters, Meter
-from cais_jax.fused import DEFAULT_TILES
+from cais_jax.modes import DEFAULT_TILES
 from cais_jax.simulator import merging, workloads
 from cais_jax.simulator.hardware import Hardware
 from cais_jax.simulator.machine import EXACT_WAVES, Gemm, Outcome, Problem
 from cais_jax.simulator.result import Simulation
 from cais_jax.simulator.systems import SYSTEMS, System
 from cais_jax.simulator.workloads import ELEMENT_BYTES, PHASES, WORKLOADS, Workload
-from cais_jax.switch import Switch
+from cais_jax.switch.counters import Counters, Meter
+from cais_jax.switch.settings import Switch
 
 MAX_GPUS = 64
 MAX_TILES = 32

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from cais_jax.simulator.evaluation import STUDIES, Evaluation
+from cais_jax.simulator.paper.evaluation import STUDIES, Evaluation
 from charm_cli import switch_plots
 from charm_cli.output import Mistake, print_json, print_table, say
 from charm_cli.switch_runs import with_progress

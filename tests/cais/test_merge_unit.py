@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
-from cais_jax import Counters, Switch, arrivals, merge_kernel, merge_unit, rules
-from cais_jax.rules import Event
+from cais_jax import Counters, Switch
+from cais_jax.switch import arrivals, merge_kernel, merge_unit, rules
+from cais_jax.switch.rules import Event
 
 LD, RED = Event.LOAD, Event.REDUCE
 DEVICES, LINES, WIDTH, LATENCY = 4, 12, 4, 10

@@ -11,12 +11,14 @@ import numpy as np
 import pytest
 
 import cais_jax
-from cais_jax import Counters, Hardware, Switch, Workload, arrivals, merge_kernel, rules, simulate
-from cais_jax.simulator import baselines, collectives, engine, evaluation, merging, published
+from cais_jax import Counters, Hardware, Switch, Workload, simulate
+from cais_jax.simulator import baselines, collectives, engine, merging
 from cais_jax.simulator.engine import TICK
 from cais_jax.simulator.machine import Machine
+from cais_jax.simulator.paper import evaluation, published
 from cais_jax.simulator.run import prepare
 from cais_jax.simulator.systems import SYSTEMS
+from cais_jax.switch import arrivals, merge_kernel, rules
 
 SMALL = Workload(hidden=1024, ffn=4096, heads=16, length=1024, batch=2)
 MEDIUM = dataclasses.replace(SMALL, batch=8)
@@ -224,10 +226,10 @@ def test_calibration_reaches_the_papers_ratio():
 
 
 def test_the_model_never_reads_the_published_figures():
-    folder = Path(published.__file__).parent
+    folder = Path(cais_jax.__file__).parent
     readers = [
         path.name
-        for path in folder.glob("*.py")
+        for path in folder.rglob("*.py")
         if any("import" in line and "published" in line for line in path.read_text().splitlines())
     ]
     assert readers == ["evaluation.py"]

@@ -7,7 +7,7 @@ import pytest
 from charm_cli import main, switch, switch_paper, switch_plots
 
 import cais_jax
-from cais_jax.simulator import evaluation, published
+from cais_jax.simulator.paper import evaluation, published
 
 SMALL = "--hidden 512 --ffn 2048 --length 512 --batch 2 --phase L1"
 

@@ -15,7 +15,8 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import cais_jax
-from cais_jax import Meter, Switch, arrivals, merge_kernel, merge_unit
+from cais_jax import Meter, Switch
+from cais_jax.switch import arrivals, merge_kernel, merge_unit
 
 
 def on_rows(function, devices=4):

@@ -10,12 +10,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from cais_jax import checks, dataflow, steps
-from cais_jax.steps import Arrays, Load, Options, Reduce
-from cais_jax.switch import Switch
+from cais_jax import dataflow
+from cais_jax._base import axes
+from cais_jax._base.dtypes import widen
+from cais_jax.matmuls import arguments, steps
+from cais_jax.matmuls.steps import Arrays, Load, Options, Reduce
+from cais_jax.modes import DEFAULT_TILES
+from cais_jax.norms import NORMS, Norm, normalise
+from cais_jax.switch.settings import Switch
 from charm_jax._base.overlap import AxisName
-
-DEFAULT_TILES = 2
 
 
 def matmul_norm_matmul(
@@ -26,7 +29,7 @@ def matmul_norm_matmul(
     *,
     axis_name: AxisName,
     scatter_axis: int,
-    norm: str = "layer",
+    norm: Norm = "layer",
     scale: Array | None = None,
     offset: Array | None = None,
     epsilon: float = 1e-5,
@@ -65,35 +68,35 @@ def matmul_norm_matmul(
     The other arguments are `all_gather_matmul`'s.
     """
     x, residual = jnp.asarray(x), jnp.asarray(residual)
-    axis = checks.leading_axis("scatter_axis", scatter_axis, x)
+    axis = arguments.leading_axis("scatter_axis", scatter_axis, x)
     options = steps.options_for(axis_name, axis, mode, switch, precision, partial_dtype)
-    checks.check_divides(x, axis, axis_name)
-    if norm not in ("layer", "rms"):
+    axes.check_divides(x, axis, axis_name)
+    if norm not in NORMS:
         raise ValueError(f"unknown norm {norm!r}; use 'layer' or 'rms'")
-    if checks.is_many(w_in):
+    if arguments.is_many(w_in):
         raise ValueError("w_in is a tuple, but there is one residual stream; pass one weight")
-    (w_in,) = checks.weight_tuple("w_in", w_in, x.shape[-1])
+    (w_in,) = arguments.weight_tuple("w_in", w_in, x.shape[-1])
     width = w_in.shape[1]
-    ws_out = checks.weight_tuple("w_out", w_out, width)
+    ws_out = arguments.weight_tuple("w_out", w_out, width)
     _check_stream(options, x, w_in, residual, ws_out)
     vectors = _Vectors(
         _vector("bias_in", bias_in, width),
         _vector("scale", scale, width),
         _vector("offset", offset, width),
     )
-    biases = _output_biases(bias_out, ws_out, checks.is_many(w_out))
+    biases = _output_biases(bias_out, ws_out, arguments.is_many(w_out))
     fused = _Fused(
         options,
-        centre=norm == "layer",
+        norm=norm,
         epsilon=float(epsilon),
         tiles=_tile_count(tiles, mode, residual.shape[axis]),
         normed_dtype=jnp.result_type(x, *ws_out),
-        dtypes=tuple(checks.result_dtype(x, w, preferred_element_type) for w in ws_out),
+        dtypes=tuple(arguments.result_dtype(x, w, preferred_element_type) for w in ws_out),
     )
-    operands = checks.vary_together((x, w_in, residual, vectors, ws_out), axis_name)
+    operands = axes.vary_together((x, w_in, residual, vectors, ws_out), axis_name)
     ys, stream = _apply(fused, *operands)
     ys = tuple(y if b is None else y + b.astype(y.dtype) for y, b in zip(ys, biases, strict=True))
-    return (ys if checks.is_many(w_out) else ys[0]), stream
+    return (ys if arguments.is_many(w_out) else ys[0]), stream
 
 
 def _check_stream(options: Options, x: Array, w_in: Array, residual: Array, ws: Arrays) -> None:
@@ -121,7 +124,7 @@ def _vector(name: str, value: Any, width: int) -> Array | None:
 def _output_biases(bias: Any, ws: Arrays, many: bool) -> list[Array | None]:
     if bias is None:
         return [None] * len(ws)
-    if checks.is_many(bias) != many or (many and len(bias) != len(ws)):
+    if arguments.is_many(bias) != many or (many and len(bias) != len(ws)):
         wanted = f"a tuple of {len(ws)} biases or Nones" if many else "one array"
         raise ValueError(f"bias_out does not match w_out; pass {wanted}")
     biases = bias if many else (bias,)
@@ -147,18 +150,14 @@ class _Vectors(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class _Fused:
     options: Options
-    centre: bool
+    norm: Norm
     epsilon: float
     tiles: int
     normed_dtype: jnp.dtype
     dtypes: tuple[jnp.dtype, ...]
 
     def normalise(self, stream: Array, scale: Array | None, offset: Array | None) -> Array:
-        """``stream`` and the result are in the accumulator's dtype."""
-        h = stream - stream.mean(-1, keepdims=True) if self.centre else stream
-        h = h * lax.rsqrt(jnp.square(h).mean(-1, keepdims=True) + self.epsilon)
-        h = h if scale is None else h * scale
-        return h if offset is None else h + offset
+        return normalise(stream, scale, offset, norm=self.norm, epsilon=self.epsilon)
 
     def band(self, x: Array, band: int, shards: int = 1) -> Array:
         """One band of each of the ``shards`` devices' rows that ``x`` holds."""
@@ -227,7 +226,7 @@ def _forward(
     def middle(band: int, total: Array) -> tuple[Array, Array]:
         total = total if vectors.bias is None else total + vectors.bias
         stream = (total + fused.band(residual, band)).astype(residual.dtype)
-        normed = fused.normalise(checks.widen(stream), vectors.scale, vectors.offset)
+        normed = fused.normalise(stream, vectors.scale, vectors.offset)
         return normed.astype(fused.normed_dtype), stream
 
     ys, gathered, streams = _pipeline(
@@ -240,10 +239,10 @@ def _forward(
 def _backward(fused: _Fused, saved: Any, cotangents: tuple[Arrays, Array]) -> tuple[Any, ...]:
     x, w_in, stream, vectors, ws_out, normed = saved
     dys, dstream = cotangents
-    wide = jax.tree.map(checks.widen, vectors)
+    wide = jax.tree.map(widen, vectors)
 
     def middle(band: int, dnormed: Array) -> tuple[Array, Any]:
-        rows = checks.widen(fused.band(stream, band))
+        rows = widen(fused.band(stream, band))
         output, pull_back = jax.vjp(fused.normalise, rows, wide.scale, wide.offset)
         drows, dscale, doffset = pull_back(dnormed.astype(output.dtype))
         drows += fused.band(dstream, band)

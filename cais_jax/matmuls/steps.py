@@ -10,8 +10,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from cais_jax import checks, instructions
-from cais_jax.switch import Switch
+from cais_jax._base import axes
+from cais_jax._base.dtypes import accumulator, widen
+from cais_jax.matmuls import arguments
+from cais_jax.switch import instructions
+from cais_jax.switch.settings import Switch
 from charm_jax._base import compat
 from charm_jax._base.overlap import AxisName, fence, permute_together
 
@@ -42,8 +45,8 @@ def options_for(
     precision: Any,
     partial_dtype: DTypeLike | None,
 ) -> Options:
-    switch = checks.switch_for(mode, switch)
-    axis_name = checks.mesh_axis(axis_name)
+    switch = arguments.switch_for(mode, switch)
+    axis_name = axes.mesh_axis(axis_name)
     dtype = None if partial_dtype is None else jnp.dtype(partial_dtype)
     if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(f"partial_dtype={dtype} is not a float; use jnp.bfloat16 or None")
@@ -79,7 +82,7 @@ def run(options: Options, reduce: Reduce | None = None, load: Load | None = None
 
 
 def matmul(options: Options, x: Array, w: Array) -> Array:
-    dtype = checks.accumulator(jnp.result_type(x, w))
+    dtype = accumulator(jnp.result_type(x, w))
     return jnp.matmul(x, w, precision=options.precision, preferred_element_type=dtype)
 
 
@@ -90,7 +93,7 @@ def weight_gradient(options: Options, x: Array, cotangent: Array, w: Array) -> A
         cotangent,
         (leading, leading),
         precision=options.precision,
-        preferred_element_type=checks.accumulator(jnp.result_type(x, cotangent)),
+        preferred_element_type=accumulator(jnp.result_type(x, cotangent)),
     ).astype(w.dtype)
 
 
@@ -123,9 +126,7 @@ def _whole(options: Options, reduce: Reduce | None, load: Load | None) -> Result
         total, gathered = instructions.exchange(partial, shard, name, axis, options.switch)
     else:
         if partial is not None:
-            total = checks.widen(
-                lax.psum_scatter(partial, name, scatter_dimension=axis, tiled=True)
-            )
+            total = widen(lax.psum_scatter(partial, name, scatter_dimension=axis, tiled=True))
         if shard is not None:
             gathered = lax.all_gather(shard, name, axis=axis, tiled=True)
     if load is None or gathered is None:
@@ -154,9 +155,7 @@ class _Reducer:
 
     def receive(self, partial: Array) -> None:
         total = self.live.get("total")
-        self.live["total"] = (
-            checks.widen(partial) if total is None else total + checks.widen(partial)
-        )
+        self.live["total"] = widen(partial) if total is None else total + widen(partial)
 
     def finish(self) -> Array:
         self.receive(self.live["partial"])

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cais_jax.counters import Counters
+from cais_jax.switch.counters import Counters
 
 
 class Event(enum.IntEnum):

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import numbers
 
-from cais_jax.counters import Meter
+from cais_jax.switch.counters import Meter
 
 MAX_ENTRIES = 1 << 24
 
@@ -76,3 +76,9 @@ class Switch:
         if isinstance(value, bool) or not isinstance(value, kind) or not least <= value <= most:  # type: ignore[operator]
             limits = f"from {least} to {most}" if most < math.inf else f"of at least {least}"
             raise ValueError(f"Switch {name}={value!r} must be {what} {limits}; try {name}={usual}")
+
+
+def or_default(switch: Switch | None) -> Switch:
+    if not isinstance(switch, Switch | None):
+        raise TypeError(f"switch={switch!r} is not a Switch; pass cais_jax.Switch(...) or None")
+    return switch or Switch()

@@ -14,9 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cais_jax import arrivals, checks, merge_kernel, rules
-from cais_jax.counters import Meter
-from cais_jax.switch import Switch
+from cais_jax._base import axes
+from cais_jax._base.dtypes import widen
+from cais_jax.switch import arrivals, merge_kernel, rules
+from cais_jax.switch.counters import Meter
+from cais_jax.switch.settings import Switch, or_default
 from charm_jax._base.compat.unchecked import call_unchecked
 from charm_jax._base.overlap import AxisName
 
@@ -42,16 +44,16 @@ def red_cais(
     the dtype of ``x`` and are summed in at least 32 bits. Its gradient is `ld_cais`.
     """
     x, axis_name, axis, switch = _arguments(x, axis_name, axis, switch)
-    checks.check_divides(x, axis, axis_name)
+    axes.check_divides(x, axis, axis_name)
     return exchange(x, None, axis_name, axis, switch)[0].astype(x.dtype)
 
 
 def _arguments(x: Array, axis_name: AxisName, axis: int, switch: Switch | None) -> Any:
-    x, axis_name = jnp.asarray(x), checks.mesh_axis(axis_name)
+    x, axis_name = jnp.asarray(x), axes.mesh_axis(axis_name)
     if not -x.ndim <= axis < x.ndim:
         raise ValueError(f"x has shape {x.shape}, so no axis {axis}; use one that it has")
-    x = checks.vary_together(x, axis_name)
-    return x, axis_name, axis % x.ndim, checks.switch_for("switch", switch)
+    x = axes.vary_together(x, axis_name)
+    return x, axis_name, axis % x.ndim, or_default(switch)
 
 
 def exchange(
@@ -104,7 +106,7 @@ def _transfer(route: _Route, terms: Any, shard: Any) -> tuple[Any, Any, Any]:
     if terms is not None:
         shape = (*terms.shape[:axis], devices, terms.shape[axis] // devices)
         by_home = jnp.moveaxis(terms.reshape(shape + terms.shape[axis + 1 :]), axis, 0)
-        total = checks.widen(by_home[me])
+        total = widen(by_home[me])
         if devices > 1 and terms.size:
             arrived = route.deal(route.to_lines(by_home, 1))
     if shard is not None:

@@ -6,9 +6,9 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Iterable
 
-from cais_jax import rules
-from cais_jax.counters import Counters
-from cais_jax.rules import RULES, Event, Rule, State
+from cais_jax.switch import rules
+from cais_jax.switch.counters import Counters
+from cais_jax.switch.rules import RULES, Event, Rule, State
 
 _NUMBERS = rules.rule_numbers().tolist()
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cais_jax import coordination, rules
-from cais_jax.coordination import BLOCK_BYTES, HEADER_BYTES, HOP_SECONDS, LINK_RATE, SMS
-from cais_jax.rules import Event
-from cais_jax.switch import Switch
+from cais_jax.switch import coordination, rules
+from cais_jax.switch.coordination import BLOCK_BYTES, HEADER_BYTES, HOP_SECONDS, LINK_RATE, SMS
+from cais_jax.switch.rules import Event
+from cais_jax.switch.settings import Switch
 
 TICK = 1e-9
 LAST_TICK = 2**30

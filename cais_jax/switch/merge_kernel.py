@@ -13,8 +13,9 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from cais_jax import checks, rules
-from cais_jax.rules import RULES, Event, State
+from cais_jax._base.dtypes import accumulator
+from cais_jax.switch import rules
+from cais_jax.switch.rules import RULES, Event, State
 
 Ref = Any
 NEVER = np.iinfo(np.int32).max
@@ -82,7 +83,7 @@ class Ports:
             "peak": shape((1,), jnp.int32),
         }
         if terms is not None:
-            wide = checks.accumulator(terms.dtype)
+            wide = accumulator(terms.dtype)
             inputs["terms"] = terms
             outputs["sums"] = shape((slots, terms.shape[2]), wide)
             outputs["totals"] = shape(terms.shape[1:], wide)

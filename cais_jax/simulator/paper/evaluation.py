@@ -10,13 +10,13 @@ import statistics
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from cais_jax.simulator import published
 from cais_jax.simulator.hardware import Hardware
+from cais_jax.simulator.paper import published
 from cais_jax.simulator.result import Simulation
 from cais_jax.simulator.run import MAX_BUDGET, simulate
 from cais_jax.simulator.systems import SYSTEMS
 from cais_jax.simulator.workloads import SUBLAYERS, WORKLOADS, Workload
-from cais_jax.switch import MAX_ENTRIES, Switch
+from cais_jax.switch.settings import MAX_ENTRIES, Switch
 
 Row = dict[str, Any]
 Study = list[Callable[[], Row]]

@@ -10,9 +10,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from cais_jax import checks, instructions, steps
-from cais_jax.steps import Arrays, Load, Options, Reduce
-from cais_jax.switch import Switch
+from cais_jax._base import axes
+from cais_jax._base.dtypes import widen
+from cais_jax.matmuls import arguments, steps
+from cais_jax.matmuls.steps import Arrays, Load, Options, Reduce
+from cais_jax.switch import instructions
+from cais_jax.switch.settings import Switch
 from charm_jax._base import compat
 from charm_jax._base.overlap import AxisName
 
@@ -53,11 +56,11 @@ def all_gather_matmul(
             default is float32; ``jnp.bfloat16`` halves the bytes and rounds each device's term.
     """
     x = jnp.asarray(x)
-    axis = checks.leading_axis("gather_axis", gather_axis, x)
+    axis = arguments.leading_axis("gather_axis", gather_axis, x)
     options = steps.options_for(axis_name, axis, mode, switch, precision, partial_dtype)
     x, ws, dtypes = _operands(x, w, axis_name, preferred_element_type)
     products = _gather(options, dtypes, x, ws)
-    return products if checks.is_many(w) else products[0]
+    return products if arguments.is_many(w) else products[0]
 
 
 def matmul_reduce_scatter(
@@ -79,12 +82,12 @@ def matmul_reduce_scatter(
     devices. A tuple of weights gives a tuple. The other arguments are `all_gather_matmul`'s.
     """
     x = jnp.asarray(x)
-    axis = checks.leading_axis("scatter_axis", scatter_axis, x)
+    axis = arguments.leading_axis("scatter_axis", scatter_axis, x)
     options = steps.options_for(axis_name, axis, mode, switch, precision, partial_dtype)
-    checks.check_divides(x, axis, axis_name)
+    axes.check_divides(x, axis, axis_name)
     x, ws, dtypes = _operands(x, w, axis_name, preferred_element_type)
     sums = _side_by_side(functools.partial(_scatter, options), x, ws, dtypes)
-    return sums if checks.is_many(w) else sums[0]
+    return sums if arguments.is_many(w) else sums[0]
 
 
 def matmul_all_reduce(
@@ -110,19 +113,19 @@ def matmul_all_reduce(
     options = steps.options_for(axis_name, 0, mode, switch, precision, partial_dtype)
     x, ws, dtypes = _operands(x, w, axis_name, preferred_element_type)
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    typed = bool(checks.checked_axes(axis_name))
+    typed = bool(axes.checked_axes(axis_name))
     sums = _side_by_side(functools.partial(_all_reduce, options, typed), rows, ws, dtypes)
     sums = tuple(y.reshape(*x.shape[:-1], y.shape[-1]) for y in sums)
-    return sums if checks.is_many(w) else sums[0]
+    return sums if arguments.is_many(w) else sums[0]
 
 
 def _operands(
     x: Array, w: Weights, axis_name: AxisName, preferred: DTypeLike | None
 ) -> tuple[Array, Arrays, DTypes]:
-    ws = checks.weight_tuple("w", w, x.shape[-1])
-    dtypes = tuple(checks.result_dtype(x, weight, preferred) for weight in ws)
-    x, *rest = checks.differentiable((x, *ws), dtypes)
-    x, ws = checks.vary_together((x, tuple(rest)), axis_name)
+    ws = arguments.weight_tuple("w", w, x.shape[-1])
+    dtypes = tuple(arguments.result_dtype(x, weight, preferred) for weight in ws)
+    x, *rest = arguments.differentiable((x, *ws), dtypes)
+    x, ws = axes.vary_together((x, tuple(rest)), axis_name)
     return x, ws, dtypes
 
 
@@ -203,7 +206,7 @@ def _all_reduce_backward(
         dx = steps.matmul(options, dy, w.T).astype(x.dtype)
         return dx, steps.weight_gradient(options, x, dy, w)
     # Without check_vma each device holds a term of the cotangent, as in the transpose of psum.
-    terms = checks.widen(_pad_rows(options, dy))
+    terms = widen(_pad_rows(options, dy))
     if options.switch:
         share = instructions.red_cais(
             terms, axis_name=options.axis_name, axis=0, switch=options.switch

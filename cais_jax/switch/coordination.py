@@ -8,8 +8,8 @@ import dataclasses
 
 import numpy as np
 
-from cais_jax.rules import Event
-from cais_jax.switch import Switch
+from cais_jax.switch.rules import Event
+from cais_jax.switch.settings import Switch
 
 # The CAIS paper's system.
 SMS = 66

@@ -1,0 +1,1 @@
+"""Mesh axes and dtypes: what the matmuls and the switch both stand on."""

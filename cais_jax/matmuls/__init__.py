@@ -1,0 +1,1 @@
+"""Collective matmuls, alone and fused round a norm. Their public names are in ``cais_jax``."""

@@ -1,0 +1,1 @@
+"""The CAIS paper's evaluation, rerun beside its published figures."""

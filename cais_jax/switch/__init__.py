@@ -1,0 +1,1 @@
+"""The CAIS switch: its settings, its table of rules, and the emulation that follows them."""
