@@ -11,7 +11,7 @@ import pytest
 from jax import P, lax
 
 import charm_jax
-from charm_jax import compat
+from charm_jax._base import compat
 
 pytestmark = pytest.mark.h100
 LENGTH, HEADS = 512, 4

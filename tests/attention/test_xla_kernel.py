@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 from charm_jax import dot_product_attention, positions
+from charm_jax.attention.one_device import on_one_device
 from charm_jax.kernels import blocks, xla_block
 from charm_jax.kernels.interface import Rules, Tile, Tokens
 from charm_jax.kernels.xla import XlaKernel
-from charm_jax.one_device import on_one_device
 
 FORMS = {
     "cpu": XlaKernel(largest_block=8, smallest_block=4, gpu_elements=1024),

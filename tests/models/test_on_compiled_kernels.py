@@ -5,7 +5,7 @@ import pytest
 from charm_cli.main import run
 from models.commands import lines, words
 
-from charm_jax import chips
+from charm_jax.cluster import chips
 
 STEPS = 4
 TRAIN = (
