@@ -1,11 +1,12 @@
 """A GPT on ``charm_jax`` and ``cais_jax``: pretrained weights, training and sampling."""
 
-from charm_models.config import ModelConfig, RotaryScaling, preset
-from charm_models.generation import generate
-from charm_models.gpt import GPT
-from charm_models.pretrained import from_pretrained, load_tokenizer, save_pretrained
-from charm_models.step import build_step
-from charm_models.tokenizer import Tokenizer
+from charm_models.hf.export import save_pretrained
+from charm_models.model.config import ModelConfig, RotaryScaling, preset
+from charm_models.model.generation import generate
+from charm_models.model.gpt import GPT
+from charm_models.model.tokenizer import Tokenizer
+from charm_models.training.pretrained import from_pretrained, load_tokenizer
+from charm_models.training.step import build_step
 
 __all__ = [
     "GPT",

@@ -7,18 +7,18 @@ from typing import Any
 
 import typer
 
-from charm_cli import bench
-from charm_cli.doctor import doctor
-from charm_cli.generate import generate
-from charm_cli.output import Mistake, harmless, say
-from charm_cli.plan import plan
-from charm_cli.switch import switch
-from charm_cli.train import train
+from charm_cli._base.output import Mistake, harmless, say
+from charm_cli.bench.command import app as bench
+from charm_cli.doctor.command import doctor
+from charm_cli.generate.command import generate
+from charm_cli.plan.command import plan
+from charm_cli.switch.command import switch
+from charm_cli.train.command import train
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command()(train)
 app.command()(generate)
-app.add_typer(bench.app, name="bench")
+app.add_typer(bench, name="bench")
 app.command()(plan)
 app.command()(switch)
 app.command()(doctor)

@@ -8,7 +8,10 @@ from types import SimpleNamespace
 import cases
 import jax
 import pytest
-from charm_cli import bench_attention, bench_kernel, bench_tune, devices, flags, timing
+from charm_cli._base import flags
+from charm_cli.bench import attention, kernel, tune
+from charm_cli.contenders import kernels
+from charm_cli.runtime import devices, timing
 
 import charm_jax
 from charm_jax.kernels.pallas import tuning
@@ -41,7 +44,7 @@ def test_a_wrong_gradient_is_never_timed(command, monkeypatch, length):
         key = 1.001 * key - jax.lax.stop_gradient(0.001 * key)
         return charm_jax.dot_product_attention(query, key, value, **options)
 
-    monkeypatch.setattr(bench_attention, "dot_product_attention", wrong)
+    monkeypatch.setattr(attention, "dot_product_attention", wrong)
     status, out, errors = command(f"{ATTENTION} --length {length} --schedule ring")
     assert (status, out) == (1, "")
     assert "ring is off the float64 reference by 0.001" in errors
@@ -70,9 +73,9 @@ def test_decoding_is_set_against_a_copy(report):
     ],
 )
 def test_the_others_go_on_when_a_contender_fails(command, monkeypatch, broken, fault, status, said):
-    real = bench_kernel._implementation
+    real = kernels.implementation
     monkeypatch.setattr(
-        bench_kernel, "_implementation", lambda n, mesh: fault if n == broken else real(n, mesh)
+        kernels, "implementation", lambda n, mesh: fault if n == broken else real(n, mesh)
     )
     sizes = "--length 8,16 --heads 1 --head-dim 4 --contenders jax.nn,xla"
     found, out, _ = command(f"bench kernel {ONCE} {sizes} --json")
@@ -84,14 +87,14 @@ def test_the_others_go_on_when_a_contender_fails(command, monkeypatch, broken, f
 def test_a_gpu_gets_causal_grouped_and_decoding_unless_shapes_are_given(monkeypatch):
     monkeypatch.setattr(devices, "on_cpu", lambda mesh: False)
     mesh = cases.mesh(data=1, seq=1, tensor=1)
-    *both, decoding = bench_kernel._races(flags.Shapes(), mesh, None, False)
+    *both, decoding = kernel._races(flags.Shapes(), mesh, None, False)
     assert [race.shape[1:7] for race in both] == [
         (length, *heads, 128, "bfloat16", True)
         for heads in ((16, 16), (32, 8))
         for length in (4096, 8192, 16384)
     ]
     assert decoding.decoding and decoding.shape[:5] == (16, 32768, 32, 8, 128)
-    (given,) = bench_kernel._races(flags.Shapes(length="512"), mesh, None, False)
+    (given,) = kernel._races(flags.Shapes(length="512"), mesh, None, False)
     assert given.shape == flags.Shape(2, 512, 16, 16, 128, "bfloat16")
 
 
@@ -144,4 +147,4 @@ def test_tuning_combines_each_kernels_fastest_blocks():
     options = tuning.candidates(128)
     last = {name: getattr(options[name][-1], name) for name in options if name != "key_gradient"}
     expected = dataclasses.replace(tuning.default(128), **last)
-    assert bench_tune.fastest(128, "hopper", seconds) == expected != tuning.default(128)
+    assert tune.fastest(128, "hopper", seconds) == expected != tuning.default(128)

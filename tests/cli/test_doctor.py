@@ -5,8 +5,9 @@ import cases
 import fake_gpus
 import jax
 import pytest
-from charm_cli import devices, doctor_checks, measure
-from charm_cli.timing import WrongResult
+from charm_cli.doctor import checks
+from charm_cli.runtime import devices, measure
+from charm_cli.runtime.timing import WrongResult
 
 from charm_jax import Topology, dot_product_attention, schedules
 from charm_jax._base.compat import JAX_VERSION
@@ -27,16 +28,16 @@ def test_one_device_drives_whole_plans_and_saves_its_topology(report):
 def test_a_check_is_named_before_it_starts_and_the_rest_follow_a_failure(
     command, monkeypatch, capsys
 ):
-    listed = doctor_checks.checks
+    listed = checks.all_checks
     printed = []
 
     def crash():
         printed.append(capsys.readouterr().out)
         raise RuntimeError("no such instruction\nand a long trace")
 
-    def checks(mesh):
-        yield doctor_checks.Check("kernel", "first", lambda: {"error": 0.5})
-        yield doctor_checks.Check("kernel", "second", crash)
+    def all_checks(mesh):
+        yield checks.Check("kernel", "first", lambda: {"error": 0.5})
+        yield checks.Check("kernel", "second", crash)
         yield from (check for check in listed(mesh) if "xla, float32, heads" in check.what)
 
     backward = xla_block.backward
@@ -46,7 +47,7 @@ def test_a_check_is_named_before_it_starts_and_the_rest_follow_a_failure(
         return sums._replace(key=1.01 * sums.key)
 
     monkeypatch.setattr(xla_block, "backward", faulty)
-    monkeypatch.setattr(doctor_checks, "checks", checks)
+    monkeypatch.setattr(checks, "all_checks", all_checks)
     jax.clear_caches()
     try:
         status, out, _ = command("doctor --mesh seq=1")
@@ -78,13 +79,13 @@ def test_the_main_kernel_comes_first_and_what_a_gpu_lacks_is_skipped(
 ):
     monkeypatch.setattr(devices, "on_cpu", lambda mesh: False)
     with fake_gpus.posing_as(card):
-        checks = list(doctor_checks.checks(cases.mesh(data=1, seq=1, tensor=1)))
-    assert [check.what for check in checks[:2]] == [
+        listed = list(checks.all_checks(cases.mesh(data=1, seq=1, tensor=1)))
+    assert [check.what for check in listed[:2]] == [
         f"{name}, bfloat16, causal, 2 x 4096, 16/16 heads of 128" for name in ("pallas", "cudnn")
     ]
     for name, runs in (("pallas", pallas), ("cudnn", cudnn), ("xla", True)):
-        assert {check.skip is None for check in checks if check.what.startswith(name)} == {runs}
-    assert [check.skip for check in checks if "decoding" in check.what] == [None]
+        assert {check.skip is None for check in listed if check.what.startswith(name)} == {runs}
+    assert [check.skip for check in listed if "decoding" in check.what] == [None]
 
 
 def test_decoding_fails_if_slots_past_the_cache_are_read():
@@ -95,9 +96,9 @@ def test_decoding_fails_if_slots_past_the_cache_are_read():
         )
 
     mesh = cases.mesh(data=1, seq=1, tensor=1)
-    assert doctor_checks._decoding(mesh, dot_product_attention)["error"] < 1e-2
+    assert checks._decoding(mesh, dot_product_attention)["error"] < 1e-2
     with pytest.raises(WrongResult, match="by inf"):
-        doctor_checks._decoding(mesh, careless)
+        checks._decoding(mesh, careless)
 
 
 @pytest.mark.parametrize(("sharing", "swap"), [(1, 2.0), (2, 1.0), (4, 1.0)])

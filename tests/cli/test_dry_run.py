@@ -3,15 +3,15 @@
 from pathlib import Path
 
 import pytest
-from charm_cli import train_setup
-from charm_cli.train_options import Options, read_options
+from charm_cli.train import setup
+from charm_cli.train.options import Options, read_options
 
 from charm_jax import Topology, estimate
 from charm_jax.cluster import absent_gpus
 
 
 def topology(**options):
-    return train_setup._parallelism(Options(**options)).topology
+    return setup._parallelism(Options(**options)).topology
 
 
 def test_a_topology_is_a_preset_a_size_or_a_file(tmp_path):

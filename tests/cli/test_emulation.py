@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
-from charm_cli import cluster
+from charm_cli.runtime import cluster
 
 from charm_jax import Topology, estimate
 

@@ -2,8 +2,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from charm_cli import output
-from charm_cli.limits import MOST_SIZE, MOST_TURNS
+from charm_cli._base import output
+from charm_cli.runtime.limits import MOST_SIZE, MOST_TURNS
 
 import charm_jax
 from charm_jax.attention import per_shard

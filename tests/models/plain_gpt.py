@@ -5,7 +5,8 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-from charm_models import ModelConfig, weights
+from charm_models import ModelConfig
+from charm_models.model import weights
 
 LLAMA = ModelConfig("llama", 37, 2, 24, 20, heads=4, kv_heads=2, head_dim=6, tied_embeddings=False)
 GPT2 = ModelConfig("gpt2", 37, 2, 24, 20, heads=3, kv_heads=3, head_dim=8, max_length=23)

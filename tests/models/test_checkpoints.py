@@ -6,8 +6,10 @@ import jax
 import numpy as np
 import pytest
 from charm_cli.main import run
-from charm_models import Tokenizer, checkpoints, weights
-from charm_models.parallel import Parallelism
+from charm_models import Tokenizer
+from charm_models.model import weights
+from charm_models.model.parallel import Parallelism
+from charm_models.training import checkpoints
 from models.commands import lines, words
 from models.plain_gpt import LLAMA, mesh, random_weights
 

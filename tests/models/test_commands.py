@@ -6,8 +6,8 @@ import jax
 import numpy as np
 import pytest
 from charm_cli.main import run
-from charm_cli.train_options import read_options
-from charm_models import checkpoints
+from charm_cli.train.options import read_options
+from charm_models.training import checkpoints
 from models.commands import SMALL, lines, losses, words
 
 TRAIN = f"train {SMALL} --steps 6 --warmup-steps 2 --holdout 0.001 --eval-every 4"

@@ -7,8 +7,10 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from charm_models import Tokenizer, batches, corpus, readers
-from charm_models.parallel import Parallelism
+from charm_models import Tokenizer
+from charm_models.data import batches, corpus, readers
+from charm_models.model.batch import abstract_batch
+from charm_models.model.parallel import Parallelism
 from models.plain_gpt import mesh
 
 TEXT = "A naïve line.\n\nΩ and 🙂 follow.\n"
@@ -137,7 +139,7 @@ def test_the_cache_is_reused_until_a_file_changes(tmp_path, monkeypatch):
 def test_labels_are_shifted_before_the_zigzag():
     parallel = Parallelism(mesh(seq=2))
     row = batches.example(np.arange(1, 9), np.arange(8) == 0, 8)
-    batch = batches.to_devices({0: row}, batches.abstract_batch(parallel, 1, 8), parallel)
+    batch = batches.to_devices({0: row}, abstract_batch(parallel, 1, 8), parallel)
     shards = [shard.data[0].tolist() for shard in batch.targets.addressable_shards]
     assert shards == [[2, 3, 8, -1], [4, 5, 6, 7]]
     assert batch.positions[0].tolist() == [0, 1, 6, 0, 2, 3, 4, 5]  # The 0 is padding's.

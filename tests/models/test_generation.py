@@ -1,7 +1,8 @@
 import jax
 import numpy as np
 import pytest
-from charm_models import GPT, generate, generation
+from charm_models import GPT, generate
+from charm_models.model import generation
 from models.plain_gpt import GPT2, LLAMA, mesh, random_weights
 
 from models import plain_gpt

@@ -5,7 +5,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from charm_models import GPT, ModelConfig, build_step, loss, preset, weights
+from charm_models import GPT, ModelConfig, build_step, preset
+from charm_models.model import loss, weights
 from flax import nnx
 from models.plain_gpt import GPT2, LLAMA, assert_close, mesh, random_tokens, random_weights
 

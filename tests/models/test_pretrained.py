@@ -6,7 +6,8 @@ import jax
 import ml_dtypes
 import numpy as np
 import pytest
-from charm_models import GPT, RotaryScaling, corpus, readers
+from charm_models import GPT, RotaryScaling
+from charm_models.data import corpus, readers
 from models.plain_gpt import GPT2, LLAMA, mesh, random_weights
 from safetensors.numpy import load_file, save_file
 

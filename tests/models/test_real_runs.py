@@ -9,7 +9,7 @@ import socket
 import charm_models
 import numpy as np
 import pytest
-from charm_models import checkpoints
+from charm_models.training import checkpoints
 from models.commands import SMALL, launch, lines, losses, wait_until
 
 pytestmark = pytest.mark.slow

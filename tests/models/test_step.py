@@ -5,8 +5,13 @@ import jax
 import numpy as np
 import optax
 import pytest
-from charm_models import batches, build_step, step, weights
-from charm_models.parallel import Parallelism
+from charm_models import build_step
+from charm_models.data import batches
+from charm_models.model import weights
+from charm_models.model.batch import abstract_batch
+from charm_models.model.objective import loss_and_gradients
+from charm_models.model.parallel import Parallelism
+from charm_models.training import step
 from jax.extend import core
 from models.plain_gpt import GPT2, LLAMA, assert_close, mesh, random_tokens, random_weights
 
@@ -18,7 +23,7 @@ OPTIMIZER = step.AdamW(learning_rate=0.01, warmup_steps=3, decay_steps=20, clip=
 
 
 def on_devices(parallel, starts=None):
-    shapes = batches.abstract_batch(parallel, 4, 16, packed=starts is not None)
+    shapes = abstract_batch(parallel, 4, 16, packed=starts is not None)
     starts = np.zeros(TOKENS.shape, bool) if starts is None else starts
     length = shapes.tokens.shape[1]
     rows = {row: batches.example(TOKENS[row], starts[row], length) for row in range(4)}
@@ -79,7 +84,7 @@ def test_packed_documents_with_accumulation_give_the_gradient_of_each_alone():
         parts = TOKENS[:3, :6], TOKENS[:3, 6:], TOKENS[3:]
         return sum(plain_gpt.losses(GPT2, w, part).sum() for part in parts) / (4 * 16 - 3)
 
-    run = jax.jit(functools.partial(step.loss_and_gradients, GPT2, parallel, accumulate=2))
+    run = jax.jit(functools.partial(loss_and_gradients, GPT2, parallel, accumulate=2))
     value, gradients = run(weights.distribute(GPT2, parallel, w), on_devices(parallel, starts))
     wanted = jax.jit(jax.value_and_grad(separately))(w)
     assert_close(value, wanted[0])

@@ -1,0 +1,149 @@
+"""From a corpus to batches on the mesh.
+
+Targets, positions and segments are worked out in natural order, on the host, and only then put in
+zigzag order. Sequence n of a run depends on the corpus, the length and the seed alone.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import importlib.util
+import sys
+from collections.abc import Callable, Generator
+from typing import Any
+
+import jax
+import numpy as np
+
+import charm_jax
+from charm_models.data.corpus import Corpus
+from charm_models.model.batch import LAYOUT, Batch, abstract_batch
+from charm_models.model.loss import NO_TARGET
+from charm_models.model.parallel import Parallelism
+
+Batches = Generator[Batch, None, None]
+
+
+def example(tokens: np.ndarray, starts: np.ndarray, length: int) -> Batch:
+    """One sequence, padded to ``length``. The last token given is only a target."""
+    count = len(tokens) - 1
+    slots = np.arange(count)
+    inputs = Batch(
+        tokens[:-1],
+        np.where(starts[1:], NO_TARGET, tokens[1:]),
+        slots - np.maximum.accumulate(np.where(starts[:-1], slots, 0)),
+        np.cumsum(starts[:-1]),
+    )
+    fills = Batch(0, NO_TARGET, 0, inputs.segments[-1] + 1)
+    return Batch(
+        *(
+            np.pad(values.astype(np.int32), (0, length - count), constant_values=fill)
+            for values, fill in zip(inputs, fills, strict=True)
+        )
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Sequences:
+    """A corpus cut into consecutive sequences, as a Grain source. Past its end they are blank."""
+
+    corpus: Corpus
+    length: int
+    padded_length: int
+
+    def __len__(self) -> int:
+        return -(-(len(self.corpus) - 1) // self.length)
+
+    def __getitem__(self, index: int) -> Batch:
+        if index >= len(self):
+            return example(np.zeros(2, np.int32), np.ones(2, bool), self.padded_length)
+        return example(*self.corpus.read(index * self.length, self.length + 1), self.padded_length)
+
+
+def has_grain() -> bool:
+    """It is a dependency, but images for accelerators often come without it."""
+    return importlib.util.find_spec("grain") is not None
+
+
+def training_batches(
+    corpus: Corpus, parallel: Parallelism, size: int, length: int, seed: int, position: int = 0
+) -> Batches:
+    """Batches without end from sequence ``position`` on, shuffled anew in each epoch."""
+    source = Sequences(corpus, length, parallel.padded_length(length))
+    starts = range(position, sys.maxsize - size, size)
+    return _batches(_shuffled(source, seed), starts, source, parallel)
+
+
+def evaluation_batches(
+    corpus: Corpus, parallel: Parallelism, size: int, length: int, most: int
+) -> Batches:
+    """The corpus once, in order, or its first ``most`` batches."""
+    source = Sequences(corpus, length, parallel.padded_length(length))
+    starts = range(0, min(len(source), most * size), size)
+    return _batches(source.__getitem__, starts, source, parallel)
+
+
+def _shuffled(source: Sequences, seed: int) -> Callable[[int], Batch]:
+    """Sequence n of a run."""
+    if has_grain():
+        import grain
+
+        return grain.MapDataset.source(source).shuffle(seed).repeat().__getitem__
+
+    @functools.lru_cache(1)
+    def order(epoch: int) -> np.ndarray:
+        return np.random.default_rng([seed, epoch]).permutation(len(source))
+
+    return lambda n: source[int(order(n // len(source))[n % len(source)])]
+
+
+def _batches(
+    sequence: Callable[[int], Batch], starts: range, source: Sequences, parallel: Parallelism
+) -> Batches:
+    shapes = abstract_batch(parallel, starts.step, source.length, source.corpus.packed)
+    mine = _local_rows(shapes.tokens)
+
+    def load(step: int) -> dict[int, Batch]:
+        return {row: sequence(starts[step] + row) for row in mine}
+
+    with contextlib.closing(_read_ahead(load, len(starts))) as loaded:
+        for rows in loaded:
+            yield to_devices(rows, shapes, parallel)
+
+
+def _read_ahead(load: Callable[[int], Any], count: int) -> Any:
+    if not has_grain():
+        return (load(step) for step in range(count))
+    import grain
+
+    options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=2)
+    return iter(grain.MapDataset.range(count).map(load).to_iter_dataset(options))
+
+
+def _local_rows(array: jax.ShapeDtypeStruct) -> list[int]:
+    """The rows of a batch of which this process's devices hold a part."""
+    indices = array.sharding.addressable_devices_indices_map(array.shape).values()
+    return sorted({row for index in indices for row in range(array.shape[0])[index[0]]})
+
+
+def to_devices(rows: dict[int, Batch], shapes: Batch, parallel: Parallelism) -> Batch:
+    """Sends each local device its tokens of sequences that are in natural order."""
+    size, length = shapes.tokens.shape
+    order = np.asarray(charm_jax.positions(length, LAYOUT, parallel.size("seq")))
+
+    def place(field: int, shape: jax.ShapeDtypeStruct) -> jax.Array:
+        def shard(index: Any) -> np.ndarray:
+            return np.stack([rows[row][field][order[index[1]]] for row in range(size)[index[0]]])
+
+        return jax.make_array_from_callback(shape.shape, shape.sharding, shard)
+
+    return Batch(*(None if shape is None else place(i, shape) for i, shape in enumerate(shapes)))
+
+
+def random_batch(shapes: Batch, parallel: Parallelism, length: int, vocab_size: int) -> Batch:
+    """With ``segments``, a sequence has about four documents."""
+    (size, padded), random = shapes.tokens.shape, np.random.default_rng(0)
+    tokens = random.integers(vocab_size, size=(size, length + 1))
+    starts = random.random(tokens.shape) < (0 if shapes.segments is None else 3 / length)
+    rows = {row: example(tokens[row], starts[row], padded) for row in range(size)}
+    return to_devices(rows, shapes, parallel)

@@ -1,0 +1,1 @@
+"""The GPT: its configuration, weights, layers, loss, tokens and sampling."""

@@ -1,0 +1,194 @@
+"""Checkpoints: Orbax folders named by step, which open on any mesh.
+
+Format 1 has the items ``weights``, ``mu`` and ``nu`` (float32 arrays by name), and ``record``
+(JSON: the version, a `Record`, and checksums of all of it).
+"""
+
+import dataclasses
+import itertools
+import json
+import re
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from charm_models.model import processes, weights
+from charm_models.model.config import ModelConfig, config_from_dict
+from charm_models.model.parallel import Parallelism
+from charm_models.model.tokenizer import Tokenizer
+from charm_models.model.weights import Weights
+
+FORMAT_VERSION = 1
+TREES = ("weights", "mu", "nu")
+Warn = Callable[[str], None]
+
+
+class Damaged(Exception):
+    pass
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """All but the arrays. ``position`` counts the sequences trained on, and ``settings`` has the
+    rest of the run's configuration."""
+
+    step: int
+    position: int
+    config: ModelConfig
+    tokenizer: Tokenizer
+    settings: Mapping[str, Any]
+
+
+def steps(folder: Path) -> list[int]:
+    """Of the finished checkpoints, newest first. Orbax renames each into place as its last act."""
+    names = (path.name for path in folder.glob("[0-9]*") if path.is_dir())
+    return sorted((int(name) for name in names if name.isdecimal()), reverse=True)
+
+
+def is_checkpoint(source: str | Path) -> bool:
+    """Whether this is a run's folder, or one step's folder in it."""
+    folder = Path(source).expanduser()
+    return not (folder / "config.json").exists() and bool(_candidates(folder))
+
+
+def newest_record(folder: Path) -> Record:
+    """Of the newest checkpoint whose record can be read."""
+    reasons = []
+    for path in _candidates(folder):
+        try:
+            return _read_record(path)[0]
+        except Damaged as error:
+            reasons.append(f"{path.name}: {error}")
+    raise _none_usable(folder, reasons)
+
+
+def restore(
+    folder: Path, parallel: Parallelism, warn: Warn, trees: Sequence[str] = TREES
+) -> tuple[Record, dict[str, Weights]]:
+    """The newest checkpoint that is whole."""
+    reasons = []
+    for path in _candidates(folder):
+        try:
+            record, checksums = _read_record(path)
+            arrays = _read_arrays(path, trees, weights.abstract(record.config, parallel), checksums)
+        except Damaged as error:
+            reasons.append(f"{path.name}: {error}")
+            continue
+        for reason in reasons:
+            warn(f"a checkpoint in {folder} is damaged ({reason}); using step {record.step}")
+        return record, arrays
+    raise _none_usable(folder, reasons)
+
+
+class Writer:
+    """Saves in the background and keeps the newest ``keep``. Checkpoints after ``step`` are those
+    that `restore` passed over: they are renamed, to make way, and never deleted."""
+
+    def __init__(self, folder: Path, keep: int, step: int) -> None:
+        import orbax.checkpoint as ocp
+
+        processes.wait_for_all()
+        if jax.process_index() == 0:
+            for later in (found for found in steps(folder) if found > step):
+                (folder / str(later)).rename(next(_free_names(folder, f"damaged-{later}")))
+        processes.wait_for_all()
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=keep, cleanup_tmp_directories=True, lightweight_initialize=True
+        )
+        self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
+        self.saved_step = step
+
+    def save(self, record: Record, trees: Mapping[str, Weights]) -> None:
+        """Returns once the arrays are off the devices."""
+        import orbax.checkpoint as ocp
+
+        body = dataclasses.asdict(record) | {"checksums": _checksums(trees)}
+        document = {"format_version": FORMAT_VERSION, "checksum": _crc(body), **body}
+        items = {name: ocp.args.StandardSave(tree) for name, tree in trees.items()}
+        arguments = ocp.args.Composite(record=ocp.args.JsonSave(document), **items)
+        self._manager.save(record.step, args=arguments, force=True)
+        self.saved_step = record.step
+
+    def close(self) -> None:
+        """Waits for the last save."""
+        self._manager.close()
+
+
+def _candidates(folder: Path) -> list[Path]:
+    return [folder] if (folder / "record").is_dir() else [folder / str(n) for n in steps(folder)]
+
+
+def _free_names(folder: Path, stem: str) -> Iterator[Path]:
+    paths = (folder / f"{stem}-{n}.kept" for n in itertools.count(1))
+    return (path for path in paths if not path.exists())
+
+
+def _none_usable(folder: Path, reasons: Sequence[str]) -> ValueError:
+    return ValueError(
+        f"{folder} has no usable checkpoint ({'; '.join(reasons) or 'it has none at all'});"
+        " restore it from a copy, or name another folder"
+    )
+
+
+def _read_record(path: Path) -> tuple[Record, dict[str, dict[str, int]]]:
+    try:
+        body = json.loads((path / "record" / "metadata").read_bytes())
+        version = body.pop("format_version")
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise Damaged("its record can't be read") from error
+    if version != FORMAT_VERSION:
+        raise ValueError(
+            f"{path} has format version {version}, and this charm-jax reads {FORMAT_VERSION};"
+            " upgrade charm-jax"
+        )
+    if body.pop("checksum", None) != _crc(body):
+        raise Damaged("its record fails its checksum")
+    tokenizer = Tokenizer(body["tokenizer"]["files"], tuple(body["tokenizer"]["end_tokens"]))
+    config = config_from_dict(body["config"])
+    record = Record(body["step"], body["position"], config, tokenizer, body["settings"])
+    return record, body["checksums"]
+
+
+def _read_arrays(
+    path: Path, trees: Sequence[str], wanted: Any, checksums: Mapping[str, Any]
+) -> dict[str, Weights]:
+    import orbax.checkpoint as ocp
+    from etils import epath
+
+    # The bare handler has no barrier, at which the others would wait for a process that failed.
+    handler, arrays, failure = ocp.StandardCheckpointHandler(), {}, None
+    try:
+        for name in trees:
+            arguments = ocp.args.StandardRestore(wanted)
+            arrays[name] = handler.restore(epath.Path(path.resolve() / name), args=arguments)
+    except Exception as error:  # What Orbax and TensorStore raise depends on which file is hurt.
+        failure = error
+    if processes.largest(failure is not None):
+        reason = re.split(r"\n|\. ", str(failure or "in another process"))[0][:200]
+        raise Damaged(f"its arrays can't be read: {reason}") from failure
+    if _checksums(arrays) != {name: checksums[name] for name in trees}:
+        raise Damaged("its arrays fail their checksums")
+    return arrays
+
+
+def _checksums(trees: Mapping[str, Weights]) -> dict[str, dict[str, int]]:
+    """Orbax stores none. Sums of bit patterns wrap, so they are the same on every mesh."""
+    sums = {name: _bit_sums(tree) for name, tree in trees.items()}
+    return jax.tree.map(int, sums)
+
+
+@jax.jit
+def _bit_sums(tree: Weights) -> dict[str, Array]:
+    return {
+        name: jnp.sum(lax.bitcast_convert_type(x, jnp.uint32), dtype=jnp.uint32)
+        for name, x in tree.items()
+    }
+
+
+def _crc(body: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(body, sort_keys=True).encode())

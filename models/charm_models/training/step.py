@@ -1,0 +1,163 @@
+"""One training step: loss, gradients and AdamW, as a single jitted function."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+
+import charm_jax
+from charm_models.data import batches
+from charm_models.model import weights
+from charm_models.model.batch import LAYOUT, Batch, abstract_batch
+from charm_models.model.config import ModelConfig
+from charm_models.model.objective import check_batch, loss_and_gradients
+from charm_models.model.parallel import Parallelism
+from charm_models.model.weights import Weights
+
+
+@dataclasses.dataclass(frozen=True)
+class AdamW:
+    """The rate rises linearly over ``warmup_steps``, then falls along a cosine to ``final_rate``
+    times its peak at ``decay_steps``. Only matrices decay. A ``clip`` of 0 leaves gradients be."""
+
+    learning_rate: float = 3e-4
+    warmup_steps: int = 10
+    decay_steps: int = 1000
+    final_rate: float = 0.1
+    weight_decay: float = 0.1
+    clip: float = 1.0
+    beta1: float = 0.9
+    beta2: float = 0.95
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            limit = 1 if name.startswith("beta") else math.inf
+            if not 0 <= value < limit:
+                wanted = "from 0 to under 1" if limit == 1 else "from 0, and finite"
+                raise ValueError(f"{name} is {value}; give a number {wanted}")
+
+    def rate(self, done: Array) -> Array:
+        """For the update that follows ``done`` others."""
+        decay = max(self.decay_steps - self.warmup_steps, 1)
+        rising = optax.linear_schedule(0, self.learning_rate, max(self.warmup_steps, 1))
+        falling = optax.cosine_decay_schedule(self.learning_rate, decay, self.final_rate)
+        return optax.join_schedules([rising, falling], [self.warmup_steps])(done + 1)
+
+    def transformation(self) -> optax.GradientTransformation:
+        adamw = optax.adamw(
+            self.rate,
+            self.beta1,
+            self.beta2,
+            weight_decay=self.weight_decay,
+            mask=lambda tree: {name: weights.is_matrix(name) for name in tree},
+        )
+        return optax.chain(optax.clip_by_global_norm(self.clip or math.inf), adamw)
+
+
+class State(NamedTuple):
+    """Adam's moments are kept as plain trees, so that checkpoints outlive Optax's classes."""
+
+    step: Any
+    weights: dict[str, Any]
+    mu: dict[str, Any]
+    nu: dict[str, Any]
+
+
+def abstract_state(config: ModelConfig, parallel: Parallelism) -> State:
+    tree = weights.abstract(config, parallel)
+    step = jax.ShapeDtypeStruct((), jnp.int32, sharding=parallel.sharding(P()))
+    return State(step, tree, tree, tree)
+
+
+def initial_state(config: ModelConfig, parallel: Parallelism, start: Weights) -> State:
+    shapes = abstract_state(config, parallel)._replace(weights={})
+    zeros = jax.jit(
+        lambda: jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes),
+        out_shardings=_shardings(shapes),
+    )
+    return zeros()._replace(weights=start)
+
+
+def make_step(
+    config: ModelConfig, parallel: Parallelism, optimizer: AdamW, accumulate: int = 1
+) -> Any:
+    """The jitted ``(state, batch) -> (state, metrics)``. It consumes the state that it is given."""
+    transformation = optimizer.transformation()
+
+    def step(state: State, batch: Batch) -> tuple[State, dict[str, Array]]:
+        value, gradients = loss_and_gradients(config, parallel, state.weights, batch, accumulate)
+        moments = optax.tree_utils.tree_set(
+            transformation.init(state.weights), count=state.step, mu=state.mu, nu=state.nu
+        )
+        updates, moments = transformation.update(gradients, moments, state.weights)
+        updated = optax.apply_updates(state.weights, updates)
+        mu, nu = (optax.tree_utils.tree_get(moments, name) for name in ("mu", "nu"))
+        metrics = {
+            "loss": value,
+            "gradient_norm": optax.tree_utils.tree_norm(gradients),
+            "weight_norm": optax.tree_utils.tree_norm(updated),
+            "learning_rate": optimizer.rate(state.step),
+        }
+        return State(state.step + 1, updated, mu, nu), metrics
+
+    shardings = _shardings(abstract_state(config, parallel)), parallel.sharding(P())
+    return jax.jit(step, donate_argnums=0, out_shardings=shardings)
+
+
+def chosen_schedule(config: ModelConfig, parallel: Parallelism, rows: int, length: int) -> str:
+    """What attention runs on ``rows`` sequences at a time, with ``"auto"`` resolved."""
+    return str(
+        charm_jax.estimate(
+            parallel.schedule,
+            parallel.topology or charm_jax.Topology(1),
+            devices=parallel.size("seq"),
+            batch=rows // parallel.size("data"),
+            length=parallel.padded_length(length),
+            heads=weights.local_size(config, parallel, "heads"),
+            kv_heads=weights.local_size(config, parallel, "kv_heads"),
+            head_dim=config.head_dim,
+            dtype=parallel.dtype,
+            is_causal=True,
+            layout=LAYOUT,
+        ).schedule
+    )
+
+
+def build_step(
+    config: ModelConfig,
+    mesh: Mesh,
+    *,
+    batch: int,
+    length: int,
+    accumulate: int = 1,
+    packed: bool = False,
+    abstract: bool = False,
+    **options: Any,
+) -> tuple[Any, State, Batch]:
+    """The jitted step with a fresh state and a batch of random tokens, for benchmarks::
+
+        step, state, batch = build_step(config, mesh, batch=8, length=4096, schedule="ring")
+        state, metrics = step(state, batch)
+
+    ``options`` are those of `GPT`. With ``abstract``, state and batch are shapes alone, for
+    ``step.lower(state, batch)``, and the mesh's devices need not exist.
+    """
+    config.check_length(length)
+    parallel = Parallelism(mesh, **options)
+    check_batch(parallel, batch, accumulate)
+    step = make_step(config, parallel, AdamW(), accumulate)
+    shapes = abstract_batch(parallel, batch, length, packed)
+    if abstract:
+        return step, abstract_state(config, parallel), shapes
+    state = initial_state(config, parallel, weights.initialize(config, parallel, seed=0))
+    return step, state, batches.random_batch(shapes, parallel, length, config.vocab_size)
+
+
+def _shardings(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x.sharding, tree)

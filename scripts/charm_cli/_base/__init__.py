@@ -1,0 +1,1 @@
+"""What every command takes and gives: flags, tables, JSON and a user's mistakes."""

@@ -1,0 +1,148 @@
+"""Flags that several commands share."""
+
+import dataclasses
+import functools
+import importlib.util
+import inspect
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+
+import typer
+
+from charm_cli._base.output import Mistake, mistakes
+
+if TYPE_CHECKING:
+    from charm_jax import Topology
+
+Plot = Annotated[Path | None, typer.Option(help="Write a picture (.png, .svg or .pdf).")]
+Schedules = Annotated[str | None, typer.Option("--schedule", help="Schedules, as ring,charm,auto.")]
+
+
+def grouped(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer each of a command's dataclass parameters as that dataclass's fields."""
+    groups: dict[str, Any] = {}
+    flat: list[inspect.Parameter] = []
+    for name, parameter in inspect.signature(command).parameters.items():
+        if dataclasses.is_dataclass(parameter.annotation):
+            groups[name] = parameter.annotation
+            flat += inspect.signature(parameter.annotation).parameters.values()  # type: ignore[arg-type]
+        else:
+            flat.append(parameter)
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        for name, group in groups.items():
+            given[name] = group(**{f.name: given.pop(f.name) for f in dataclasses.fields(group)})
+        command(**given)
+
+    run.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
+    return run
+
+
+def names(text: str) -> list[str]:
+    return list(dict.fromkeys(name.strip() for name in text.split(",")))
+
+
+def numbers(flag: str, text: str, least: int = 1) -> list[int]:
+    items = [item.strip() for item in text.split(",")]
+    if not all(item.isdecimal() and int(item) >= least for item in items):
+        raise Mistake(f"{flag} {text}: give whole numbers from {least}, separated by commas")
+    return [int(item) for item in items]
+
+
+def choices(flag: str, text: str, allowed: tuple[str, ...]) -> list[str]:
+    if unknown := [name for name in names(text) if name not in allowed]:
+        raise Mistake(f"{flag} {unknown[0]} is unknown; choose from {', '.join(allowed)}")
+    return names(text)
+
+
+def check_output(flag: str, path: Path | None) -> None:
+    """Before the work, so that none of it is lost to a wrong path."""
+    if path is not None and (path.is_dir() or not path.parent.is_dir()):
+        raise Mistake(f"{flag} {path} can't be written; name a file in a folder that exists")
+
+
+def check_plot(path: Path | None) -> None:
+    check_output("--plot", path)
+    if path is not None and path.suffix not in (".png", ".svg", ".pdf"):
+        raise Mistake(f"--plot {path} has no known format; end it in .png, .svg or .pdf")
+    if path is not None and importlib.util.find_spec("matplotlib") is None:
+        raise Mistake("--plot needs matplotlib; install charm-jax's plot extra, or matplotlib")
+
+
+def topology(text: str, devices: int) -> "Topology":
+    """A group size, a preset or a file. A preset's node may be only partly used."""
+    from charm_jax.cluster.topology import PRESETS, Placement, Topology
+
+    with mistakes():
+        if text.isdecimal():
+            found = Topology(int(text))
+        elif text in PRESETS:
+            found = Topology.preset(text, group_size=min(PRESETS[text]["group_size"], devices))
+        elif Path(text).exists():
+            found = Topology.load(text)
+        else:
+            raise Mistake(
+                f"--topology {text} is no file and no preset; give a TOML file, a group size,"
+                f" or one of {', '.join(PRESETS)}"
+            )
+        Placement(found, devices)
+    return found
+
+
+class Shape(NamedTuple):
+    batch: int
+    length: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    dtype: str
+    is_causal: bool = False
+    local_window_size: tuple[int, int] | None = None
+    layout: str = "contiguous"
+
+    def least_bytes(self, decoding: bool = False) -> int:
+        """Of the queries, keys and values in half precision."""
+        rows = (1 if decoding else self.length) * self.heads + 2 * self.length * self.kv_heads
+        return 2 * self.batch * rows * self.head_dim
+
+    def label(self) -> str:
+        return (
+            f"{self.batch} x {self.length}, {self.heads}/{self.kv_heads} heads of {self.head_dim}"
+        )
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """An attention call. Sizes may be lists, to sweep over."""
+
+    batch: Annotated[str | None, typer.Option(help="One size, or several as 1,2,4.")] = None
+    length: Annotated[str | None, typer.Option(help="Tokens in the whole sequence.")] = None
+    heads: Annotated[str | None, typer.Option(help="Query heads.")] = None
+    kv_heads: Annotated[str | None, typer.Option(help="Key heads. Default: --heads.")] = None
+    head_dim: Annotated[str | None, typer.Option(help="The size of a head.")] = None
+    dtype: Annotated[str | None, typer.Option(help="float32, bfloat16 or float16.")] = None
+    causal: Annotated[bool, typer.Option("--causal", help="Mask later keys.")] = False
+    window: Annotated[str | None, typer.Option(help="Keys seen, as LEFT,RIGHT.")] = None
+    layout: Annotated[str, typer.Option(help="contiguous, zigzag or striped.")] = "contiguous"
+
+    def sweep(self, **defaults: Any) -> Iterator[Shape]:
+        """Every combination, with ``defaults`` for the sizes and dtype that are not given."""
+
+        def given(name: str) -> list[int]:
+            text, flag = getattr(self, name), f"--{name.replace('_', '-')}"
+            return defaults.get(name, [0]) if text is None else numbers(flag, text)
+
+        sizes = map(given, ("batch", "length", "heads", "kv_heads", "head_dim"))
+        window = None
+        if self.window is not None:
+            if len(sides := numbers("--window", self.window, least=0)) > 2:
+                raise Mistake(f"--window {self.window}: give one size, or LEFT,RIGHT")
+            window = sides[0], sides[-1]
+        rest = self.dtype or defaults["dtype"], self.causal, window, self.layout
+        for batch, length, heads, kv_heads, head_dim in itertools.product(*sizes):
+            yield Shape(batch, length, heads, kv_heads or heads, head_dim, *rest)

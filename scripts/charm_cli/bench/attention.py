@@ -1,0 +1,101 @@
+"""``charm-jax bench attention``"""
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+from jax.sharding import Mesh
+
+from charm_cli._base.flags import Shape, Shapes
+from charm_cli._base.output import Mistake, mistakes
+from charm_cli.bench.report import Report
+from charm_cli.contenders.attention_case import Case
+from charm_cli.runtime import devices, limits, session
+from charm_jax import Estimate, Topology, dot_product_attention, estimate
+from charm_jax.kernels import table
+
+# (batch, length) by GPU count, from Tables 9 to 12 of CHARM+; all have 12 heads of 192.
+PAPER_SHAPES = {
+    16: [(1, 215040), (2, 107520), (4, 53760), (2, 26880), (16, 26880), (16, 13440), (8, 3360),
+         (128, 3360)],
+    32: [(2, 126976), (4, 63488), (2, 31744), (16, 31744), (8, 3968), (128, 3968)],
+}  # fmt: skip
+
+
+def paper_shapes(mesh: Mesh) -> list[Shape]:
+    if mesh.size not in PAPER_SHAPES or mesh.shape["seq"] != mesh.size:
+        raise Mistake(
+            f"--preset paper needs 16 or 32 devices, all on seq, and has {mesh.shape['seq']} there;"
+            " give the shape's flags instead"
+        )
+    return [Shape(*sizes, 12, 12, 192, "bfloat16") for sizes in PAPER_SHAPES[mesh.size]]
+
+
+def sweep(shapes: Shapes, mesh: Mesh) -> list[Shape]:
+    tokens = 32 if devices.on_cpu(mesh) else 4096
+    defaults = {"batch": [2 * mesh.shape["data"]], "heads": [16], "head_dim": [128]}
+    length = [tokens * mesh.shape["seq"]]
+    return list(shapes.sweep(**defaults, length=length, dtype=devices.usual_dtype(mesh)))
+
+
+def run(
+    report: Report,
+    mesh: Mesh,
+    shapes: Sequence[Shape],
+    names: Sequence[str],
+    topology_flag: str | None,
+    implementation: str | None,
+) -> None:
+    chip = devices.chip(mesh)
+    if implementation in table.NAMES and (reason := table.refusal(implementation, chip)):
+        raise Mistake(f"--implementation {implementation} can't serve: {reason}; use xla")
+    groups = (session.groups_of if topology_flag is None else session.bare_groups_of)(mesh)
+    for shape in shapes:  # Every mistake shows before anything is measured.
+        limits.check_memory(shape.label(), shape.least_bytes(), mesh)
+        for name in names:
+            _estimate(name, groups, shape, mesh)
+    topology = session.find_topology(topology_flag, mesh)
+    # Default and preset rates describe GPUs.
+    from_file = topology_flag is not None and Path(topology_flag).is_file()
+    modelled = not devices.on_cpu(mesh) or from_file or session.is_measured(topology_flag)
+    if session.is_measured(topology_flag):
+        report.notes.append(f"Measured: {topology}")
+    for shape in shapes:
+        case, contenders = Case(shape, mesh), []
+        for name in names:
+            attend = functools.partial(
+                dot_product_attention,
+                **case.options,
+                mesh=mesh,
+                batch_axis_name="data",
+                head_axis_name="tensor",
+                schedule=name,
+                layout=shape.layout,
+                topology=topology,
+                implementation=implementation,
+            )
+            model = _estimate(name, topology, shape, mesh)
+            with mistakes():
+                pair = case.contenders(
+                    f"auto = {model.schedule}" if name == "auto" else name, attend
+                )
+            for contender in pair if modelled else ():
+                contender.facts["modelled_ms"] = 1e3 * getattr(model, contender.phase).seconds
+            contenders += pair
+        report.race(shape.label(), contenders)
+
+
+def _estimate(name: str, topology: Topology, shape: Shape, mesh: Mesh) -> Estimate:
+    data, seq, tensor = mesh.shape.values()
+    if shape.batch % data or shape.heads % tensor:
+        raise Mistake(
+            f"--batch {shape.batch} and --heads {shape.heads} must divide over data={data} and"
+            f" tensor={tensor}; use multiples"
+        )
+    local = shape._replace(
+        batch=shape.batch // data,
+        heads=shape.heads // tensor,
+        kv_heads=max(shape.kv_heads // tensor, 1),
+    )
+    with mistakes():
+        return estimate(name, topology, devices=seq, **local._asdict())

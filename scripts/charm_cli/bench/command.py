@@ -1,0 +1,167 @@
+"""``charm-jax bench``"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from charm_cli._base import flags
+from charm_cli._base.output import Json, Mistake
+from charm_cli.runtime import session
+from charm_cli.runtime.limits import MOST_TURNS
+from charm_cli.runtime.session import TopologyFlag, Where
+
+if TYPE_CHECKING:
+    from jax.sharding import Mesh
+
+    from charm_cli.bench.report import Report
+
+app = typer.Typer(help="Time checked, compiled contenders side by side.")
+MODES = ("barrier", "overlap", "switch")
+Modes = Annotated[str | None, typer.Option("--tensor-mode", help="Modes, as barrier,overlap.")]
+Dtype = Annotated[str | None, typer.Option(help="Default: bfloat16 on GPU, float32 on CPU.")]
+
+
+@dataclass(frozen=True)
+class How:
+    warmup: Annotated[
+        int | None, typer.Option(min=0, max=MOST_TURNS, help="Untimed turns. Default: 2.")
+    ] = None
+    iterations: Annotated[
+        int | None, typer.Option(min=1, max=MOST_TURNS, help="Timed turns. Default: 10.")
+    ] = None
+    as_json: Json = False
+    plot: flags.Plot = None
+    profile: Annotated[Path | None, typer.Option(help="A folder for an XProf trace.")] = None
+
+    def __post_init__(self) -> None:
+        flags.check_plot(self.plot)
+        if self.profile is not None and self.profile.is_file():
+            raise Mistake(f"--profile {self.profile} is a file; name a folder")
+
+    def report(self, mesh: "Mesh", warmup: int = 2, iterations: int = 10) -> "Report":
+        from charm_cli.bench.report import Report
+
+        turns = warmup if self.warmup is None else self.warmup, self.iterations or iterations
+        return Report(session.hardware(mesh), *turns, self.as_json, self.plot, self.profile)
+
+
+@app.command()
+@flags.grouped
+def attention(
+    context: typer.Context,
+    shapes: flags.Shapes,
+    where: Where,
+    how: How,
+    schedules: flags.Schedules = None,
+    topology: TopologyFlag = None,
+    implementation: Annotated[
+        str | None, typer.Option(help="xla, pallas or pallas_deterministic.")
+    ] = None,
+    preset: Annotated[str | None, typer.Option(help="'paper': its shapes and turns.")] = None,
+) -> None:
+    """Sharded attention, by schedule. Speedups are over the first."""
+    if preset not in (None, "paper"):
+        raise Mistake(f"--preset {preset} is unknown; the only one is paper")
+    if preset and shapes != flags.Shapes():
+        raise Mistake("--preset paper sets the shapes; drop the preset or the shape's flags")
+    with session.started(where, context) as mesh:
+        from charm_cli.bench.attention import paper_shapes, run, sweep
+
+        chosen = paper_shapes(mesh) if preset else sweep(shapes, mesh)
+        names = flags.names(schedules or ("ring,tasp,charm,auto" if preset else "ring,charm,auto"))
+        with how.report(mesh, *((20, 100) if preset else ())) as report:
+            run(report, mesh, chosen, names, topology, implementation)
+
+
+@app.command()
+@flags.grouped
+def kernel(
+    shapes: flags.Shapes,
+    how: How,
+    contenders: Annotated[
+        str | None,
+        typer.Option(
+            help="Of jax.nn, cudnn, torch, xla, pallas and pallas_deterministic."
+            " Default: all that run, but the last."
+        ),
+    ] = None,
+    shards: Annotated[
+        int | None, typer.Option(min=2, help="Also time one device's share of such a plan.")
+    ] = None,
+    decode: Annotated[
+        bool, typer.Option("--decode", help="Time one query against a cache of --length.")
+    ] = False,
+    tune: Annotated[
+        bool, typer.Option("--tune", help="Time the block sizes, and rewrite the kernel's table.")
+    ] = False,
+) -> None:
+    """The tile kernels on one device, beside cuDNN, jax.nn and PyTorch.
+
+    On a GPU, with no shape given: causal attention with and without grouped heads, and decoding.
+    """
+    from charm_cli.bench.kernel import run
+    from charm_cli.bench.tune import run as run_tuning
+    from charm_cli.runtime import devices
+
+    devices.start(1)
+    mesh = devices.make_mesh(dict.fromkeys(devices.AXES, 1))
+    if tune and (contenders or shards or decode):
+        raise Mistake(
+            "--tune times only the Pallas kernel; drop --contenders, --shards and --decode"
+        )
+    with how.report(mesh) as report:
+        if tune:
+            run_tuning(report, mesh, shapes)
+        else:
+            run(report, mesh, shapes, contenders, shards, decode)
+
+
+@app.command()
+@flags.grouped
+def matmul(
+    context: typer.Context,
+    where: Where,
+    how: How,
+    tokens: Annotated[str, typer.Option(help="Rows of the whole input, as 1024,4096.")] = "1024",
+    width: Annotated[str, typer.Option(help="The model's width.")] = "512",
+    hidden: Annotated[str, typer.Option(help="The width that the devices share.")] = "2048",
+    dtype: Dtype = None,
+    modes: Modes = None,
+) -> None:
+    """The collective matmuls, by mode. Every device is on the tensor axis by default."""
+    given = {"--tokens": tokens, "--width": width, "--hidden": hidden}
+    sizes = [flags.numbers(*item) for item in given.items()]
+    chosen = flags.choices("--tensor-mode", modes or "barrier,overlap", MODES)
+    with session.started(where, context, axis="tensor") as mesh:
+        from charm_cli.bench.matmul import run
+
+        with how.report(mesh) as report:
+            run(report, mesh, sizes, chosen, dtype)
+
+
+@app.command()
+@flags.grouped
+def train(
+    context: typer.Context,
+    where: Where,
+    how: How,
+    model: Annotated[str, typer.Option(help="A preset of the GPT.")] = "tiny",
+    batch: Annotated[str, typer.Option(help="One size, or several as 2,4.")] = "4",
+    length: Annotated[str, typer.Option(help="Tokens in a sequence.")] = "512",
+    dtype: Dtype = None,
+    schedules: flags.Schedules = None,
+    modes: Modes = None,
+    topology: TopologyFlag = None,
+) -> None:
+    """Whole training steps of the GPT, by schedule and tensor mode."""
+    sizes = flags.numbers("--batch", batch), flags.numbers("--length", length)
+    with session.started(where, context) as mesh:
+        from charm_cli.bench.train import run
+
+        names = flags.names(schedules or ("ring,charm,auto" if mesh.shape["seq"] > 1 else "auto"))
+        usual = "barrier,overlap" if mesh.shape["tensor"] > 1 else "overlap"
+        chosen = flags.choices("--tensor-mode", modes or usual, MODES)
+        with how.report(mesh) as report:
+            run(report, mesh, model, sizes, names, chosen, topology, dtype)

@@ -1,0 +1,195 @@
+"""``charm-jax bench kernel``"""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from charm_cli._base import flags, output
+from charm_cli._base.flags import Shape, Shapes
+from charm_cli._base.output import Mistake, mistakes
+from charm_cli.bench.report import Report
+from charm_cli.contenders import kernels
+from charm_cli.contenders.attention_case import TOLERANCES, Case
+from charm_cli.contenders.decoding_case import DecodingCase, memory_copy
+from charm_cli.runtime import devices, limits, timing
+from charm_cli.runtime.timing import Contender, WrongResult
+from charm_jax import positions, reference
+from charm_jax._base.options import window
+from charm_jax.kernels import table
+from charm_jax.kernels.interface import Cotangent, Gradients, Rules, Tile, Tokens
+from charm_jax.planner.estimate import describe
+
+BASELINES = ("cudnn", "jax.nn", "torch")
+CONTENDERS = (*BASELINES, "xla", "pallas")  # By default.
+
+
+class Race(NamedTuple):
+    label: str
+    shape: Shape
+    decoding: bool = False  # One query a row, against a full cache of the shape's length.
+
+
+def sweep(shapes: Shapes, mesh: Mesh, decoding: bool = False, **changes: Any) -> list[Shape]:
+    if shapes.layout != "contiguous":
+        raise Mistake(f"--layout {shapes.layout} orders shards, and this is one device; drop it")
+    defaults: dict[str, Any] = {"batch": [1], "length": [4096], "heads": [8], "head_dim": [64]}
+    if not devices.on_cpu(mesh):
+        defaults = {"batch": [2], "length": [4096, 8192, 16384], "heads": [16], "head_dim": [128]}
+    found = list(shapes.sweep(**defaults | changes, dtype=devices.usual_dtype(mesh)))
+    with mistakes():
+        for shape in found:
+            limits.check_memory(shape.label(), shape.least_bytes(decoding), mesh)
+            describe(1, **shape._asdict())
+    return found
+
+
+def run(
+    report: Report, mesh: Mesh, shapes: Shapes, wanted: str | None, shards: int | None, decode: bool
+) -> None:
+    known = tuple(dict.fromkeys((*CONTENDERS, *table.NAMES)))
+    names = flags.choices("--contenders", wanted, known) if wanted else CONTENDERS
+    races = _races(shapes, mesh, shards, decode)
+    for race in races:  # Every mistake shows before anything is measured.
+        for name in names:
+            if reason := kernels.why_not(name, race.shape, mesh, race.decoding):
+                if wanted and all(kernels.why_not(name, r.shape, mesh, r.decoding) for r in races):
+                    raise Mistake(f"--contenders {name} can't run: {reason}; leave it out")
+                report.note(f"{name} is left out: {reason}.")
+        if shards and race.shape.length % (2 * shards):
+            raise Mistake(f"--shards {shards} needs a length that {2 * shards} divides")
+    for label, shape, decoding in races:
+        able = [name for name in names if not kernels.why_not(name, shape, mesh, decoding)]
+        with _surviving(report, label, "the race"):
+            if decoding:
+                _race_decoding(report, label, DecodingCase(shape, mesh), mesh, able)
+            else:
+                _race_passes(report, label, Case(shape, mesh), able, shards)
+
+
+def _races(shapes: Shapes, mesh: Mesh, shards: int | None, decode: bool) -> list[Race]:
+    def decoding() -> list[Race]:
+        batch, slots = (2, 4096) if devices.on_cpu(mesh) else (16, 32768)
+        sizes = {"batch": [batch], "length": [slots], "head_dim": [128]}
+        grouped = {} if shapes.heads else {"heads": [32], "kv_heads": [8]}
+        found = sweep(shapes, mesh, True, **sizes, **grouped)
+        return [Race(f"decoding, {shape.label()}", shape, True) for shape in found]
+
+    if decode:
+        if shapes.window or shards:
+            raise Mistake("--decode reads one device's whole cache; drop --window and --shards")
+        return decoding()
+    if devices.on_cpu(mesh) or shards or shapes != Shapes(dtype=shapes.dtype):
+        return [Race(shape.label(), shape) for shape in sweep(shapes, mesh)]
+    causal = dataclasses.replace(shapes, causal=True)
+    found = sweep(causal, mesh) + sweep(causal, mesh, heads=[32], kv_heads=[8])
+    return [Race(f"causal, {shape.label()}", shape) for shape in found] + decoding()
+
+
+@contextlib.contextmanager
+def _surviving(report: Report, label: str, name: str) -> Iterator[None]:
+    """A failure becomes a note. Only a baseline that can't run leaves the exit status alone."""
+    try:
+        yield
+    except Exception as error:
+        report.note(f"{name} FAILED at {label}: {output.in_one_line(error)}")
+        output.say(report.notes[-1])
+        report.faults += isinstance(error, WrongResult) or name not in BASELINES
+
+
+def _entered(
+    report: Report, label: str, names: Sequence[str], enter: Callable[[str], list[Contender]]
+) -> list[Contender]:
+    entered = []
+    for name in names:
+        with _surviving(report, label, name):
+            entered += enter(name)
+    return entered
+
+
+def _race_passes(
+    report: Report, label: str, case: Case, names: Sequence[str], shards: int | None
+) -> None:
+    _show(
+        report.race(
+            label, _entered(report, label, names, lambda name: kernels.contenders(name, case))
+        )
+    )
+    if shards:
+        _show(report.race(f"{label}, share of {shards}", _share_of_a_plan(case, shards)))
+
+
+def _race_decoding(
+    report: Report, label: str, case: DecodingCase, mesh: Mesh, names: Sequence[str]
+) -> None:
+    def enter(name: str) -> list[Contender]:
+        attend = kernels.implementation(name, mesh)
+
+        def step(query: jax.Array, key: jax.Array, value: jax.Array, at: jax.Array) -> jax.Array:
+            if name in BASELINES:
+                return attend(query, key, value, key_value_seq_lengths=at + 1)
+            return attend(query, key, value, is_causal=True, query_offset=at)
+
+        with kernels.precision(case.shape):
+            return [case.contender(name, step)]
+
+    copy = memory_copy(mesh, 2**26 if devices.on_cpu(mesh) else 2**30)
+    *steps, ceiling = report.race(label, [*_entered(report, label, names, enter), copy])
+    for row in steps:
+        row["share_of_copy"] = row["GB/s"] / ceiling["GB/s"]
+    report.note("Decoding's GB/s count the cache's bytes, and the copy's those read and written.")
+    _show([*steps, ceiling])
+
+
+def _show(rows: Sequence[dict[str, Any]]) -> None:
+    """As each shape ends, so that a run that is cut short has not been for nothing."""
+    if rows:
+        times = (f"{row['contender']} {row['pass']} {row['ms']:.4g}" for row in rows)
+        output.say(f"{rows[0]['shape']}, in ms: {', '.join(times)}")
+
+
+def _share_of_a_plan(case: Case, shards: int) -> list[Contender]:
+    """One zigzag shard's queries against all the keys: in one call, and a shard at a time."""
+    shape, (query, key, value) = case.shape, case.inputs
+    rules = Rules(shape.head_dim**-0.5, *window(shape.is_causal, shape.local_window_size))
+    where = jnp.asarray(positions(shape.length, "zigzag", shards))[None]
+    tokens = shape.length // shards
+    query, d_out, rows = query[:, :tokens], case.cotangent[:, :tokens], Tokens(where[:, :tokens])
+
+    def tiles(count: int) -> list[Tile]:
+        parts = zip(*(jnp.split(x, count, 1) for x in (key, value, where)), strict=True)
+        return [Tile(query, k, v, rows, Tokens(columns)) for k, v, columns in parts]
+
+    kernel = table.choose(None, devices.chip(case.mesh), tiles(1)[0], rules).row.kernel
+
+    def forward(tiles: list[Tile]) -> Any:
+        return functools.reduce(lambda total, tile: kernel.forward(tile, rules, total), tiles, None)  # type: ignore[arg-type, return-value]
+
+    def backward(tiles: list[Tile], cotangent: Cotangent) -> Any:
+        sums = [Gradients()]
+        for tile in tiles:
+            sums.append(kernel.backward(tile, rules, cotangent, Gradients(sums[-1].query)))
+        return sums[-1].query, [each[1:3] for each in sums[1:]]
+
+    out, lse = forward(tiles(1))
+    cotangent = Cotangent(d_out, lse, (d_out * out).sum(-1).swapaxes(1, 2))
+    entered = []
+    expected: dict[str, np.ndarray] = {}
+    for name, count in (("one call", 1), (f"{shards} tiles", shards)):
+        for function, arguments in (
+            (forward, [tiles(count)]),
+            (backward, [tiles(count), cotangent]),
+        ):
+            compiled, facts = timing.compile_timed(function, *arguments)
+            run, phase = functools.partial(compiled, *arguments), function.__name__
+            found = np.asarray(run()[0], np.float64)
+            if reference.error(found, expected.setdefault(phase, found)) > TOLERANCES[shape.dtype]:
+                raise WrongResult(f"{name} and one call disagree {phase}")
+            entered.append(Contender(name, phase, run, facts))
+    return entered

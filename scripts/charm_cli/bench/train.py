@@ -1,0 +1,74 @@
+"""``charm-jax bench train``"""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from charm_models import build_step, preset
+from jax.sharding import Mesh
+
+from charm_cli._base.output import mistakes
+from charm_cli.bench.report import Report
+from charm_cli.runtime import devices, limits, session, timing
+from charm_cli.runtime.timing import Contender, WrongResult
+from charm_jax import schedules
+
+
+def run(
+    report: Report,
+    mesh: Mesh,
+    model: str,
+    sizes: Sequence[list[int]],
+    names: Sequence[str],
+    modes: Sequence[str],
+    topology_flag: str | None,
+    dtype: str | None,
+) -> None:
+    with mistakes():
+        preset(model)
+        for name in names:
+            schedules.parse(name)
+    for batch, length in itertools.product(*sizes):
+        limits.check_training(preset(model, length), batch, length, mesh)
+    dtype = dtype or devices.usual_dtype(mesh)
+    topology = session.find_topology(topology_flag, mesh)
+    for batch, length in itertools.product(*sizes):
+        config, contenders = preset(model, length), []
+        states: list[Any] = []  # A step consumes its state, and all contenders share one.
+        for name, mode in itertools.product(names, modes):
+            options: dict[str, Any] = {"schedule": name, "tensor_mode": mode, "topology": topology}
+            states.clear()
+            with mistakes():
+                step, state, tokens = build_step(
+                    config, mesh, batch=batch, length=length, dtype=dtype, **options
+                )
+                compiled, facts = timing.compile_timed(step, state, tokens)
+            states.append(state)
+            contender = _contender(f"{name}, {mode}", compiled, states, tokens, facts)
+            contender.flops = batch * length * config.flops_per_token(length)
+            contenders.append(contender)
+            _check(contender, contenders[0], 1e-3 if dtype == "float32" else 3e-2)
+        report.race(f"{model}, {batch} x {length}", contenders)
+
+
+def _contender(
+    name: str, step: Any, states: list[Any], tokens: Any, facts: dict[str, Any]
+) -> Contender:
+    def run() -> Any:
+        state, metrics = step(states.pop(), tokens)
+        states.append(state)
+        return state, metrics
+
+    metrics = run()[1]
+    first = {name: float(metrics[name]) for name in ("loss", "gradient_norm")}
+    return Contender(name, "step", run, facts | first)
+
+
+def _check(contender: Contender, baseline: Contender, tolerance: float) -> None:
+    """From the same weights and tokens, every contender must take the same first step."""
+    for name in ("loss", "gradient_norm"):
+        found, expected = contender.facts[name], baseline.facts[name]
+        if not abs(found - expected) <= tolerance * expected:
+            raise WrongResult(
+                f"{name} is {found} under {contender.name}, {expected} under {baseline.name}"
+            )

@@ -1,0 +1,73 @@
+"""``charm-jax bench kernel --tune``: regenerates the Pallas kernel's table of block sizes."""
+
+import functools
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from jax.errors import JaxRuntimeError
+from jax.sharding import Mesh
+
+from charm_cli._base.flags import Shapes
+from charm_cli._base.output import Mistake
+from charm_cli.bench.kernel import sweep
+from charm_cli.bench.report import Report
+from charm_cli.contenders.attention_case import Case
+from charm_cli.runtime import devices
+from charm_cli.runtime.timing import WrongResult
+from charm_jax import dot_product_attention
+from charm_jax.kernels import table
+from charm_jax.kernels.pallas import PallasKernel, Tuning, tuning
+
+
+def run(report: Report, mesh: Mesh, shapes: Shapes) -> None:
+    family = table.family(devices.chip(mesh))
+    if family is None:
+        raise Mistake("--tune times the Pallas kernel; run it on an Ampere, Ada or Hopper GPU")
+    if reason := table.refusal("pallas", devices.chip(mesh)):
+        raise Mistake(f"--tune times the Pallas kernel, and {reason}")
+    if not os.access(tuning.TABLE, os.W_OK):
+        raise Mistake(f"--tune can't write {tuning.TABLE}; install charm-jax where you can write")
+    found = sweep(shapes, mesh, length=[8192], head_dim=list(tuning.HEAD_SIZES))
+    if len({tuning.padded_head_size(shape.head_dim) for shape in found}) < len(found):
+        raise Mistake("--tune keeps one entry for each head size; give the other sizes once")
+    entries = {}
+    for shape in found:
+        seconds = functools.partial(_seconds, report, Case(shape, mesh), family)
+        entries[shape.head_dim] = fastest(shape.head_dim, family, seconds)
+        tuning.TABLE.write_text(tuning.table_text(entries, family))
+    report.notes.append(f"The fastest blocks are now in {tuning.TABLE}.")
+
+
+def fastest(
+    head_size: int, family: str, seconds: Callable[[str, list[Tuning]], Mapping[Tuning, float]]
+) -> Tuning:
+    """The kernels are independent, so the fastest blocks of each combine."""
+    best = tuning.default(head_size, family)
+    for kernel, options in tuning.candidates(head_size, family).items():
+        if times := seconds(kernel, options):
+            best = replace(best, **{kernel: getattr(min(times, key=times.__getitem__), kernel)})
+    return best
+
+
+def _seconds(
+    report: Report, case: Case, family: str, kernel: str, options: list[Tuning]
+) -> dict[Tuning, float]:
+    entered = {}
+    for option in options:
+        blocks = getattr(option, kernel)
+        name = f"{blocks.rows} x {blocks.columns}, {blocks.stages} stages"
+        apart = kernel.endswith("gradient")  # Such kernels run only where dQ has its own.
+        candidate = PallasKernel(tuning=option, architecture=family, deterministic=apart)
+        attend = functools.partial(
+            dot_product_attention,
+            **case.options,
+            mesh=case.mesh,
+            implementation=candidate,  # type: ignore[arg-type]
+        )
+        try:
+            entered[option] = case.contenders(name, attend)[kernel != "forward"]
+        except (WrongResult, ValueError, JaxRuntimeError) as error:
+            report.notes.append(f"{kernel} {name} is left out: {str(error).splitlines()[0]}")
+    report.race(f"{case.shape.label()}, {kernel}", list(entered.values()))
+    return {option: contender.median for option, contender in entered.items()}

@@ -1,0 +1,1 @@
+"""Attention problems with known answers, and the kernels that ``bench`` and ``doctor`` try."""

@@ -1,0 +1,119 @@
+"""Random inputs of an attention call, and a check of any implementation's results on them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, P
+from jax.sharding import Mesh, NamedSharding
+
+from charm_cli._base.flags import Shape
+from charm_cli.runtime import timing
+from charm_cli.runtime.timing import Contender, WrongResult
+from charm_jax import layouts, positions, reference
+from charm_jax._base.options import window
+
+TOLERANCES = {"float32": 1e-5, "bfloat16": 2e-2, "float16": 3e-3}
+MOST_SCORES = 2**22  # That the float64 reference is asked for.
+
+
+def check_error(name: str, error: float, dtype: str) -> None:
+    if not error <= TOLERANCES[dtype]:
+        raise WrongResult(
+            f"{name} is off the float64 reference by {error:.2g},"
+            f" where {TOLERANCES[dtype]:g} is allowed"
+        )
+
+
+class Case:
+    """A large case is checked on a sample: some queries of the last batch row and key head.
+
+    Only those get a cotangent, so the reference still gives the exact gradient of every key.
+    """
+
+    def __init__(self, shape: Shape, mesh: Mesh, shards: int | None = None) -> None:
+        self.shape, self.mesh = shape, mesh
+        self.options: dict[str, Any] = {
+            "is_causal": shape.is_causal,
+            "local_window_size": shape.local_window_size,
+        }
+        self.shards = shards or mesh.shape["seq"]
+        batch, length, heads, kv_heads, size = shape[:5]
+        whole = batch * heads * length * length <= MOST_SCORES
+        group = heads // kv_heads
+        count = length if whole else min(length, max(4, min(64, MOST_SCORES // (group * length))))
+        self.rows = np.linspace(0, length - 1, count).astype(int)
+        self.batch, self.kv_heads, self.heads = (
+            slice(None if whole else -last, None) for last in (1, 1, group)
+        )
+
+        def draw() -> list[Array]:
+            keys = jax.random.split(jax.random.key(0), 4)
+            query, key, value, d_out = (
+                jax.random.normal(rng, (batch, length, n, size), shape.dtype)
+                for rng, n in zip(keys, (heads, kv_heads, kv_heads, heads), strict=True)
+            )
+            chosen = np.zeros((batch, 1, heads, 1), bool)
+            chosen[self.batch, :, self.heads] = True
+            rows = np.isin(np.arange(length), self.rows)[None, :, None, None]
+            return [query, key, value, d_out, jnp.where(jnp.logical_and(chosen, rows), d_out, 0)]
+
+        def sharding(n: int) -> NamedSharding:
+            fits = zip((batch, length, n), mesh.shape.items(), strict=True)
+            return NamedSharding(mesh, P(*(None if x % size else axis for x, (axis, size) in fits)))
+
+        shardings = [sharding(n) for n in (heads, kv_heads, kv_heads, heads, heads)]
+        *self.inputs, self.cotangent, self.sparse_cotangent = jax.jit(
+            draw, out_shardings=shardings
+        )()
+        self._to_host = jax.jit(self._cut, out_shardings=NamedSharding(mesh, P()))
+        self.expected = self._reference()
+
+    def flops(self, phase: str) -> float:
+        """Of the pairs that the mask leaves: two matmuls forward, and five backward."""
+        shape = self.shape
+        reach = window(shape.is_causal, shape.local_window_size)
+        pairs = layouts.visible_pairs("contiguous", 1, shape.length, shape.length, *reach).item()
+        return (
+            pairs * shape.batch * shape.heads * shape.head_dim * (4 if phase == "forward" else 10)
+        )
+
+    def error(self, out: Array, d_query: Array, d_key: Array, d_value: Array) -> float:
+        """Of results for ``sparse_cotangent``."""
+        found = self._sample(out, d_query, d_key, d_value)
+        names = ("out", "query", "key", "value")
+        return max(reference.error(x, self.expected[n]) for x, n in zip(found, names, strict=True))
+
+    def contenders(self, name: str, attend: Callable[..., Array]) -> list[Contender]:
+        """Both passes, compiled and checked."""
+        forward, backward, results = timing.passes(name, attend, self.inputs, self.cotangent)
+        return self.checked([forward, backward], results(self.sparse_cotangent))
+
+    def checked(self, contenders: list[Contender], results: Sequence[Array]) -> list[Contender]:
+        error = self.error(*results)
+        check_error(contenders[0].name, error, self.shape.dtype)
+        for contender in contenders:
+            contender.facts["error"] = error
+            contender.flops = self.flops(contender.phase)
+        return contenders
+
+    def _cut(self, *arrays: Array) -> list[Array]:
+        by_query, by_key = arrays[:2], arrays[2:]
+        return [x[self.batch, :, self.heads][:, self.rows] for x in by_query] + [
+            x[self.batch, :, self.kv_heads] for x in by_key
+        ]
+
+    def _sample(self, *arrays: Array) -> list[np.ndarray]:
+        """Of two arrays shaped like the queries, and two shaped like the keys."""
+        return [np.asarray(x) for x in self._to_host(*arrays)]
+
+    def _reference(self) -> dict[str, Any]:
+        query, key, value = self.inputs
+        query, d_out, key, value = self._sample(query, self.cotangent, key, value)
+        where = positions(self.shape.length, self.shape.layout, self.shards)
+        behind = where[self.rows, None] - where
+        left, right = self.shape.local_window_size or (np.inf, np.inf)
+        seen = (behind <= left) & (behind >= (0 if self.shape.is_causal else -right))
+        return reference.attention(query, key, value, d_out, mask=seen)

@@ -1,0 +1,75 @@
+"""``charm-jax doctor``"""
+
+import functools
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from charm_cli._base import flags, output
+from charm_cli._base.output import Json
+from charm_cli.runtime import session
+from charm_cli.runtime.session import Where
+
+if TYPE_CHECKING:
+    from jax.sharding import Mesh
+
+GROUPS = ("main", "kernel", "schedule", "speed")
+METHOD = "Errors are the worst of output, dQ, dK and dV, relative to float64."
+
+
+@flags.grouped
+def doctor(
+    context: typer.Context,
+    where: Where,
+    only: Annotated[
+        str | None, typer.Option(help=f"Some of the checks, of {','.join(GROUPS)}.")
+    ] = None,
+    save_topology: Annotated[
+        Path | None, typer.Option(help="Also measure the mesh, and write its topology here.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Check every kernel and schedule on the devices at hand. Exits with 1 if one fails."""
+    flags.check_output("--save-topology", save_topology)
+    groups = GROUPS if only is None else flags.choices("--only", only, GROUPS)
+    with session.started(where, context) as mesh, open(os.devnull, "w") as nowhere:
+        import jax
+
+        from charm_cli.doctor.checks import Check, all_checks
+
+        checks = [check for check in all_checks(mesh) if check.group in groups]
+        if save_topology is not None:
+            measure = functools.partial(_save_topology, mesh, save_topology)
+            checks.append(Check("topology", str(save_topology), measure))
+        stream = nowhere if jax.process_index() else sys.stderr if as_json else sys.stdout
+        say = functools.partial(print, file=stream, flush=True)
+        say(session.hardware(mesh), METHOD, "", sep="\n")
+        rows, width = [], max(len(check.what) for check in checks)
+        for check in checks:
+            # The name comes first, so that a hang or a crash shows where it happened.
+            say(f"{check.group:<8}  {output.harmless(check.what):<{width}}  ", end="")
+            found = check.run()
+            say(_in_words(found))
+            rows.append({"check": check.group, "what": check.what} | found)
+        failed = sum(row["result"].startswith("FAILED") for row in rows)
+        say(f"\n{failed} of {len(rows)} checks FAILED" if failed else "\nNo check failed.")
+        if as_json:
+            output.print_json({"hardware": session.hardware(mesh), "rows": rows})
+    raise typer.Exit(bool(failed))
+
+
+def _save_topology(mesh: "Mesh", path: Path) -> dict[str, Any]:
+    import jax
+
+    topology = session.find_topology("measure", mesh)
+    if jax.process_index() == 0:
+        topology.save(path)
+    return {}
+
+
+def _in_words(found: dict[str, Any]) -> str:
+    figures = (f"{k.replace('_', ' ')} {output.cell(v)}" for k, v in found.items() if k != "result")
+    return ", ".join([found["result"], *figures])

@@ -1,0 +1,1 @@
+"""Sets up devices, processes and topology for every command."""

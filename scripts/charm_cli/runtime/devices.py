@@ -1,0 +1,123 @@
+"""Finding devices, or making them on CPU, and arranging them in a mesh."""
+
+import math
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from charm_cli._base.output import Mistake
+
+if TYPE_CHECKING:
+    from jax.sharding import Mesh
+
+    from charm_jax.cluster.chips import Chip
+
+AXES = ("data", "seq", "tensor")
+DEFAULT_CPU_DEVICES = 8
+MOST_CPU_DEVICES = 256
+
+MeshFlag = Annotated[
+    str | None,
+    typer.Option("--mesh", help="Axis sizes, as data=1,seq=8,tensor=1. Default: all on seq."),
+]
+Coordinator = Annotated[
+    str | None, typer.Option(help="HOST:PORT of process 0, to run on several processes.")
+]
+Processes = Annotated[int | None, typer.Option(help="How many processes take part.")]
+ProcessId = Annotated[int | None, typer.Option(help="This process's number, from 0.")]
+Slurm = Annotated[bool, typer.Option("--slurm", help="Take the processes from Slurm.")]
+
+
+def parse_mesh(text: str | None) -> dict[str, int] | None:
+    """``"seq=2,tensor=4"`` as the size of every axis."""
+    if text is None:
+        return None
+    sizes: dict[str, int] = {}
+    for item in text.split(","):
+        name, _, size = (part.strip() for part in item.partition("="))
+        if name not in AXES or name in sizes or not size.isdecimal() or int(size) < 1:
+            raise Mistake(
+                f"--mesh {text}: can't use {item!r}; give each of {', '.join(AXES)} at most once,"
+                " with a size from 1, as in data=2,seq=4"
+            )
+        sizes[name] = int(size)
+    return {name: sizes.get(name, 1) for name in AXES}
+
+
+def start(
+    devices: int | None = None,
+    coordinator: str | None = None,
+    processes: int | None = None,
+    process_id: int | None = None,
+    slurm: bool = False,
+    **distributed_options: int,
+) -> None:
+    """Joins the other processes, if any. Without an accelerator, they have ``devices`` in all."""
+    import jax
+
+    flags = (coordinator, processes, process_id)
+    if slurm:
+        if any(flag is not None for flag in flags[1:]):
+            raise Mistake("--slurm sets --processes and --process-id itself; drop them")
+        if "SLURM_NTASKS" not in os.environ:
+            raise Mistake("--slurm found no Slurm job; launch the command with srun")
+        processes = int(os.environ["SLURM_NTASKS"])
+    elif any(flag is not None for flag in flags):
+        if coordinator is None or processes is None or process_id is None:
+            raise Mistake("--coordinator, --processes and --process-id go together; give all three")
+        if not 0 <= process_id < processes:
+            raise Mistake(f"--process-id {process_id} must be from 0 to --processes minus 1")
+        if not coordinator.rpartition(":")[2].isdecimal() or ":" not in coordinator:
+            raise Mistake(f"--coordinator {coordinator} has no port; give HOST:PORT")
+
+    chosen = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    if not chosen and jax.config.values["jax_num_cpu_devices"] < 0:
+        share = math.ceil((devices or DEFAULT_CPU_DEVICES) / (processes or 1))
+        jax.config.update("jax_num_cpu_devices", min(share, MOST_CPU_DEVICES))
+    if processes is not None:
+        jax.distributed.initialize(
+            coordinator,
+            processes,
+            process_id,
+            cluster_detection_method="slurm" if slurm else "deactivate",
+            **distributed_options,  # type: ignore[arg-type]
+        )
+
+
+def make_mesh(sizes: Mapping[str, int] | None) -> "Mesh":
+    """Auto axes ``data``, ``seq`` and ``tensor``; neighbours on ``tensor`` share a node."""
+    import jax
+    import numpy as np
+
+    devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
+    shape = [sizes[axis] for axis in AXES] if sizes else [1, len(devices), 1]
+    needed = math.prod(shape)
+    if needed > len(devices) or (needed < len(devices) and jax.process_count() > 1):
+        raise Mistake(
+            f"--mesh asks for {needed} devices and there are {len(devices)};"
+            f" choose sizes whose product is {len(devices)}"
+        )
+    return jax.sharding.Mesh(np.array(devices[:needed]).reshape(shape), AXES)
+
+
+def default_group_size(mesh: "Mesh") -> int | None:
+    """One process's CPU devices pose as two nodes. Elsewhere ``None``: the mesh knows."""
+    shards = mesh.shape["seq"]
+    pretend = not mesh.is_multi_process and on_cpu(mesh)
+    return shards // 2 if pretend and shards % 2 == 0 else None
+
+
+def chip(mesh: "Mesh") -> "Chip":
+    from charm_jax.cluster import chips
+
+    return chips.describe(mesh.devices.flat[0])
+
+
+def on_cpu(mesh: "Mesh") -> bool:
+    return mesh.devices.flat[0].platform == "cpu"
+
+
+def usual_dtype(mesh: "Mesh") -> str:
+    return "float32" if on_cpu(mesh) else "bfloat16"

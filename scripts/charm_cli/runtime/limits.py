@@ -1,0 +1,42 @@
+"""Refuses at once the sizes that could never run."""
+
+import os
+from typing import TYPE_CHECKING
+
+from charm_cli._base.output import Mistake
+from charm_cli.runtime import devices
+
+if TYPE_CHECKING:
+    from charm_models.model.config import ModelConfig
+    from jax.sharding import Mesh
+
+MOST_SIZE = 2**29  # Of any one of a run's sizes. Positions and indices are int32.
+MOST_TURNS = 10**6
+HALF, FLOAT32 = 2, 4  # Bytes. No dtype here is smaller than half precision.
+
+
+def check_memory(what: str, least_bytes: int, mesh: "Mesh") -> None:
+    """``least_bytes`` counts all devices, and errs low, so that nothing that fits is refused."""
+    chip = devices.chip(mesh)
+    if chip.platform == "cpu":
+        hosts = len({device.process_index for device in mesh.devices.flat})
+        memory = hosts * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    else:  # Where a device does not say, more than any has.
+        memory = mesh.size * (chip.memory or 2**40)
+    if least_bytes > memory:
+        raise Mistake(
+            f"{what} needs at least {least_bytes // 10**9:,} GB, and the devices have"
+            f" {memory / 1e9:,.0f} GB in all; use smaller sizes"
+        )
+
+
+def check_training(
+    config: "ModelConfig", batch: int, length: int, mesh: "Mesh", accumulate: int = 1
+) -> None:
+    """Weights and Adam's moments, the tokens, and each layer's input."""
+    from charm_models.model import weights
+
+    state = 3 * FLOAT32 * weights.count(config)
+    saved = HALF * (batch // accumulate) * length * config.width * config.layers
+    what = f"a step of {weights.count(config):,} parameters on {batch} x {length} tokens"
+    check_memory(what, state + 4 * batch * length + saved, mesh)

@@ -1,0 +1,42 @@
+"""``--paper``: the CAIS paper's evaluation, as tables and plots."""
+
+import inspect
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from cais_jax.simulator.paper.evaluation import STUDIES, Evaluation
+from charm_cli._base.output import Mistake, print_json, print_table, say
+from charm_cli.switch import plots
+from charm_cli.switch.runs import with_progress
+
+
+def run(chosen: str | None, calibrate_on: str, folder: Path, as_json: bool) -> None:
+    names = list(STUDIES if chosen is None else dict.fromkeys(chosen.split(",")))
+    for name in names:
+        if name not in STUDIES:
+            raise Mistake(f"unknown study {name!r}; use some of {', '.join(STUDIES)}")
+    evaluation = Evaluation(calibrate_on=calibrate_on)
+    folder.mkdir(parents=True, exist_ok=True)
+    if not plots.available():
+        print(f"note: tables only, since {plots.MISSING}", file=sys.stderr)
+
+    pending = [(name, row) for name in names for row in getattr(evaluation, name)()]
+    studies: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
+    for name, row in with_progress(pending, "Rerunning the paper"):
+        if not studies[name]:
+            print(f"{name}...", file=sys.stderr)
+        studies[name].append(row())
+
+    if as_json:
+        print_json(studies)
+    for name, rows in studies.items():
+        if not as_json:
+            cells = [{k: v for k, v in row.items() if not isinstance(v, list)} for row in rows]
+            about = " ".join((inspect.getdoc(getattr(evaluation, name)) or "").split())
+            print_table(cells, f"{name}: {about}")
+        (folder / f"{name}.json").write_text(json.dumps(rows, indent=2))
+        if plots.available() and name in plots.STUDIES:
+            plots.study(name, rows, folder / f"{name}.png")
+    say(f"All figures but the paper's are modelled. Saved in {folder}")

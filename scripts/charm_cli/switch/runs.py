@@ -1,0 +1,167 @@
+"""One run of the simulator, or a sweep."""
+
+import dataclasses
+import itertools
+import math
+import sys
+import typing
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from rich.console import Console
+from rich.progress import track
+
+from cais_jax import Hardware, Simulation, Switch, Workload
+from cais_jax.simulator.run import Job, named, prepare
+from cais_jax.simulator.systems import SYSTEMS
+from cais_jax.simulator.workloads import WORKLOADS
+from charm_cli._base.output import Mistake, print_json, print_table
+from charm_cli.switch import plots
+
+MAX_RUNS = 256
+Point = dict[str, Any]
+Item = TypeVar("Item")
+
+
+def _fields(kind: type) -> dict[str, type]:
+    hints = typing.get_type_hints(kind)
+    names = [field.name for field in dataclasses.fields(kind) if field.name != "meter"]
+    return {name: (typing.get_args(hints[name]) or [hints[name]])[0] for name in names}
+
+
+ARGUMENTS = {"phase": str, "gpus": int, "tiles": int, "packet_bytes": int, "budget": int}
+MODEL, HARDWARE, SWITCH = _fields(Workload), _fields(Hardware), _fields(Switch)
+TYPES = {"workload": str, "system": str, **ARGUMENTS, **MODEL, **HARDWARE, **SWITCH}
+CAIS_ONLY = (
+    *("entries", "timeout", "coordinated", "groups", "launch_sync", "access_sync", "throttle"),
+    *("throttle_window", "issue_seconds", "resident_blocks"),
+)
+
+
+def run(
+    options: dict[str, str],
+    settings: Sequence[str],
+    sweeps: Sequence[str],
+    plot: Path | None,
+    trace: Path | None,
+    as_json: bool,
+) -> None:
+    axes = _axes(options, settings, sweeps)
+    count = math.prod(map(len, axes.values()))
+    if count > MAX_RUNS:
+        raise Mistake(f"that is {count:,} runs and the limit is {MAX_RUNS}; sweep fewer values")
+    if trace and count > 1:
+        raise Mistake(f"--trace records one run, not {count}; choose one system and drop --sweep")
+    points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+    jobs = [_job(point, record=trace is not None) for point in points]
+    for name in CAIS_ONLY:
+        if name in axes and not any(job.system.merges for job in jobs):
+            raise Mistake(f"{name} acts only on a merging switch; add cais to --system or drop it")
+    for path in filter(None, (plot, trace)):
+        if path.is_dir() or not path.parent.is_dir():
+            raise Mistake(f"can't write {path}; name a file in a folder that exists")
+    if plot:
+        plots.check(plot)
+
+    results = [job.run() for job in with_progress(jobs, "Simulating")]
+    swept = [name for name, values in axes.items() if len(values) > 1 and name != "system"]
+    if as_json:
+        print_json([_document(point, run) for point, run in zip(points, results, strict=True)])
+    else:
+        _print(points, results, swept)
+    if trace:
+        results[0].write_trace(trace)
+    if plot:
+        plots.sweep(points, [result.seconds for result in results], swept, plot)
+
+
+def with_progress(items: Sequence[Item], description: str) -> Iterable[Item]:
+    console = Console(stderr=True)
+    hidden = len(items) < 2 or not sys.stderr.isatty()
+    return track(items, description, console=console, transient=True, disable=hidden)
+
+
+def _axes(
+    options: dict[str, str], settings: Sequence[str], sweeps: Sequence[str]
+) -> dict[str, list[Any]]:
+    """Every name's values, with the systems last so that they stand together in the table."""
+    axes: dict[str, list[Any]] = {}
+    for text in (*(f"{name}={value}" for name, value in options.items()), *settings, *sweeps):
+        name, equals, values = text.partition("=")
+        name = name.strip().replace("-", "_")
+        if not equals:
+            raise Mistake(f"{text!r} has no value; write NAME=VALUE, as in entries=320")
+        if name in axes:
+            raise Mistake(f"{name} is given twice; keep one")
+        kind = named("setting", name, TYPES)
+        words = SYSTEMS if (name, values) == ("system", "all") else values.split(",")
+        axes[name] = [_parse(name, kind, word.strip()) for word in words]
+    systems = axes.pop("system", ["cais"])
+    return {"workload": ["llama-7b"], "phase": ["training"], "gpus": [8], **axes, "system": systems}
+
+
+def _parse(name: str, kind: type, word: str) -> Any:
+    try:
+        return {"true": True, "false": False}[word.lower()] if kind is bool else kind(word)
+    except (KeyError, ValueError):
+        wanted = {bool: "true or false", int: "a whole number", float: "a number"}[kind]
+        raise Mistake(f"{name} can't be {word!r}; give {wanted}") from None
+
+
+def _job(point: Point, record: bool) -> Job:
+    def part(names: dict[str, type]) -> Point:
+        return {name: value for name, value in point.items() if name in names}
+
+    hardware = part(HARDWARE)
+    if "link_rate" in hardware:
+        if not 0.001 <= hardware["link_rate"] <= 1e6:
+            raise Mistake(f"the link rate {point['link_rate']:g} is in GB/s; use 0.001 to 1000000")
+        hardware["link_rate"] *= 1e9
+    model = dataclasses.replace(named("workload", point["workload"], WORKLOADS), **part(MODEL))
+    return prepare(
+        model,
+        point["system"],
+        hardware=Hardware(**hardware),
+        switch=Switch(**part(SWITCH)),
+        record=record,
+        **part(ARGUMENTS),
+    )
+
+
+def _document(point: Point, result: Simulation) -> Point:
+    figures = {name: value for name, value in vars(result).items() if not name.startswith("_")}
+    return {**point, **figures, "counters": result.counters and vars(result.counters)}
+
+
+def _print(points: list[Point], results: list[Simulation], swept: list[str]) -> None:
+    first, rows = points[0], []
+    for point, result in zip(points, results, strict=True):
+        if point["system"] == first["system"]:
+            reference = result.seconds
+        row: Point = {name: str(point[name]) for name in (*swept, "system")}
+        row["ms"] = f"{result.seconds * 1e3:.3f}"
+        if point["system"] != first["system"]:
+            row[f"time_over_{first['system']}"] = result.seconds / reference
+        rows.append({**row, **_figures(result)})
+    fixed = [f"{k}={v}" for k, v in first.items() if k not in (*swept, "system")]
+    caption = "Modelled, not measured."
+    if any(result.sampled < 1 for result in results):
+        caption += " Extrapolated from the share of the tokens shown; --set budget=N raises it."
+    print_table(rows, " ".join(fixed), caption)
+    if len(results) == 1:
+        print_table([{"part": name, "ms": t * 1e3} for name, t in results[0].parts.items()])
+
+
+def _figures(result: Simulation) -> Point:
+    figures = {
+        "compute_ms": result.compute_seconds * 1e3,
+        "link_ms": result.link_seconds * 1e3,
+        "link_use": f"{result.link_utilisation:.1%}",
+    }
+    if counters := result.counters:
+        figures["merged"] = f"{counters.merges / counters.requests:.1%}"
+        figures["peak_KB"] = counters.peak_bytes / 1024
+    if result.sampled < 1:
+        figures["simulated"] = f"{result.sampled:.1%}"
+    return figures

@@ -1,0 +1,212 @@
+"""The options of ``charm-jax train``, which come from flags or a TOML file."""
+
+import dataclasses
+import difflib
+import tomllib
+import types
+import typing
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from charm_cli._base.output import Json, Mistake, mistakes
+from charm_cli.runtime import devices
+from charm_cli.runtime.limits import MOST_SIZE
+
+MODEL, DATA, OPTIMIZER, SHARDING, OUTPUT = "Model", "Data", "Optimizer", "Sharding", "Output"
+SIZES = ("layers", "width", "hidden", "heads", "kv_heads", "head_dim", "vocab_size")
+CHECKPOINT_EVERY, KEEP, EVAL_BATCHES, PEER_TIMEOUT = 100, 3, 16, 100
+
+
+def _flag(panel: str, text: str, **options: Any) -> Any:
+    return typer.Option(help=text, rich_help_panel=panel, **options)
+
+
+def _size(text: str) -> Any:
+    return _flag(MODEL, f"{text}, in place of the preset's.", min=1, max=MOST_SIZE)
+
+
+def _read_file(context: typer.Context, path: Path | None) -> Path | None:
+    """Makes the file's values the defaults, so that flags win."""
+    if path is not None:
+        with mistakes():
+            context.default_map = read_options(path)
+    return path
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    # fmt: off
+    config: Annotated[Path | None, typer.Option(
+        help="A TOML file of these options. Flags win.", callback=_read_file, is_eager=True)] = None
+
+    model: Annotated[str, _flag(MODEL,
+        "tiny, gpt3-350m, gpt3-1.3b, a Hugging Face name, or a model's or run's folder.")] = "tiny"
+    tokenizer: Annotated[str | None, _flag(MODEL,
+        "bytes, a Hugging Face name or a folder. Default: the model's; bytes for a preset.")] = None
+    layers: Annotated[int | None, _size("Layers")] = None
+    width: Annotated[int | None, _size("The residual stream's size")] = None
+    hidden: Annotated[int | None, _size("The MLP's size")] = None
+    heads: Annotated[int | None, _size("Query heads")] = None
+    kv_heads: Annotated[int | None, _size("Key and value heads")] = None
+    head_dim: Annotated[int | None, _size("A head's size")] = None
+    vocab_size: Annotated[int | None, _size("The vocabulary's size")] = None
+
+    data: Annotated[list[Path] | None, _flag(DATA,
+        "Text, JSON Lines, .npy tokens or a folder; may repeat. Default: Python's manual.")] = None
+    field: Annotated[str | None, _flag(DATA, "The field of JSON Lines. Default: text.")] = None
+    batch: Annotated[int, _flag(DATA,
+        "Sequences in a step, over all devices.", min=1, max=MOST_SIZE)] = 8
+    length: Annotated[int, _flag(DATA, "Tokens in a sequence.", min=1, max=MOST_SIZE)] = 256
+    seed: Annotated[int, _flag(DATA,
+        "Of the initial weights and the shuffle.", min=0, max=2**31 - 1)] = 0
+    cache_dir: Annotated[Path | None, _flag(DATA, "Keep tokenized data here for reuse.")] = None
+    eval_data: Annotated[list[Path] | None, _flag(DATA, "Held-out data; may repeat.")] = None
+    holdout: Annotated[float | None, _flag(DATA,
+        "Hold out this fraction from the end of the data.")] = None
+    eval_every: Annotated[int | None, _flag(DATA,
+        "Steps between evaluations. Default: one at the end.", min=1)] = None
+    eval_batches: Annotated[int | None, _flag(DATA,
+        f"The most batches in an evaluation. Default: {EVAL_BATCHES}.", min=1)] = None
+
+    steps: Annotated[int, _flag(OPTIMIZER, "The step at which the run ends.", min=1)] = 50
+    learning_rate: Annotated[float | None, _flag(OPTIMIZER,
+        "The peak. Default: 3e-3 for tiny, 3e-4 for other presets, else 3e-5.", min=0)] = None
+    warmup_steps: Annotated[int, _flag(OPTIMIZER, "Steps to reach the peak.", min=0)] = 10
+    decay_steps: Annotated[int | None, _flag(OPTIMIZER,
+        "The step at which the rate is down to a tenth. Default: --steps.", min=1)] = None
+    weight_decay: Annotated[float, _flag(OPTIMIZER, "AdamW's, on matrices.", min=0)] = 0.1
+    clip: Annotated[float, _flag(OPTIMIZER, "The largest gradient norm; 0 for any.", min=0)] = 1.0
+    accumulate: Annotated[int, _flag(OPTIMIZER, "Take each batch in this many parts.", min=1)] = 1
+
+    mesh: devices.MeshFlag = None
+    schedule: Annotated[str, _flag(SHARDING, "Attention's: auto, charm, ring, ...")] = "auto"
+    group_size: Annotated[int | None, _flag(SHARDING,
+        "Devices along seq that share fast links. Default: from the mesh.", min=1)] = None
+    topology: Annotated[str | None, _flag(SHARDING,
+        "For auto: a preset, a TOML file, a group size or 'measure'. Default: the mesh's.")] = None
+    implementation: Annotated[str | None, _flag(SHARDING,
+        "Attention's kernel: xla, pallas or pallas_deterministic. Default: the fastest.")] = None
+    tensor_mode: Annotated[str | None, _flag(SHARDING,
+        "barrier, overlap or switch. Default: overlap.")] = None
+    switch_entries: Annotated[int | None, _flag(SHARDING,
+        "Lines in a merging table.", max=MOST_SIZE)] = None
+    switch_line_bytes: Annotated[int | None, _flag(SHARDING,
+        "The size of a line.", max=MOST_SIZE)] = None
+    dtype: Annotated[str | None, _flag(SHARDING,
+        "Of the arithmetic: bfloat16 (default on accelerators) or float32.")] = None
+    remat: Annotated[bool, _flag(SHARDING, "Recompute layers in the backward pass.")] = True
+
+    checkpoint_dir: Annotated[Path | None, _flag(OUTPUT, "Save here, and resume from here.")] = None
+    checkpoint_every: Annotated[int | None, _flag(OUTPUT,
+        f"Steps between checkpoints. Default: {CHECKPOINT_EVERY}.", min=1)] = None
+    keep: Annotated[int | None, _flag(OUTPUT,
+        f"How many checkpoints to keep. Default: {KEEP}.", min=1)] = None
+    metrics: Annotated[Path | None, _flag(OUTPUT, "Write a line of JSON here each step.")] = None
+    export: Annotated[Path | None, _flag(OUTPUT,
+        "At the end, write a new folder that transformers loads.")] = None
+    dry_run: Annotated[bool, typer.Option("--dry-run", rich_help_panel=OUTPUT,
+        help="Print parameters, memory, schedule and kernel, and stop.")] = False
+    gpu: Annotated[str | None, _flag(OUTPUT,
+        "With --dry-run: size --mesh on h100 or h200 GPUs, which need not be here.")] = None
+    json: Json = False
+
+    coordinator: devices.Coordinator = None
+    processes: devices.Processes = None
+    process_id: devices.ProcessId = None
+    slurm: devices.Slurm = False
+    peer_timeout: Annotated[int | None, typer.Option(min=10,
+        help=f"Seconds until a silent process counts as dead. Default: {PEER_TIMEOUT}.")] = None
+    # fmt: on
+
+    def __post_init__(self) -> None:
+        if self.eval_data and self.holdout is not None:
+            raise Mistake("--eval-data and --holdout both give held-out data; keep one")
+        if self.holdout is not None and not 0 < self.holdout < 1:
+            raise Mistake(f"--holdout {self.holdout} is no fraction; give one such as 0.01")
+        if self.group_size and (self.topology or "").isdecimal():
+            raise Mistake(f"--topology {self.topology} and --group-size both size groups; keep one")
+        joins = (self.coordinator, self.processes, self.process_id) != (None,) * 3 or self.slurm
+        if self.gpu is not None and (joins or self.topology == "measure"):
+            raise Mistake(
+                "--gpu sizes a cluster that is not here, from one process; drop the flags that"
+                " join other processes, and --topology measure"
+            )
+        tensor = (devices.parse_mesh(self.mesh) or {}).get("tensor", 1)
+        for names, met, needed in [
+            ("checkpoint_every keep", self.checkpoint_dir, "--checkpoint-dir"),
+            ("eval_every eval_batches", self.eval_data or self.holdout, "--eval-data or --holdout"),
+            ("field cache_dir", self.data or self.eval_data, "--data"),
+            ("tensor_mode", tensor > 1, "a tensor axis, as in --mesh seq=2,tensor=4"),
+            (
+                "switch_entries switch_line_bytes",
+                self.tensor_mode == "switch",
+                "--tensor-mode switch",
+            ),
+            ("gpu", self.dry_run, "--dry-run"),
+            ("peer_timeout", self.coordinator or self.slurm, "--coordinator or --slurm"),
+        ]:
+            for name in names.split():
+                if getattr(self, name) is not None and not met:
+                    raise Mistake(
+                        f"{flag(name)} does nothing without {needed}; add that or drop it"
+                    )
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def read_options(path: Path) -> dict[str, Any]:
+    """Keys are flags without their dashes. Paths in the file count from the file's folder."""
+    from charm_models.data.readers import read_text
+
+    try:
+        document = tomllib.loads(read_text(path).rstrip("\x1a"))
+    except tomllib.TOMLDecodeError as error:
+        raise Mistake(
+            f"{path} is not valid TOML: {error}; write lines such as steps = 100"
+        ) from error
+    if not document:
+        raise Mistake(f"{path} has no options; write lines such as steps = 100")
+    hints = typing.get_type_hints(Options)
+    del hints["config"]
+    values: dict[str, Any] = {}
+    for key, value in document.items():
+        name = key.replace("-", "_")
+        if name not in hints:
+            close = difflib.get_close_matches(name.lower(), hints, 1)
+            fix = f"did you mean {close[0]}?" if close else "see charm-jax train --help"
+            if isinstance(value, dict):
+                fix = "put options at the top, under no [heading]"
+            raise Mistake(f"{path}: unknown option {key!r}; {fix}")
+        if name in values:
+            raise Mistake(f"{path}: {key} is given twice; keep one")
+        values[name] = _convert(value, hints[name], path, key)
+    return values
+
+
+def _convert(value: Any, hint: Any, path: Path, key: str) -> Any:
+    kind = typing.get_args(hint)[0] if isinstance(hint, types.UnionType) else hint
+    if value in ("", []):
+        raise Mistake(f"{path}: {key} is empty; give it a value, or drop the line")
+    if key == "mesh" and isinstance(value, dict):
+        return ",".join(f"{axis}={size}" for axis, size in value.items())
+    if typing.get_origin(kind) is list:
+        return [
+            _convert(x, Path, path, key) for x in (value if isinstance(value, list) else [value])
+        ]
+    if kind is Path and isinstance(value, str):
+        return path.parent / Path(value).expanduser()
+    if key in ("model", "tokenizer") and isinstance(value, str) and value.startswith("."):
+        return str(path.parent / value)
+    if key == "topology" and type(value) in (int, str):
+        from charm_jax.cluster.topology import PRESETS
+
+        is_name = str(value).isdecimal() or value in (*PRESETS, "measure")
+        return str(value if is_name else path.parent / Path(value).expanduser())
+    if type(value) is kind or (kind is float and type(value) is int):
+        return value
+    wanted = {int: "a whole number", float: "a number", bool: "true or false"}
+    raise Mistake(f"{path}: {key} is {value!r}; give {wanted.get(kind, 'text in quotes')}")

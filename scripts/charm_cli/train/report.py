@@ -1,0 +1,89 @@
+"""What ``charm-jax train`` shows and writes as it goes. Only process 0 does either."""
+
+import contextlib
+import json
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import jax
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+from charm_cli._base import output
+from charm_cli._base.output import Mistake
+
+Metrics = dict[str, float]
+LINES_IN_A_LOG = 10
+MOST_STEPS_A_LINE = 100
+
+
+def is_speaker() -> bool:
+    return jax.process_index() == 0
+
+
+def say(message: str) -> None:
+    if is_speaker():
+        output.say(message)
+
+
+def warn(message: str) -> None:
+    say(f"warning: {message}")
+
+
+def check_metrics_file(path: Path) -> None:
+    """Earlier metrics may be replaced, and nothing else."""
+    if path.is_dir():
+        raise Mistake(f"--metrics {path} is a folder; give a file")
+    if path.is_file():
+        with path.open("rb") as file:
+            if not b'{"step": '.startswith(file.read(9)):
+                raise Mistake(f"--metrics {path} exists and holds something else; give a new file")
+    parent = next(folder for folder in path.resolve().parents if folder.exists())
+    if not parent.is_dir() or not os.access(path if path.exists() else parent, os.W_OK):
+        raise Mistake(f"--metrics {path} can't be written; give another file")
+
+
+@contextlib.contextmanager
+def metrics_writer(path: Path | None, done: int) -> Iterator[Callable[[Metrics], object]]:
+    """Keeps the lines of the steps that are ``done``, so that each step stands once."""
+    if path is None or not is_speaker():
+        yield lambda metrics: None
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.is_file():
+        os.truncate(path, _size_through(path, done))
+    with path.open("a", buffering=1) as file:
+        yield lambda metrics: file.write(json.dumps(metrics) + "\n")
+
+
+def _size_through(path: Path, step: int) -> int:
+    size = 0
+    with path.open("rb") as file, contextlib.suppress(ValueError, KeyError):
+        for line in file:
+            if not line.endswith(b"\n") or json.loads(line)["step"] > step:
+                break
+            size += len(line)
+    return size
+
+
+@contextlib.contextmanager
+def progress_bar(done: int, steps: int) -> Iterator[Callable[[Metrics], None]]:
+    """A log gets a line now and then in place of the bar."""
+    console = Console(stderr=True)
+    live = console.is_terminal and is_speaker()
+    columns = "step", MofNCompleteColumn(), BarColumn(), "{task.description}", TimeRemainingColumn()
+    every = min(max(steps // LINES_IN_A_LOG, 1), MOST_STEPS_A_LINE)
+    with Progress(*columns, console=console, disable=not live) as bar:
+        task = bar.add_task("", total=steps, completed=done)
+
+        def show(metrics: Metrics) -> None:
+            step = int(metrics["step"])
+            text = f"loss {metrics['loss']:.4f}  {metrics['tokens_per_second']:,.0f} tokens/s"
+            bar.update(task, completed=step, description=text)
+            if "eval_loss" in metrics:
+                say(f"step {step}/{steps}  {text}  held-out loss {metrics['eval_loss']:.4f}")
+            elif not live and (step % every == 0 or step in (done + 1, steps)):
+                say(f"step {step}/{steps}  {text}")
+
+        yield show

@@ -1,0 +1,219 @@
+"""Carries out ``charm-jax train``: checks, compiles, resumes, trains and sums up."""
+
+import contextlib
+import dataclasses
+import signal
+from typing import Any
+
+import jax
+import numpy as np
+from charm_models.data import batches
+from charm_models.hf.export import save_pretrained
+from charm_models.model import processes, weights
+from charm_models.model.batch import abstract_batch
+from charm_models.model.config import PRESETS
+from charm_models.model.gpt import GPT
+from charm_models.training import checkpoints, pretrained, step
+from charm_models.training.loop import Metrics, NotFinite, train
+
+import charm_jax
+from charm_cli._base.output import mistakes, print_json, print_table
+from charm_cli.runtime import devices
+from charm_cli.train import report
+from charm_cli.train.options import KEEP, Options
+from charm_cli.train.setup import Setup, check_processes_agree, check_same_run, set_up
+from charm_jax.cluster.chips import JAX_MEMORY_SHARE, Chip
+
+
+def run(options: Options) -> int:
+    """Returns the exit status."""
+    processes.wait_for_all()  # Opens the connections now, while the processes are in step.
+    with mistakes():
+        if options.metrics:
+            report.check_metrics_file(options.metrics)
+        setup = set_up(options)
+        check_processes_agree(options, setup)
+        folder = options.checkpoint_dir
+        resuming = folder is not None and bool(checkpoints.steps(folder))
+        if folder and resuming:
+            for change in check_same_run(folder, checkpoints.newest_record(folder), setup.record):
+                report.warn(change)
+        program = _program(setup)
+        traced = program[0].trace(*program[1:])  # The libraries check their options here.
+    if options.dry_run:
+        chip = devices.chip(setup.parallel.mesh)
+        modelled = chip.is_gpu or options.topology is not None  # The default rates are a GPU's.
+        facts = _description(setup) | _attention(program, modelled)
+        _print(facts | _memory(traced.lower().compile(), chip), options.json)
+        if options.topology is not None and not chip.is_gpu:
+            report.say(f"memory and kernel are the {chip.kind}'s; to size GPUs, add --gpu h100")
+        return 0
+    report.say(_headline(setup))
+    if not batches.has_grain():
+        report.warn("grain is not installed, so this seed shuffles the data in another order")
+    with mistakes():
+        record, state = _resume(options, setup) if resuming else _begin(options, setup)
+    summary: dict[str, Any] = {"step": record.step}
+    if record.step < options.steps:
+        state, summary, status = _train(options, setup, traced.lower().compile(), record, state)
+        if status:
+            return status
+    else:
+        report.say(f"step {record.step} is done already; give a larger --steps to go on")
+    if options.export:
+        model = GPT(record.config, mesh=setup.parallel.mesh, arrays=state.weights)
+        with mistakes():
+            save_pretrained(model, options.export, record.tokenizer)
+        report.say(f"exported to {options.export}")
+    if (switch := setup.parallel.switch) and switch.meter:
+        summary["switch"] = _all_counters(switch.meter.read())
+    _print(summary, options.json)
+    return 0
+
+
+def _program(setup: Setup) -> tuple[Any, ...]:
+    """The jitted step, and its arguments' shapes."""
+    config, parallel, loop = setup.record.config, setup.parallel, setup.loop
+    batch = abstract_batch(parallel, loop.batch, loop.length, loop.corpus.packed)
+    jitted = step.make_step(config, parallel, setup.optimizer, loop.accumulate)
+    return jitted, step.abstract_state(config, parallel), batch
+
+
+def _begin(options: Options, setup: Setup) -> tuple[checkpoints.Record, step.State]:
+    config, parallel = setup.record.config, setup.parallel
+    if options.model in PRESETS:
+        start = weights.initialize(config, parallel, options.seed)
+    else:
+        start = pretrained.load_weights(options.model, config, parallel, report.warn)
+    return setup.record, step.initial_state(config, parallel, start)
+
+
+def _resume(options: Options, setup: Setup) -> tuple[checkpoints.Record, step.State]:
+    assert options.checkpoint_dir is not None
+    saved, trees = checkpoints.restore(options.checkpoint_dir, setup.parallel, report.warn)
+    check_same_run(options.checkpoint_dir, saved, setup.record)
+    report.say(f"resuming from step {saved.step} in {options.checkpoint_dir}")
+    count = jax.device_put(np.int32(saved.step), setup.parallel.sharding(jax.P()))
+    record = dataclasses.replace(setup.record, step=saved.step, position=saved.position)
+    return record, step.State(count, **trees)
+
+
+def _train(
+    options: Options, setup: Setup, compiled: Any, record: checkpoints.Record, state: step.State
+) -> tuple[step.State, dict[str, Any], int]:
+    folder, summary = options.checkpoint_dir, {}
+    writer = checkpoints.Writer(folder, options.keep or KEEP, record.step) if folder else None
+    processes.wait_for_all()
+    with contextlib.ExitStack() as stack:
+        write = stack.enter_context(report.metrics_writer(options.metrics, record.step))
+        show = stack.enter_context(report.progress_bar(record.step, options.steps))
+
+        def on_step(metrics: Metrics) -> None:
+            write(metrics)
+            show(metrics)
+            summary.update(metrics)
+
+        try:
+            state, stop = train(
+                compiled, state, record, setup.parallel, setup.loop, writer, on_step
+            )
+        except NotFinite as error:
+            stack.close()
+            report.say(f"error: {error}; {_saved(writer)}. Try a lower --learning-rate.")
+            return state, summary, 1
+    if stop:
+        name = signal.Signals(stop).name
+        report.say(f"stopped by {name} after step {summary['step']}; {_saved(writer)}")
+    return state, summary, stop and 128 + stop
+
+
+def _saved(writer: checkpoints.Writer | None) -> str:
+    if writer is None or not writer.saved_step:
+        return "no checkpoint was saved"
+    return f"the checkpoint of step {writer.saved_step} is saved"
+
+
+def _description(setup: Setup) -> dict[str, Any]:
+    config, parallel, loop = setup.record.config, setup.parallel, setup.loop
+    assert parallel.topology is not None
+    return {
+        "parameters": weights.count(config),
+        "devices": parallel.mesh.size,
+        "platform": parallel.mesh.devices.flat[0].platform,
+        "mesh": ",".join(f"{axis}={size}" for axis, size in parallel.mesh.shape.items()),
+        "groups": parallel.size("seq") // parallel.topology.group_size,
+        "schedule": step.chosen_schedule(
+            config, parallel, loop.batch // loop.accumulate, loop.length
+        ),
+        "tensor_mode": parallel.tensor_mode if parallel.size("tensor") > 1 else None,
+        "dtype": parallel.dtype,
+        "corpus_tokens": len(loop.corpus),
+        "tokens_per_step": loop.batch * loop.length,
+    }
+
+
+def _headline(setup: Setup) -> str:
+    facts = _description(setup)
+    return (
+        "{parameters:,} parameters on {devices} {platform} device(s) in {groups} group(s) ({mesh}),"
+        " schedule {schedule}, {dtype}, {corpus_tokens:,} tokens of data"
+    ).format(**facts)
+
+
+def _attention(program: tuple[Any, ...], modelled: bool) -> dict[str, Any]:
+    calls = charm_jax.explain(*program)
+    seconds = sum(call.repeats * (call.forward_seconds + call.backward_seconds) for call in calls)
+    return {
+        "kernel": calls[0].kernel,
+        "kernel_reason": calls[0].reason,
+        "modelled_attention_ms_per_step": 1e3 * seconds if modelled else None,
+    }
+
+
+def _memory(compiled: Any, chip: Chip) -> dict[str, Any]:
+    """By the compiler's own account."""
+    use = compiled.memory_analysis()
+    state = use.argument_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
+    facts = {
+        "state_bytes_per_device": state,
+        "temporary_bytes_per_device": use.temp_size_in_bytes,
+        "memory_bytes_per_device": state + use.temp_size_in_bytes,
+    }
+    if chip.memory is None:
+        return facts
+    usable = int(JAX_MEMORY_SHARE * chip.memory)
+    return facts | {
+        "gpu": chip.kind,
+        "gpu_bytes_per_device": chip.memory,
+        "usable_bytes_per_device": usable,
+        "fits": facts["memory_bytes_per_device"] <= usable,
+    }
+
+
+def _all_counters(counters: Any) -> dict[str, int]:
+    """Each process has counted its own devices' ports."""
+    columns = {name: processes.gather(value) for name, value in vars(counters).items()}
+    each = [type(counters)(*values) for values in zip(*columns.values(), strict=True)]
+    return dataclasses.asdict(sum(each[1:], each[0]))
+
+
+def _print(facts: dict[str, Any], as_json: bool) -> None:
+    if not report.is_speaker():
+        return
+    if as_json:
+        print_json(facts)
+        return
+    counters = facts.pop("switch", None)
+    print_table([_row("figure", *item) for item in facts.items() if item[1] is not None])
+    if counters:
+        print_table([_row("counter", *item) for item in counters.items()], "The emulated switch")
+
+
+def _row(heading: str, name: str, value: Any) -> dict[str, str]:
+    if name.endswith("_bytes_per_device"):
+        name, value = name.replace("_bytes", ""), f"{value / 2**20:,.1f} MiB"
+    elif isinstance(value, bool):
+        value = "yes" if value else "no"
+    elif isinstance(value, int | float):
+        value = f"{value:,.0f}" if isinstance(value, int) or value >= 1000 else f"{value:.5g}"
+    return {heading: name.replace("_per_second", "/s").replace("_", " "), "value": value}

@@ -1,0 +1,269 @@
+"""Turns the options of ``charm-jax train`` into a model, data and a mesh, checking all of them."""
+
+import dataclasses
+import importlib
+import math
+import os
+import zlib
+from pathlib import Path
+from typing import Any
+
+from charm_models.data import batches, corpus, readers
+from charm_models.hf.export import check_export
+from charm_models.model import processes
+from charm_models.model.config import PRESETS, ModelConfig, preset
+from charm_models.model.objective import check_batch
+from charm_models.model.parallel import Parallelism
+from charm_models.model.tokenizer import Tokenizer
+from charm_models.training import checkpoints, pretrained, step
+from charm_models.training.loop import Loop
+from jax.sharding import Mesh
+
+import cais_jax
+import charm_jax
+from charm_cli._base import flags
+from charm_cli._base.output import Mistake
+from charm_cli.runtime import devices, limits, session
+from charm_cli.train.options import CHECKPOINT_EVERY, EVAL_BATCHES, SIZES, Options, flag
+from charm_jax.cluster import absent_gpus
+from charm_jax.cluster.topology import PRESETS as TOPOLOGIES
+from charm_jax.kernels import table
+
+# What a resumed run must share with the saved one, or its data position means nothing.
+IDENTITY = ("data", "length", "seed")
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """``record`` describes the run at step 0."""
+
+    record: checkpoints.Record
+    parallel: Parallelism
+    optimizer: step.AdamW
+    loop: Loop
+
+
+def set_up(options: Options) -> Setup:
+    parallel = _parallelism(options)
+    check_batch(parallel, options.batch, options.accumulate)
+    optimizer = _optimizer(options)
+    config, tokenizer = _model(options)
+    if not options.dry_run:  # A dry run says how much it would need.
+        limits.check_training(
+            config, options.batch, options.length, parallel.mesh, options.accumulate
+        )
+    if options.export:
+        check_export(config, options.export)
+    if options.checkpoint_dir:
+        _check_installed()
+        _check_writable(options)
+    loop = _loop(options, config, tokenizer)
+    settings = {
+        "model": options.model,
+        "origin": "random" if options.model in PRESETS else pretrained.fingerprint(options.model),
+        "data": loop.corpus.fingerprint,
+        "length": loop.length,
+        "seed": loop.seed,
+        "batch": loop.batch,
+        "dtype": parallel.dtype,
+        **dataclasses.asdict(optimizer),
+    }
+    return Setup(checkpoints.Record(0, 0, config, tokenizer, settings), parallel, optimizer, loop)
+
+
+def check_processes_agree(options: Options, setup: Setup) -> None:
+    """Hosts with other data would train in silence on a mixture, and with other steps, hang."""
+    saved = checkpoints.steps(options.checkpoint_dir) if options.checkpoint_dir else None
+    loop, settings = setup.loop, {**setup.record.settings, "model": None}
+    rhythm = loop.steps, loop.checkpoint_every, loop.eval_every, loop.eval_batches, loop.accumulate
+    held_out = loop.held_out and loop.held_out.fingerprint
+    parallel = setup.parallel
+    mesh = dict(parallel.mesh.shape), parallel.topology, options.schedule, options.tensor_mode
+    shared = setup.record.config, settings, rhythm, held_out, mesh, saved, batches.has_grain()
+    if len(set(processes.gather(zlib.crc32(repr(shared).encode())))) > 1:
+        raise Mistake(
+            "the processes differ in their options, data or checkpoints; give each the same"
+            " command, files and packages, and a --checkpoint-dir that they share"
+        )
+
+
+def check_same_run(folder: Path, saved: checkpoints.Record, new: checkpoints.Record) -> list[str]:
+    """Refuses another model or other data. Returns the harmless changes, in words."""
+    old_config, new_config = vars(saved.config), vars(new.config)
+    differences = [
+        _change(k, old_config, new_config) for k in new_config if old_config[k] != new_config[k]
+    ]
+    if saved.tokenizer.fingerprint != new.tokenizer.fingerprint:
+        differences.append("another tokenizer")
+    if saved.settings["origin"] != new.settings["origin"]:
+        differences.insert(0, f"it began from --model {saved.settings['model']}")
+    if differences:
+        raise Mistake(
+            f"{folder} holds a different model ({'; '.join(differences[:3])});"
+            " repeat that run's options, or give a new --checkpoint-dir"
+        )
+    changed = [name for name in new.settings if saved.settings.get(name) != new.settings[name]]
+    for name in (name for name in changed if name in IDENTITY):
+        was = "other --data" if name == "data" else f"{flag(name)} {saved.settings[name]}"
+        raise Mistake(
+            f"{folder} holds a run with {was}; repeat that to resume, or go on from its weights"
+            f" with --model {folder} and a new --checkpoint-dir"
+        )
+    return [_change(name, saved.settings, new.settings) for name in changed if name != "model"]
+
+
+def _change(name: str, old: Any, new: Any) -> str:
+    return f"{name} was {old.get(name)} and is now {new[name]}"
+
+
+def _parallelism(options: Options) -> Parallelism:
+    mesh = _mesh(options)
+    name = options.implementation
+    if name in table.NAMES and (reason := table.refusal(name, devices.chip(mesh))):
+        raise Mistake(f"--implementation {name} can't serve: {reason}; use xla")
+    switch = None
+    if options.tensor_mode == "switch":
+        given: dict[str, Any] = {
+            "entries": options.switch_entries,
+            "line_bytes": options.switch_line_bytes,
+        }
+        settings = {name: value for name, value in given.items() if value is not None}
+        switch = cais_jax.Switch(seed=options.seed, meter=cais_jax.Meter(), **settings)
+    return Parallelism(
+        mesh,
+        dtype=options.dtype or devices.usual_dtype(mesh),
+        schedule=options.schedule,
+        topology=_topology(options, mesh),
+        implementation=options.implementation,
+        tensor_mode=options.tensor_mode or "overlap",
+        switch=switch,
+        remat=options.remat,
+    )
+
+
+def _mesh(options: Options) -> Mesh:
+    sizes, node = devices.parse_mesh(options.mesh), absent_gpus.USUAL_NODE
+    if options.gpu is None:
+        return devices.make_mesh(sizes)
+    sizes = sizes or {"data": 1, "seq": node, "tensor": 1}
+    if (count := math.prod(sizes.values())) > node and count % node:
+        raise Mistake(f"--mesh has {count} GPUs, which don't fill nodes of {node}; use a multiple")
+    try:
+        return absent_gpus.mesh(options.gpu, sizes)
+    except absent_gpus.MissingTools as error:
+        raise Mistake(f"--gpu {options.gpu}: {error}") from error
+
+
+def _topology(options: Options, mesh: Mesh) -> charm_jax.Topology:
+    shards, text = mesh.shape["seq"], options.topology
+    flag_name, group_size = "--group-size", options.group_size
+    if text is not None and text.isdecimal():
+        flag_name, group_size, text = "--topology", flags.numbers("--topology", text)[0], None
+    if group_size and shards % group_size:
+        divisors = ", ".join(str(n) for n in range(1, shards + 1) if shards % n == 0)
+        raise Mistake(
+            f"{flag_name} {group_size} does not divide the {shards} devices along seq;"
+            f" choose from {divisors}"
+        )
+    if text in TOPOLOGIES:  # The tensor axis takes its part of each of the preset's nodes.
+        node = TOPOLOGIES[text]["group_size"]
+        along_seq = math.gcd(shards, max(node // mesh.shape["tensor"], 1))
+        found = charm_jax.Topology.preset(text, group_size=along_seq)
+    else:
+        found = session.find_topology(text, mesh)
+    return dataclasses.replace(found, group_size=group_size, groups=None) if group_size else found
+
+
+def _optimizer(options: Options) -> step.AdamW:
+    usual = 3e-3 if options.model == "tiny" else 3e-4 if options.model in PRESETS else 3e-5
+    return step.AdamW(
+        learning_rate=usual if options.learning_rate is None else options.learning_rate,
+        warmup_steps=options.warmup_steps,
+        decay_steps=options.decay_steps or options.steps,
+        weight_decay=options.weight_decay,
+        clip=options.clip,
+    )
+
+
+def _model(options: Options) -> tuple[ModelConfig, Tokenizer]:
+    sizes = {name: getattr(options, name) for name in SIZES if getattr(options, name)}
+    if options.model in PRESETS:
+        tokenizer = pretrained.load_tokenizer(options.tokenizer or "bytes")
+        config = preset(options.model, options.length)
+        sizes.setdefault("vocab_size", max(config.vocab_size, tokenizer.vocab_size))
+        if config.kv_heads == config.heads or sizes.get("heads", 0) % config.kv_heads:
+            sizes.setdefault("kv_heads", sizes.get("heads", config.heads))
+        config = dataclasses.replace(config, **sizes)
+    else:
+        if sizes:
+            raise Mistake(f"{flag(next(iter(sizes)))} can't resize {options.model}; drop it")
+        config = pretrained.load_config(options.model)
+        tokenizer = pretrained.load_tokenizer(options.tokenizer or options.model)
+    if tokenizer.vocab_size > config.vocab_size:
+        raise Mistake(
+            f"the tokenizer has {tokenizer.vocab_size} tokens and the model {config.vocab_size};"
+            " give a --tokenizer that fits, or a preset a larger --vocab-size"
+        )
+    config.check_length(options.length)
+    return config, tokenizer
+
+
+def _loop(options: Options, config: ModelConfig, tokenizer: Tokenizer) -> Loop:
+    def load(paths: list[Path]) -> corpus.Corpus:
+        return corpus.load_corpus(
+            paths, tokenizer, config.vocab_size, field=options.field, cache_dir=options.cache_dir
+        )
+
+    _check_data_paths(options)
+    training = load(options.data or [])
+    held_out = load(options.eval_data) if options.eval_data else None
+    if options.holdout:
+        training, held_out = training.split(options.holdout)
+    return Loop(
+        corpus=training,
+        steps=options.steps,
+        batch=options.batch,
+        length=options.length,
+        seed=options.seed,
+        accumulate=options.accumulate,
+        held_out=held_out,
+        eval_every=options.eval_every,
+        eval_batches=options.eval_batches or EVAL_BATCHES,
+        checkpoint_every=options.checkpoint_every or CHECKPOINT_EVERY,
+    )
+
+
+def _check_data_paths(options: Options) -> None:
+    sources = [*(options.data or []), *(options.eval_data or [])]
+    for name in ("checkpoint_dir", "metrics", "export", "cache_dir"):
+        output = getattr(options, name)
+        for source in sources:
+            if output and output.resolve().is_relative_to(source.resolve()):
+                raise Mistake(
+                    f"{flag(name)} {output} would become part of {source}; put it elsewhere"
+                )
+    if options.field and not any(map(readers.is_json, readers.find_files(sources))):
+        raise Mistake(
+            "--field does nothing without JSON Lines; name such files *.jsonl, or drop it"
+        )
+
+
+def _check_installed() -> None:
+    """Without Grain the data comes in another order, in which a saved position means nothing."""
+    for module, package in {"grain": "grain", "orbax.checkpoint": "orbax-checkpoint"}.items():
+        try:
+            importlib.import_module(module)
+        except ImportError as error:
+            raise Mistake(f"--checkpoint-dir needs {package}; pip install {package}") from error
+
+
+def _check_writable(options: Options) -> None:
+    assert options.checkpoint_dir is not None
+    folder = options.checkpoint_dir.resolve()
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise Mistake(f"--checkpoint-dir: {existing} is not a folder that can be written; give one")
+    if (folder / "record").is_dir():
+        raise Mistake(f"--checkpoint-dir {folder} is one checkpoint; give its parent folder")
+    if options.export and folder.is_relative_to(options.export.resolve()):
+        raise Mistake(f"--export {options.export} would hold the checkpoints; give another folder")
