@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from charm_jax import layouts, schedules
 from charm_jax._base.checks import positive_number
+from charm_jax._base.rotary import frequencies, rotation
 from charm_jax.attention.api import attend_by_name, dot_product_attention
 from charm_jax.cluster import meshes
 
@@ -42,14 +43,7 @@ def rotary(base: float = 10_000.0) -> Rotary:
     base = positive_number("base", base)
 
     def rotate(x: Array, positions: Array) -> Array:
-        if x.shape[-1] % 2:
-            raise ValueError(
-                f"rotary positions pair channels; head size {x.shape[-1]} must be even"
-            )
-        half = x.shape[-1] // 2
-        angles = positions[:, :, None, None] * base ** (-jnp.arange(half, dtype=jnp.float32) / half)
-        cos, sin, a, b = jnp.cos(angles), jnp.sin(angles), x[..., :half], x[..., half:]
-        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
+        return rotation(positions, frequencies(x.shape[-1], base))(x)
 
     return rotate
 

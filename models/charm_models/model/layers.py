@@ -17,7 +17,7 @@ from jax import Array, lax
 
 import cais_jax
 import charm_jax
-from charm_jax._base import compat
+from charm_jax._base import compat, rotary
 from charm_models.model import weights
 from charm_models.model.config import ModelConfig
 from charm_models.model.parallel import Parallelism
@@ -225,27 +225,20 @@ def _activation(up: Array, gate: Array | None = None) -> Array:
 
 
 def _rotation(config: ModelConfig, positions: Array) -> Callable[[Array], Array]:
-    """Rotary positions for ``[B, T, N, H]``, pairing each half of a head with the other."""
+    """Rotary positions for ``[B, T, N, H]``, where the family has them."""
     if config.family != "llama":
         return lambda x: x
-    angles = positions[:, :, None, None] * _frequencies(config)
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-
-    def rotate(x: Array) -> Array:
-        a, b = jnp.split(x, 2, -1)
-        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
-
-    return rotate
+    return rotary.rotation(positions, _frequencies(config))
 
 
 def _frequencies(config: ModelConfig) -> np.ndarray:
-    frequencies = config.rotary_base ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
+    frequencies = rotary.frequencies(config.head_dim, config.rotary_base)
     if scaling := config.rotary_scaling:
-        kept: Any = 0.0
+        kept = np.zeros_like(frequencies)
         if scaling.original_length:
             turns = scaling.original_length * frequencies / (2 * math.pi)
             kept = np.interp(
                 turns, [scaling.low_frequency_factor, scaling.high_frequency_factor], [0, 1]
             )
         frequencies *= kept + (1 - kept) / scaling.factor
-    return frequencies.astype(np.float32)
+    return frequencies
