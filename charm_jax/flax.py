@@ -1,19 +1,21 @@
 """An ``attention_fn`` for ``nnx.MultiHeadAttention`` and linen's attention modules."""
 
-import inspect
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from dataclasses import dataclass, replace
+from typing import NoReturn, Unpack
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from charm_jax import layouts, schedules
 from charm_jax._base.checks import positive_number
 from charm_jax._base.rotary import frequencies, rotation
-from charm_jax.attention.api import attend_by_name, dot_product_attention
+from charm_jax.attention import dispatch
+from charm_jax.attention.arguments import Arguments
+from charm_jax.attention.keywords import FlaxKeywords, SegmentIds
 from charm_jax.cluster import meshes
 
 __all__ = ["Segments", "attention_fn", "rotary"]
@@ -21,7 +23,6 @@ __all__ = ["Segments", "attention_fn", "rotary"]
 # Takes ``[B, T, N, H]`` and each token's position, ``[B or 1, T]``.
 Rotary = Callable[[Array, Array], Array]
 
-_PARAMETERS = inspect.signature(dot_product_attention).parameters
 _FROM_FLAX = ("query", "key", "value", "mask", "dropout_rate", "dropout_rng", "return_residual")
 
 
@@ -30,7 +31,7 @@ _FROM_FLAX = ("query", "key", "value", "mask", "dropout_rate", "dropout_rng", "r
 class Segments:
     """Packed documents, passed as a module's ``mask``: ids ``[B, T]``, or a (query, key) pair."""
 
-    ids: Any
+    ids: SegmentIds
 
     @property
     def ndim(self) -> NoReturn:
@@ -48,22 +49,24 @@ def rotary(base: float = 10_000.0) -> Rotary:
     return rotate
 
 
-def attention_fn(*, rotary: Rotary | None = None, **options: Any) -> Callable[..., Array]:
+def attention_fn(
+    *, rotary: Rotary | None = None, **options: Unpack[FlaxKeywords]
+) -> Callable[..., Array]:
     """``options`` are `dot_product_attention`'s. The module supplies mask, dropout and dtype.
 
     ``rotary(x, positions)`` is applied to queries and keys, with each token's natural position.
     One query against more keys, under a mask, is taken for a step of Flax's decode mode: the
     query stands at the last key that the mask allows, and the cache is in natural order.
     """
-    allowed = [name for name in _PARAMETERS if name not in _FROM_FLAX]
+    allowed = sorted(FlaxKeywords.__optional_keys__)
     if unknown := [name for name in options if name not in allowed]:
         fix = "the module supplies it" if unknown[0] in _FROM_FLAX else f"use {', '.join(allowed)}"
         raise ValueError(f"attention_fn has no option {unknown[0]!r}; {fix}")
     if rotary is not None and not callable(rotary):
         raise ValueError(f"rotary is {rotary!r}; pass a function, such as charm_jax.flax.rotary()")
-    defaults = {name: parameter.default for name, parameter in _PARAMETERS.items()} | options
-    schedules.parse(defaults["schedule"])
-    layouts.check_layout(defaults["layout"], 0, 1)
+    options["schedule"] = schedules.parse(options.get("schedule", "auto")) or "auto"
+    fixed = Arguments(**options)
+    layouts.check_layout(fixed.layout, 0, 1)
 
     # linen passes only the arguments that are named here, so each of its own must be.
     def attend(
@@ -76,12 +79,12 @@ def attention_fn(*, rotary: Rotary | None = None, **options: Any) -> Callable[..
         dropout_rng: Array | None = None,
         dropout_rate: float = 0.0,
         deterministic: bool = False,
-        dtype: Any = None,
-        precision: Any = None,
-        module: Any = None,
+        dtype: DTypeLike | None = None,
+        precision: lax.PrecisionLike = None,
+        module: object = None,
         force_fp32_for_softmax: bool = False,  # It always is.
-        qk_attn_weights_einsum: Any = None,
-        attn_weights_value_einsum: Any = None,
+        qk_attn_weights_einsum: Callable[..., Array] | None = None,
+        attn_weights_value_einsum: Callable[..., Array] | None = None,
         is_causal: bool = False,
         input_positions: Array | None = None,
     ) -> Array:
@@ -90,28 +93,32 @@ def attention_fn(*, rotary: Rotary | None = None, **options: Any) -> Callable[..
             raise ValueError("input_positions would have no effect; pass rotary= to attention_fn")
         batch_shape = query.shape[:-3]
         dtype = dtype or jnp.result_type(query, key, value)
-        given = defaults | {
-            "query": _one_batch_axis(query.astype(dtype), batch_shape, 3),
-            "key": _one_batch_axis(key.astype(dtype), batch_shape, 3),
-            "value": _one_batch_axis(value.astype(dtype), batch_shape, 3),
-            "is_causal": is_causal or defaults["is_causal"],
-            "dropout_rate": 0.0 if deterministic else dropout_rate,
-            "dropout_rng": dropout_rng,
-            "broadcast_dropout": broadcast_dropout,
-        }
+        query, key, value = (
+            _one_batch_axis(x.astype(dtype), batch_shape, 3) for x in (query, key, value)
+        )
         if bias is not None:
             bias = _one_batch_axis(bias, batch_shape, 3)
-            given["bias"] = bias if given["bias"] is None else bias + given["bias"]
-        _add_mask(given, mask, batch_shape)
+            bias = bias if fixed.bias is None else bias + fixed.bias
+        given = replace(
+            _masked(fixed, mask, query, key, batch_shape),
+            bias=fixed.bias if bias is None else bias,
+            is_causal=is_causal or fixed.is_causal,
+            dropout_rate=0.0 if deterministic else dropout_rate,
+            dropout_rng=dropout_rng,
+            broadcast_dropout=broadcast_dropout,
+        )
         if rotary is not None:
-            _rotate(given, rotary, input_positions, batch_shape)
-        out = attend_by_name(given)
+            if input_positions is not None:
+                input_positions = _one_batch_axis(input_positions, batch_shape, 1)
+            rows, columns = _positions(query, key, given, input_positions)
+            query, key = rotary(query, rows), rotary(key, columns)
+        out, _ = dispatch.on_global_arrays(query, key, value, given)
         return out.reshape(*batch_shape, *out.shape[1:])
 
     return attend
 
 
-def _refuse_unsupported(precision: Any, module: Any, einsum: Any) -> None:
+def _refuse_unsupported(precision: lax.PrecisionLike, module: object, einsum: object) -> None:
     if module is not None:
         raise ValueError("sharded attention never forms the weights to sow; use sow_weights=False")
     if einsum is not None:
@@ -133,39 +140,45 @@ def _one_batch_axis(x: Array, batch_shape: tuple[int, ...], rank: int) -> Array:
     return jnp.broadcast_to(x, batch_shape + rest).reshape(-1, *rest)
 
 
-def _add_mask(given: dict[str, Any], mask: Any, batch_shape: tuple[int, ...]) -> None:
+def _masked(
+    given: Arguments,
+    mask: Array | Segments | None,
+    query: Array,
+    key: Array,
+    batch_shape: tuple[int, ...],
+) -> Arguments:
+    if mask is None:
+        return given
     if isinstance(mask, Segments):
-        if given["segment_ids"] is not None:
+        if given.segment_ids is not None:
             raise ValueError("segment_ids is both an option and a Segments mask; give only one")
-        given["segment_ids"] = jax.tree.map(lambda x: _one_batch_axis(x, batch_shape, 1), mask.ids)
-    elif mask is not None:
-        given["mask"] = mask = _one_batch_axis(jnp.asarray(mask), batch_shape, 3).astype(bool)
-        keys = given["key"].shape[1]
-        if given["query"].shape[1] == 1 < keys == mask.shape[3]:
-            given["layout"] = "contiguous"
-            if given["query_offset"] is _PARAMETERS["query_offset"].default:
-                last = jnp.where(mask, jnp.arange(keys), 0).max((1, 2, 3))
-                given["query_offset"] = last if len(last) > 1 else last[0]
+        ids = jax.tree.map(lambda x: _one_batch_axis(x, batch_shape, 1), mask.ids)
+        return replace(given, segment_ids=ids)
+    mask = _one_batch_axis(jnp.asarray(mask), batch_shape, 3).astype(bool)
+    keys, offset = key.shape[1], given.query_offset
+    if not query.shape[1] == 1 < keys == mask.shape[3]:
+        return replace(given, mask=mask)
+    if isinstance(offset, int) and offset == 0:
+        last = jnp.where(mask, jnp.arange(keys), 0).max((1, 2, 3))
+        offset = last if len(last) > 1 else last[0]
+    return replace(given, mask=mask, layout="contiguous", query_offset=offset)
 
 
-def _rotate(
-    given: dict[str, Any], rotate: Rotary, positions: Array | None, batch_shape: tuple[int, ...]
-) -> None:
-    query, key = given["query"], given["key"]
-    mesh, shards = meshes.find(given["mesh"], [query, key]), 1
+def _positions(
+    query: Array, key: Array, given: Arguments, of_queries: Array | None
+) -> tuple[Array, Array]:
+    """The queries' and the keys' natural positions. ``of_queries`` are the module's, if any."""
+    mesh, shards = meshes.find(given.mesh, [query, key]), 1
     if mesh is not None:
-        names = (given[name] for name in ("axis_name", "batch_axis_name", "head_axis_name"))
-        shards = meshes.size(mesh, meshes.resolve_axes(mesh, [query, key], *names).seq)
+        shards = meshes.size(mesh, meshes.resolve_axes(mesh, [query, key], *given.axis_names).seq)
     rows, columns = (
-        jnp.asarray(layouts.positions(x.shape[1], given["layout"], shards))[None]
-        for x in (query, key)
+        jnp.asarray(layouts.positions(x.shape[1], given.layout, shards))[None] for x in (query, key)
     )
-    rows = rows + jnp.reshape(given["query_offset"], (-1, 1))
-    if positions is not None:
-        positions = _one_batch_axis(positions, batch_shape, 1)
-        if query.shape[1] == key.shape[1]:
-            columns = positions
-        elif query.shape[1] == 1:  # The cache holds the tokens just before this one.
-            columns = columns + (positions - rows)
-        rows = positions
-    given["query"], given["key"] = rotate(query, rows), rotate(key, columns)
+    rows = rows + jnp.reshape(given.query_offset, (-1, 1))
+    if of_queries is None:
+        return rows, columns
+    if query.shape[1] == key.shape[1]:
+        return of_queries, of_queries
+    if query.shape[1] == 1:  # The cache holds the tokens just before this one.
+        return of_queries, columns + (of_queries - rows)
+    return of_queries, columns

@@ -1,27 +1,59 @@
 """The two entry points."""
 
-from dataclasses import replace
-from typing import Any
+from typing import Literal, Unpack, overload
 
-import jax
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
-from charm_jax import layouts
-from charm_jax._base import compat, performance
-from charm_jax._base.checks import flag
 from charm_jax._base.overlap import AxisName
-from charm_jax.attention import arguments, gathers, global_arrays
-from charm_jax.attention.arguments import Call
-from charm_jax.attention.per_shard import Setting, attend_shards
-from charm_jax.cluster import meshes
-from charm_jax.cluster.chips import Chip
-from charm_jax.cluster.meshes import AnyMesh, Axes
-from charm_jax.cluster.topology import Placement, Topology, checked_topology
-from charm_jax.kernels import table
-from charm_jax.schedules import Schedule
+from charm_jax.attention import dispatch
+from charm_jax.attention.arguments import Arguments
+from charm_jax.attention.keywords import (
+    GlobalKeywords,
+    Implementation,
+    ScheduleLike,
+    SegmentIds,
+    ShardKeywords,
+    WindowSize,
+)
+from charm_jax.cluster.meshes import AnyMesh
+from charm_jax.cluster.topology import Topology
+from charm_jax.layouts import Layout
 
 
+@overload
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    return_residual: Literal[False] = False,
+    **keywords: Unpack[GlobalKeywords],
+) -> Array: ...
+@overload
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    return_residual: Literal[True],
+    **keywords: Unpack[GlobalKeywords],
+) -> tuple[Array, Array]: ...
+@overload
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    return_residual: bool,
+    **keywords: Unpack[GlobalKeywords],
+) -> Array | tuple[Array, Array]: ...
 def dot_product_attention(
     query: ArrayLike,
     key: ArrayLike,
@@ -33,10 +65,10 @@ def dot_product_attention(
     is_causal: bool = False,
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
-    local_window_size: int | tuple[int, int] | None = None,
-    implementation: str | None = None,
+    local_window_size: WindowSize | None = None,
+    implementation: Implementation = None,
     return_residual: bool = False,
-    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    segment_ids: SegmentIds | None = None,
     query_offset: ArrayLike = 0,
     logits_soft_cap: float | None = None,
     alibi_slopes: ArrayLike | None = None,
@@ -47,10 +79,10 @@ def dot_product_attention(
     axis_name: AxisName | None = None,
     batch_axis_name: AxisName | None = None,
     head_axis_name: AxisName | None = None,
-    schedule: str | Schedule = "auto",
-    layout: str = "contiguous",
+    schedule: ScheduleLike = "auto",
+    layout: Layout = "contiguous",
     topology: Topology | None = None,
-) -> Any:
+) -> Array | tuple[Array, Array]:
     """``jax.nn.dot_product_attention`` over a sequence that is sharded across devices.
 
     Args:
@@ -86,9 +118,68 @@ def dot_product_attention(
       ``[B, T, N, V]`` in the inputs' dtype and layout, and the residual if asked for. A query
       that sees no key gives zeros, a residual of -inf and zero gradients.
     """
-    return attend_by_name(dict(locals()))
+    given = Arguments(
+        bias=bias,
+        mask=mask,
+        scale=scale,
+        is_causal=is_causal,
+        query_seq_lengths=query_seq_lengths,
+        key_value_seq_lengths=key_value_seq_lengths,
+        local_window_size=local_window_size,
+        implementation=implementation,
+        return_residual=return_residual,
+        segment_ids=segment_ids,
+        query_offset=query_offset,
+        logits_soft_cap=logits_soft_cap,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        dropout_rate=dropout_rate,
+        dropout_rng=dropout_rng,
+        mesh=mesh,
+        axis_name=axis_name,
+        batch_axis_name=batch_axis_name,
+        head_axis_name=head_axis_name,
+        schedule=schedule,
+        layout=layout,
+        topology=topology,
+    )
+    out, residual = dispatch.on_global_arrays(query, key, value, given)
+    return out if residual is None else (out, residual)
 
 
+@overload
+def shard_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    return_residual: Literal[False] = False,
+    **keywords: Unpack[ShardKeywords],
+) -> Array: ...
+@overload
+def shard_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    return_residual: Literal[True],
+    **keywords: Unpack[ShardKeywords],
+) -> tuple[Array, Array]: ...
+@overload
+def shard_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    return_residual: bool,
+    **keywords: Unpack[ShardKeywords],
+) -> Array | tuple[Array, Array]: ...
 def shard_attention(
     query: ArrayLike,
     key: ArrayLike,
@@ -100,10 +191,10 @@ def shard_attention(
     is_causal: bool = False,
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
-    local_window_size: int | tuple[int, int] | None = None,
-    implementation: str | None = None,
+    local_window_size: WindowSize | None = None,
+    implementation: Implementation = None,
     return_residual: bool = False,
-    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    segment_ids: SegmentIds | None = None,
     query_offset: ArrayLike = 0,
     logits_soft_cap: float | None = None,
     alibi_slopes: ArrayLike | None = None,
@@ -114,11 +205,11 @@ def shard_attention(
     axis_name: AxisName | None = None,
     batch_axis_name: AxisName | None = None,
     head_axis_name: AxisName | None = None,
-    schedule: str | Schedule = "auto",
-    layout: str = "contiguous",
+    schedule: ScheduleLike = "auto",
+    layout: Layout = "contiguous",
     topology: Topology | None = None,
     replicated_queries: bool | None = None,
-) -> Any:
+) -> Array | tuple[Array, Array]:
     """`dot_product_attention` on local shards, inside the caller's ``shard_map``.
 
     Arrays hold this device's batch, tokens and heads. Lengths, windows and offsets count global
@@ -131,102 +222,30 @@ def shard_attention(
         output. ``bias`` and ``mask`` then span this device's keys alone. By default it is read
         from the arrays' types, which ``check_vma=False`` erases.
     """
-    given = dict(locals())
-    axes = meshes.bound_axes(axis_name, batch_axis_name, head_axis_name)
-    shards = lax.axis_size(axes.seq) if axes.seq else 1
-    if replicated_queries is None:
-        replicated_queries = meshes.varies(key, axes.seq) and not meshes.varies(query, axes.seq)
-    decoding = flag("replicated_queries", replicated_queries) and bool(axes.seq)
-    call = arguments.check(given, key_shards=1 if decoding else shards)
-    operands, context, options, _ = call
-
-    unnamed = compat.varying_axes(operands.query) - {name for names in axes for name in names}
-    wide = sorted(name for name in unnamed if lax.axis_size(name) > 1)
-    if context.seeds is not None and wide and batch_axis_name is None and head_axis_name is None:
-        raise ValueError(
-            f"dropout would repeat its mask along {tuple(wide)};"
-            " pass batch_axis_name and head_axis_name"
-        )
-    queries = operands.query.shape[1] * (1 if decoding else shards)
-    keys = operands.key.shape[1] * shards
-    mesh = meshes.find(mesh, [])
-    chip = meshes.chip_of(mesh, operands[:3])
-    setting = _setting(mesh, chip, axes, shards, topology, decoding, layout, queries, keys)
-    _check_device(call, chip)
-    return _result(attend_shards(operands, context, options, setting), call)
-
-
-def attend_by_name(given: dict[str, Any]) -> Any:
-    """`dot_product_attention`, with all its arguments by name and perhaps Flax's own."""
-    call = arguments.check(given)
-    operands, context, options, _ = call
-    names = {name: given[name] for name in ("axis_name", "batch_axis_name", "head_axis_name")}
-    mesh = meshes.find(given["mesh"], [given[name] for name in ("query", "key", "value")])
-    if mesh is None:
-        for argument, name in names.items():
-            if name:
-                raise ValueError(
-                    f"{argument} is {name!r} and there is no mesh; pass mesh=, or use jax.set_mesh"
-                )
-        axes, shards = Axes((), (), ()), 1
-    else:
-        axes = meshes.resolve_axes(mesh, operands[:3], *names.values())
-        shards = meshes.size(mesh, axes.seq)
-        global_arrays.check_divisible(operands, mesh, axes)
-
-    queries, keys = operands.query.shape[1], operands.key.shape[1]
-    decoding = global_arrays.is_decoding(queries, keys, shards)
-    chip = meshes.chip_of(mesh, operands[:3])
-    setting = _setting(
-        mesh, chip, axes, shards, given["topology"], decoding, options.layout, queries, keys
+    given = Arguments(
+        bias=bias,
+        mask=mask,
+        scale=scale,
+        is_causal=is_causal,
+        query_seq_lengths=query_seq_lengths,
+        key_value_seq_lengths=key_value_seq_lengths,
+        local_window_size=local_window_size,
+        implementation=implementation,
+        return_residual=return_residual,
+        segment_ids=segment_ids,
+        query_offset=query_offset,
+        logits_soft_cap=logits_soft_cap,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        dropout_rate=dropout_rate,
+        dropout_rng=dropout_rng,
+        mesh=mesh,
+        axis_name=axis_name,
+        batch_axis_name=batch_axis_name,
+        head_axis_name=head_axis_name,
+        schedule=schedule,
+        layout=layout,
+        topology=topology,
     )
-    _check_device(call, chip)
-    if mesh is None:
-        return _result(attend_shards(operands, context, options, setting), call)
-    if mesh.size > 1:
-        all_named = given["batch_axis_name"] is not None and given["head_axis_name"] is not None
-        setting = _with_gathers(call, setting, mesh, all_named)
-    return _result(global_arrays.attend_global(operands, context, options, setting, mesh), call)
-
-
-def _with_gathers(call: Call, setting: Setting, mesh: AnyMesh, all_named: bool) -> Setting:
-    found: dict[str, str] = {}
-    for cause, message in gathers.find(call, setting, mesh, all_named):
-        found.setdefault(cause, message)
-        if setting.chip.is_gpu and call.options.implementation != "xla":
-            performance.warn(message, cause)
-    return replace(setting, gathers=tuple(found.values()))
-
-
-def _setting(
-    mesh: AnyMesh | None,
-    chip: Chip,
-    axes: Axes,
-    shards: int,
-    topology: Topology | None,
-    decoding: bool,
-    layout: str,
-    queries: int,
-    keys: int,
-) -> Setting:
-    if not (decoding and queries == 1):  # One query has only one order.
-        layouts.check_layout(layout, queries, shards, "query length")
-    layouts.check_layout(layout, keys, shards, "key length")
-    if topology is None:
-        topology = meshes.topology_of(mesh, chip, axes.seq, shards)
-    Placement(checked_topology(topology), shards)
-    return Setting(axes, topology, chip, decoding)
-
-
-def _check_device(call: Call, chip: Chip) -> None:
-    """A traced call may yet be lowered for another platform, so only an eager one is refused."""
-    name = call.options.implementation
-    eager = not isinstance(call.operands.query, jax.core.Tracer)
-    if eager and isinstance(name, str) and (reason := table.refusal(name, chip)):
-        raise ValueError(f'implementation="{name}" can\'t serve: {reason}; use "xla" or None')
-
-
-def _result(outputs: tuple[Array, Array | None], call: Call) -> Any:
-    if call.unbatched:
-        outputs = jax.tree.map(lambda x: x[0], outputs)
-    return outputs if call.options.return_residual else outputs[0]
+    out, residual = dispatch.on_shards(query, key, value, given, replicated_queries)
+    return out if residual is None else (out, residual)

@@ -1,47 +1,88 @@
 """Checks the arguments of an attention call, and brings them to one form."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from charm_jax import schedules
 from charm_jax._base.checks import flag, positive_number, real_number
 from charm_jax._base.options import check_head_groups, checked_dtype, window
+from charm_jax._base.overlap import AxisName
+from charm_jax.attention.keywords import Implementation, ScheduleLike, SegmentIds, WindowSize
+from charm_jax.cluster.meshes import AnyMesh
+from charm_jax.cluster.topology import Topology
 from charm_jax.executor.job import Context, Operands
 from charm_jax.kernels import table
-from charm_jax.kernels.interface import Kernel, Rules
+from charm_jax.kernels.interface import Rules
+from charm_jax.layouts import Layout
 from charm_jax.schedules import Schedule
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Arguments:
+    """What comes with query, key and value, as the caller gave it. See `dot_product_attention`."""
+
+    bias: ArrayLike | None = None
+    mask: ArrayLike | None = None
+    scale: ArrayLike | None = None
+    is_causal: bool = False
+    query_seq_lengths: ArrayLike | None = None
+    key_value_seq_lengths: ArrayLike | None = None
+    local_window_size: WindowSize | None = None
+    implementation: Implementation = None
+    return_residual: bool = False
+    segment_ids: SegmentIds | None = None
+    query_offset: ArrayLike = 0
+    logits_soft_cap: float | None = None
+    alibi_slopes: ArrayLike | None = None
+    sinks: ArrayLike | None = None
+    dropout_rate: float = 0.0
+    dropout_rng: Array | None = None
+    mesh: AnyMesh | None = None
+    axis_name: AxisName | None = None
+    batch_axis_name: AxisName | None = None
+    head_axis_name: AxisName | None = None
+    schedule: ScheduleLike = "auto"
+    layout: Layout = "contiguous"
+    topology: Topology | None = None
+    broadcast_dropout: bool = False  # One mask for all of batch and heads, as Flax's default is.
+
+    @property
+    def axis_names(self) -> tuple[AxisName | None, AxisName | None, AxisName | None]:
+        return self.axis_name, self.batch_axis_name, self.head_axis_name
+
+
 @dataclass(frozen=True)
-class Options:
+class Static:
+    """The checked arguments that a compiled program depends on."""
+
     rules: Rules
     # The offset, where it is one number known now. Only then can a plan be pruned.
-    static_offset: int | None
-    implementation: str | Kernel | None
+    offset: int | None
+    implementation: Implementation
     return_residual: bool
     schedule: Schedule | None
-    layout: str
-    broadcast_dropout: bool  # One mask for all of batch and heads, as Flax draws by default.
+    layout: Layout
+    broadcast_dropout: bool
 
 
 class Call(NamedTuple):
     operands: Operands
     context: Context
-    options: Options
+    static: Static
     unbatched: bool
 
 
-def check(given: dict[str, Any], key_shards: int = 1) -> Call:
-    """``given`` has the entry points' common arguments by name.
-
-    A bias or mask spans the keys of ``key_shards`` shards.
-    """
-    query, key, value = (_array(name, given[name]) for name in ("query", "key", "value"))
+def check(
+    query: ArrayLike, key: ArrayLike, value: ArrayLike, given: Arguments, key_shards: int = 1
+) -> Call:
+    """A bias or mask spans the keys of ``key_shards`` shards."""
+    query, key, value = _array("query", query), _array("key", key), _array("value", value)
     _check_main_arrays(query, key, value)
     unbatched = query.ndim == 3
     if unbatched:
@@ -49,13 +90,13 @@ def check(given: dict[str, Any], key_shards: int = 1) -> Call:
     batch, queries, heads, head_dim = query.shape
     keys = key.shape[1]
 
-    scale = given["scale"]
+    scale = given.scale
     if isinstance(scale, jax.core.Tracer) and scale.ndim == 0:
         query, scale = (query * scale.astype(jnp.float32)).astype(query.dtype), 1.0
-    cap, rate = given["logits_soft_cap"], real_number("dropout_rate", given["dropout_rate"])
+    cap, rate = given.logits_soft_cap, real_number("dropout_rate", given.dropout_rate)
     rules = Rules(
         head_dim**-0.5 if scale is None else real_number("scale", scale),
-        *window(given["is_causal"], given["local_window_size"]),
+        *window(given.is_causal, given.local_window_size),
         soft_cap=None if cap is None else positive_number("logits_soft_cap", cap),
         dropout_rate=rate,
     )
@@ -65,32 +106,33 @@ def check(given: dict[str, Any], key_shards: int = 1) -> Call:
         query,
         key,
         value,
-        _dense("bias", given["bias"], scores),
-        *(_per_head(name, given[name], heads) for name in ("alibi_slopes", "sinks")),
+        _dense("bias", given.bias, scores),
+        _per_head("alibi_slopes", given.alibi_slopes, heads),
+        _per_head("sinks", given.sinks, heads),
     )
-    offset = given["query_offset"]
+    offset = given.query_offset
     static_offset = int(offset) if isinstance(offset, int | np.integer) else None
     context = Context(
-        _dense("mask", given["mask"], scores),
-        *_segments(given["segment_ids"], batch, queries, keys),
-        _per_row("query_seq_lengths", given["query_seq_lengths"], batch),
-        _per_row("key_value_seq_lengths", given["key_value_seq_lengths"], batch),
+        _dense("mask", given.mask, scores),
+        *_segments(given.segment_ids, batch, queries, keys),
+        _per_row("query_seq_lengths", given.query_seq_lengths, batch),
+        _per_row("key_value_seq_lengths", given.key_value_seq_lengths, batch),
         offset=None if static_offset == 0 else _per_row("query_offset", offset, batch),
-        seeds=_dropout_seeds(rate, given["dropout_rng"]),
+        seeds=_dropout_seeds(rate, given.dropout_rng),
     )
-    options = Options(
+    static = Static(
         rules,
         static_offset,
-        _implementation(given["implementation"]),
-        flag("return_residual", given["return_residual"]),
-        schedules.parse(given["schedule"]),
-        given["layout"],
-        given.get("broadcast_dropout", False),
+        _implementation(given.implementation),
+        flag("return_residual", given.return_residual),
+        schedules.parse(given.schedule),
+        given.layout,
+        given.broadcast_dropout,
     )
-    return Call(operands, context, options, unbatched)
+    return Call(operands, context, static, unbatched)
 
 
-def _array(name: str, x: Any) -> Array:
+def _array(name: str, x: ArrayLike) -> Array:
     try:
         return x if isinstance(x, Array) else jnp.asarray(x)
     except (TypeError, ValueError):
@@ -122,7 +164,7 @@ def _check_main_arrays(query: Array, key: Array, value: Array) -> None:
     check_head_groups(query.shape[-2], key.shape[-2])
 
 
-def _dense(name: str, given: Any, scores: tuple[int, ...]) -> Array | None:
+def _dense(name: str, given: ArrayLike | None, scores: tuple[int, ...]) -> Array | None:
     if given is None:
         return None
     x = _array(name, given)
@@ -141,7 +183,7 @@ def _dense(name: str, given: Any, scores: tuple[int, ...]) -> Array | None:
     return x.reshape(shape)
 
 
-def _per_head(name: str, given: Any, heads: int) -> Array | None:
+def _per_head(name: str, given: ArrayLike | None, heads: int) -> Array | None:
     if given is None:
         return None
     x = _array(name, given)
@@ -150,9 +192,13 @@ def _per_head(name: str, given: Any, heads: int) -> Array | None:
     return x.astype(jnp.float32)
 
 
-def _integers(name: str, given: Any) -> Array:
-    on_host = isinstance(given, np.ndarray) and given.dtype.kind in "iu" and given.size
-    if on_host and (given.min() < -(2**31) or given.max() >= 2**32):
+def _integers(name: str, given: ArrayLike) -> Array:
+    if (
+        isinstance(given, np.ndarray)
+        and given.dtype.kind in "iu"
+        and given.size
+        and (given.min() < -(2**31) or given.max() >= 2**32)
+    ):
         raise ValueError(f"{name} holds {np.abs(given).max()}; give values that fit 32 bits")
     x = _array(name, given)
     if not jnp.issubdtype(x.dtype, jnp.integer):
@@ -160,7 +206,7 @@ def _integers(name: str, given: Any) -> Array:
     return x.astype(jnp.int32)
 
 
-def _per_row(name: str, given: Any, batch: int) -> Array | None:
+def _per_row(name: str, given: ArrayLike | None, batch: int) -> Array | None:
     if given is None:
         return None
     x = _integers(name, given)
@@ -169,21 +215,22 @@ def _per_row(name: str, given: Any, batch: int) -> Array | None:
     return x if x.ndim else jnp.broadcast_to(x, (batch,))
 
 
-def _segments(given: Any, batch: int, queries: int, keys: int) -> tuple[Array | None, Array | None]:
+def _segments(
+    given: SegmentIds | None, batch: int, queries: int, keys: int
+) -> tuple[Array | None, Array | None]:
     if given is None:
         return None, None
-    is_pair = isinstance(given, tuple) or (
-        isinstance(given, list) and all(hasattr(x, "shape") for x in given)
-    )
-    if not is_pair and queries != keys:
+    if isinstance(given, list) and all(hasattr(x, "shape") for x in given):
+        given = tuple(given)
+    if not isinstance(given, tuple) and queries != keys:
         raise ValueError(
             f"segment_ids is one array for {queries} queries and {keys} keys;"
             " give a (query ids, key ids) pair"
         )
-    if is_pair and len(given) != 2:
+    if isinstance(given, tuple) and len(given) != 2:
         raise ValueError(f"segment_ids has {len(given)} parts; give a (query ids, key ids) pair")
 
-    def side(ids: Any, tokens: int) -> Array:
+    def side(ids: ArrayLike, tokens: int) -> Array:
         x = _integers("segment_ids", ids)
         if x.shape not in ((batch, tokens), (1, tokens), (tokens,)):
             raise ValueError(
@@ -191,11 +238,11 @@ def _segments(given: Any, batch: int, queries: int, keys: int) -> tuple[Array | 
             )
         return x if x.shape == (batch, tokens) else jnp.broadcast_to(x, (batch, tokens))
 
-    of_queries, of_keys = given if is_pair else (given, given)
+    of_queries, of_keys = given if isinstance(given, tuple) else (given, given)
     return side(of_queries, queries), side(of_keys, keys)
 
 
-def _dropout_seeds(rate: float, rng: Any) -> Array | None:
+def _dropout_seeds(rate: float, rng: Array | None) -> Array | None:
     if not 0 <= rate < 1:
         raise ValueError(f"dropout_rate is {rate}; give a rate from 0 up to, but not, 1")
     if rate == 0:
@@ -210,7 +257,7 @@ def _dropout_seeds(rate: float, rng: Any) -> Array | None:
         raise ValueError(f"dropout_rng is {rng!r}; pass one key from jax.random.key") from None
 
 
-def _implementation(given: Any) -> str | Kernel | None:
+def _implementation(given: Implementation) -> Implementation:
     if given in (None, *table.NAMES) or hasattr(given, "refusal"):
         return given
     names = ", ".join(f'"{name}"' for name in table.NAMES)

@@ -1,18 +1,26 @@
 """Finds where a call on global arrays has to gather what was sharded."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from itertools import zip_longest
+from typing import NamedTuple
 
 import jax
 
 from charm_jax._base.overlap import axis_tuple
-from charm_jax.attention import global_arrays
+from charm_jax.attention import dimensions, global_arrays
 from charm_jax.attention.arguments import Call
+from charm_jax.attention.dimensions import BATCH, HEADS, KEYS, QUERIES
 from charm_jax.attention.per_shard import Setting
 from charm_jax.cluster import meshes
 from charm_jax.cluster.meshes import AnyMesh
 
 LARGE_BYTES = 2**20  # Less is not worth a warning, where only the transfer is wasted.
+ARGUMENT = {
+    BATCH: "batch_axis_name",
+    QUERIES: "axis_name",
+    KEYS: "axis_name",
+    HEADS: "head_axis_name",
+}
 
 
 class Gather(NamedTuple):
@@ -34,7 +42,7 @@ def find(call: Call, setting: Setting, mesh: AnyMesh, all_named: bool) -> Iterat
 
 
 def _padding(call: Call, setting: Setting, mesh: AnyMesh) -> Iterator[Gather]:
-    multiples = global_arrays.length_multiples(call.options, setting, mesh)
+    multiples = global_arrays.length_multiples(call.static, setting, mesh)
     for side, x, multiple in zip(("query", "key"), call.operands[:2], multiples, strict=True):
         if more := -x.shape[1] % multiple:
             yield Gather(
@@ -48,27 +56,22 @@ def _padding(call: Call, setting: Setting, mesh: AnyMesh) -> Iterator[Gather]:
 
 def _dropped_axes(call: Call, setting: Setting, mesh: AnyMesh) -> Iterator[Gather]:
     """The axes that visibly shard an array, and that the call does not keep on it."""
-    operands, context = call.operands, call.context
-    arrays = operands._asdict() | context._asdict()
-    specs: dict[str, Any] = {}
-    for part in global_arrays.specs(operands, context, setting):
-        specs |= part._asdict()
-    for name in ("query", "key", "value", "bias", "mask"):
-        if (x := arrays[name]) is None:
+    for name, x in dimensions.by_name(call.operands, call.context).items():
+        if x.ndim < 4:  # The others are small.
             continue
-        dense = name in ("bias", "mask")
-        kept = {axis for names in specs[name] for axis in axis_tuple(names or ())}
-        few_heads = name in ("key", "value") and x.shape[2] < meshes.size(mesh, setting.axes.heads)
-        for dimension in range(4):
-            sharding = [a for a in meshes.visible_axes(x, dimension) if mesh.shape.get(a, 1) > 1]
-            repeated = few_heads and dimension == 2
+        dense, spec = dimensions.is_dense(name), global_arrays.spec_of(setting, name, x)
+        kept = {axis for names in spec for axis in axis_tuple(names or ())}
+        for axis, dimension in zip_longest(range(x.ndim), dimensions.TABLE[name]):
+            sharding = [a for a in meshes.visible_axes(x, axis) if mesh.shape.get(a, 1) > 1]
+            few_heads = x.shape[axis] < meshes.size(mesh, setting.axes.heads)
+            repeated = dimension is HEADS and few_heads and not dense
             if not (lost := tuple(a for a in sharding if repeated or a not in kept)):
                 continue
-            few_queries = setting.decoding and (name, dimension) == ("query", 1)
+            few_queries = setting.decoding and dimension is QUERIES
             if (dense or few_queries) and x.size * x.dtype.itemsize < LARGE_BYTES:
                 continue
             if dense:
-                why = f"; shard it as {specs[name]}, or hide keys with key_value_seq_lengths"
+                why = f"; shard it as {spec}, or hide keys with key_value_seq_lengths"
             elif few_queries:
                 why = (
                     ", because against so many keys every device takes all the queries;"
@@ -79,9 +82,8 @@ def _dropped_axes(call: Call, setting: Setting, mesh: AnyMesh) -> Iterator[Gathe
                     ", to copy its few heads to every shard of heads; repeat them with jnp.repeat"
                     " before sharding, or keep them replicated"
                 )
-            elif dimension == 3:
+            elif dimension is None:
                 why = ", which splits each head; shard the heads instead"
             else:
-                argument = ("batch_axis_name", "axis_name", "head_axis_name")[dimension]
-                why = f", and then repeats its work there; add that to {argument}"
+                why = f", and then repeats its work there; add that to {ARGUMENT[dimension]}"
             yield Gather(f"{lost}{why}", f"attention gathers the {name} over {lost}{why}")

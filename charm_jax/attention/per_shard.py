@@ -9,8 +9,8 @@ from jax import Array, lax
 
 from charm_jax import layouts
 from charm_jax._base import compat, overlap, performance
-from charm_jax.attention import marker
-from charm_jax.attention.arguments import Options
+from charm_jax.attention import dimensions, marker
+from charm_jax.attention.arguments import Static
 from charm_jax.cluster.chips import Chip
 from charm_jax.cluster.meshes import Axes
 from charm_jax.cluster.topology import Topology
@@ -25,6 +25,8 @@ from charm_jax.planner.plans import Planned
 from charm_jax.planner.problem import Problem
 from charm_jax.plans.plan import WHOLE, Side
 from charm_jax.schedules import Schedule
+
+Outputs = tuple[Array, Array | None]
 
 
 @dataclass(frozen=True)
@@ -53,12 +55,12 @@ class Note:
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def attend_shards(
-    operands: Operands, context: Context, options: Options, setting: Setting
-) -> tuple[Array, Array | None]:
+    operands: Operands, context: Context, static: Static, setting: Setting
+) -> Outputs:
     """``(out [B, T, N, V], residual [B, T, N] if asked for)``."""
-    plans = _plans(operands, context, options, setting)
-    job = _job(plans, operands, context, options, setting)
-    context = _with_head_noise(context, operands, setting.axes, options.broadcast_dropout)
+    plans = _plans(operands, context, static, setting)
+    job = _job(plans, operands, context, static, setting)
+    context = _with_head_noise(context, operands, setting.axes, static.broadcast_dropout)
     # Replicated inputs become varying out here, so that their gradients are summed.
     axes = compat.varying_axes((operands, context))
     if overlap.is_mesh_axis(job.axis_name):
@@ -68,16 +70,16 @@ def attend_shards(
     if plans.schedule.rebalance:
         operands, context = _to_zigzag(operands, context, job)
     out, lse = (_decode if job.decoding else _attend)(job, operands, context)
-    outputs = [out, lse.swapaxes(1, 2)] if options.return_residual else [out]
+    outputs = [out, lse.swapaxes(1, 2)] if static.return_residual else [out]
     if plans.schedule.rebalance:
         outputs = zigzag_shards(outputs, [1] * len(outputs), job.axis_name, back=True)
     outputs = marker.mark(outputs, Note(plans, job, setting, out.dtype.name))
-    return outputs[0], outputs[1] if options.return_residual else None
+    return outputs[0], outputs[1] if static.return_residual else None
 
 
-def _plans(operands: Operands, context: Context, options: Options, setting: Setting) -> Planned:
+def _plans(operands: Operands, context: Context, static: Static, setting: Setting) -> Planned:
     query, key, value = operands[:3]
-    rules, axis_name, offset = options.rules, setting.axes.seq, options.static_offset
+    rules, axis_name, offset = static.rules, setting.axes.seq, static.offset
     shards = lax.axis_size(axis_name) if axis_name else 1
     unplanned = offset is None or setting.decoding
     problem = Problem(
@@ -90,12 +92,12 @@ def _plans(operands: Operands, context: Context, options: Options, setting: Sett
         query.shape[3],
         value.shape[3],
         query.dtype.itemsize,
-        options.layout,
+        static.layout,
         None if unplanned or rules.left is None else rules.left - (offset or 0),
         None if unplanned or rules.right is None else rules.right + (offset or 0),
         segmented=context.query_segments is not None,
     )
-    topology, schedule = setting.topology, options.schedule
+    topology, schedule = setting.topology, static.schedule
     if problem.devices == 1:  # There is one tile, whatever the schedule.
         topology, schedule = Topology(1), Schedule("ring", "ring")
     schedule = schedule or choose(problem, topology)
@@ -103,16 +105,16 @@ def _plans(operands: Operands, context: Context, options: Options, setting: Sett
 
 
 def _job(
-    plans: Planned, operands: Operands, context: Context, options: Options, setting: Setting
+    plans: Planned, operands: Operands, context: Context, static: Static, setting: Setting
 ) -> Job:
-    (query, key, value), rules, axis_name = operands[:3], options.rules, setting.axes.seq
+    (query, key, value), rules, axis_name = operands[:3], static.rules, setting.axes.seq
 
     def described(x: Array, segments: Array | None) -> Tokens:
         return Tokens(jnp.zeros((1, x.shape[1]), jnp.int32), segments)
 
     sides = described(query, context.query_segments), described(key, context.key_segments)
     tile = Tile(query, key, value, *sides, operands.slopes, operands.bias, context.mask)
-    choice = table.choose(options.implementation, setting.chip, tile, rules)
+    choice = table.choose(static.implementation, setting.chip, tile, rules)
     if choice.warning:
         performance.warn(choice.warning)
     return Job(
@@ -196,13 +198,13 @@ def _decode(job: Job, operands: Operands, context: Context) -> tuple[Array, Arra
 
 def _to_zigzag(operands: Operands, context: Context, job: Job) -> tuple[Operands, Context]:
     order = layouts.positions(job.sizes.key_tokens * job.shards, "zigzag", job.shards)
-    arrays = operands._asdict() | context._asdict()
-    axes = dict.fromkeys(("query", "key", "value", "query_segments", "key_segments"), 1)
-    for name in ("bias", "mask"):
-        if (x := arrays[name]) is not None:
-            arrays[name] = x.take(order, 3) if x.shape[3] > 1 else x
-            axes |= {name: 2} if x.shape[2] > 1 else {}
-    names = [name for name in axes if arrays[name] is not None]
-    moved = zigzag_shards([arrays[n] for n in names], [axes[n] for n in names], job.axis_name)
-    arrays.update(zip(names, moved, strict=True))
-    return Operands(*map(arrays.get, Operands._fields)), Context(*map(arrays.get, Context._fields))  # type: ignore[arg-type]
+    arrays, token_axes = dimensions.by_name(operands, context), {}
+    for name, x in arrays.items():
+        for dimension, axis in dimensions.of(name, x).items():
+            if dimension is dimensions.COLUMNS:
+                arrays[name] = x.take(order, axis)
+            elif dimension in (dimensions.QUERIES, dimensions.KEYS):
+                token_axes[name] = axis
+    moved = zigzag_shards([arrays[n] for n in token_axes], [*token_axes.values()], job.axis_name)
+    arrays.update(zip(token_axes, moved, strict=True))
+    return dimensions.map_arrays(lambda name, _: arrays[name], operands, context)

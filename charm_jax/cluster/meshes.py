@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from jax import Array, lax
@@ -17,6 +17,7 @@ from charm_jax.cluster.topology import Topology
 AnyMesh = Mesh | AbstractMesh
 Names = tuple[str, ...]
 DEFAULT_AXIS = "seq"
+AXIS_ARGUMENTS = ("axis_name", "batch_axis_name", "head_axis_name")
 
 
 class Axes(NamedTuple):
@@ -29,7 +30,7 @@ def size(mesh: AnyMesh, names: Names) -> int:
     return math.prod(mesh.shape[name] for name in names)
 
 
-def find(mesh: AnyMesh | None, arrays: Sequence[Any]) -> AnyMesh | None:
+def find(mesh: AnyMesh | None, arrays: Sequence[object]) -> AnyMesh | None:
     """The given mesh, else the ambient one, else the inputs': with its devices, if they show."""
     if mesh is not None and not isinstance(mesh, AnyMesh):
         raise ValueError(f"mesh is {mesh!r}; give a jax.sharding.Mesh")
@@ -76,11 +77,8 @@ def resolve_axes(
     """The axes that shard batch, tokens and heads of ``[B, T, N, H]`` arrays."""
     manual = jax.sharding.get_abstract_mesh().manual_axes
     named: dict[str, Names] = {}
-    arguments = {
-        "axis_name": DEFAULT_AXIS if seq is None else seq,
-        "batch_axis_name": batch,
-        "head_axis_name": heads,
-    }
+    values = DEFAULT_AXIS if seq is None else seq, batch, heads
+    arguments = dict(zip(AXIS_ARGUMENTS, values, strict=True))
     for argument, value in arguments.items():
         named[argument] = names = () if value is None else checked_names(argument, value)
         for name in names:
@@ -144,11 +142,11 @@ def bound_axes(seq: AxisName | None, batch: AxisName | None, heads: AxisName | N
     )
 
 
-def varies(x: Any, names: Names) -> bool:
+def varies(x: object, names: Names) -> bool:
     return isinstance(x, Array) and not compat.varying_axes(x).isdisjoint(names)
 
 
-def checked_names(argument: str, value: Any) -> Names:
+def checked_names(argument: str, value: object) -> Names:
     names = (value,) if isinstance(value, str) else value
     if not isinstance(names, tuple | list) or not all(isinstance(name, str) for name in names):
         raise ValueError(f"{argument} is {value!r}; give an axis's name, or a tuple of names")
@@ -191,12 +189,12 @@ def sharded_over(x: Array, dimension: int, shards: int) -> tuple[AnyMesh, Names]
     return (ambient if ambient.manual_axes else mesh, names) if names else None
 
 
-def _sharding(x: Any) -> NamedSharding | None:
+def _sharding(x: object) -> NamedSharding | None:
     sharding = getattr(jax.typeof(x) if isinstance(x, jax.core.Tracer) else x, "sharding", None)
     return sharding if isinstance(sharding, NamedSharding) else None
 
 
-def visible_axes(x: Any, dimension: int) -> Names:
+def visible_axes(x: object, dimension: int) -> Names:
     """Those that shard a dimension of an array or a type, but for Auto ones under ``jit``."""
     sharding = _sharding(x)
     spec = () if sharding is None else tuple(sharding.spec)

@@ -1,13 +1,14 @@
 """The orders in which a sequence's tokens can be dealt to its shards."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
 from charm_jax._base.checks import whole_number
 
-LAYOUTS = ("contiguous", "zigzag", "striped")
+Layout = Literal["contiguous", "zigzag", "striped"]
+LAYOUTS: tuple[Layout, ...] = get_args(Layout)
 
 
 class Runs(NamedTuple):

@@ -146,7 +146,7 @@ def test_sowing_weights_is_refused(Module):
 @pytest.mark.parametrize(
     ("options", "per_call", "message"),
     [
-        ({"causal": True}, {}, "no option 'causal'; use bias"),
+        ({"causal": True}, {}, "no option 'causal'; use alibi_slopes, "),
         ({"dropout_rate": 0.1}, {}, "the module supplies it"),
         ({"schedule": "rong"}, {}, "unknown schedule"),
         ({}, {"qk_attn_weights_einsum": jnp.einsum}, "custom einsum"),

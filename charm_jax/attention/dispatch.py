@@ -1,0 +1,127 @@
+"""Finds where a call runs (its mesh, axes, chip and topology), and sends it there."""
+
+from dataclasses import replace
+
+import jax
+from jax import lax
+from jax.typing import ArrayLike
+
+from charm_jax import layouts
+from charm_jax._base import compat, performance
+from charm_jax._base.checks import flag
+from charm_jax.attention import arguments, gathers, global_arrays
+from charm_jax.attention.arguments import Arguments, Call
+from charm_jax.attention.per_shard import Outputs, Setting, attend_shards
+from charm_jax.cluster import meshes
+from charm_jax.cluster.chips import Chip
+from charm_jax.cluster.meshes import AnyMesh, Axes
+from charm_jax.cluster.topology import Placement, Topology, checked_topology
+from charm_jax.kernels import table
+
+
+def on_shards(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    given: Arguments,
+    replicated_queries: bool | None,
+) -> Outputs:
+    axes = meshes.bound_axes(*given.axis_names)
+    shards = lax.axis_size(axes.seq) if axes.seq else 1
+    if replicated_queries is None:
+        replicated_queries = meshes.varies(key, axes.seq) and not meshes.varies(query, axes.seq)
+    decoding = flag("replicated_queries", replicated_queries) and bool(axes.seq)
+    call = arguments.check(query, key, value, given, key_shards=1 if decoding else shards)
+    operands, context, static, _ = call
+
+    unnamed = compat.varying_axes(operands.query) - {name for names in axes for name in names}
+    wide = sorted(name for name in unnamed if lax.axis_size(name) > 1)
+    told = given.batch_axis_name is not None or given.head_axis_name is not None
+    if context.seeds is not None and wide and not told:
+        raise ValueError(
+            f"dropout would repeat its mask along {tuple(wide)};"
+            " pass batch_axis_name and head_axis_name"
+        )
+    queries = operands.query.shape[1] * (1 if decoding else shards)
+    keys = operands.key.shape[1] * shards
+    mesh = meshes.find(given.mesh, [])
+    chip = meshes.chip_of(mesh, operands[:3])
+    setting = _setting(
+        mesh, chip, axes, shards, given.topology, decoding, static.layout, queries, keys
+    )
+    _check_device(call, chip)
+    return _result(attend_shards(operands, context, static, setting), call)
+
+
+def on_global_arrays(
+    query: ArrayLike, key: ArrayLike, value: ArrayLike, given: Arguments
+) -> Outputs:
+    call = arguments.check(query, key, value, given)
+    operands, context, static, _ = call
+    mesh = meshes.find(given.mesh, [query, key, value])
+    if mesh is None:
+        for argument, name in zip(meshes.AXIS_ARGUMENTS, given.axis_names, strict=True):
+            if name:
+                raise ValueError(
+                    f"{argument} is {name!r} and there is no mesh; pass mesh=, or use jax.set_mesh"
+                )
+        axes, shards = Axes((), (), ()), 1
+    else:
+        axes = meshes.resolve_axes(mesh, operands[:3], *given.axis_names)
+        shards = meshes.size(mesh, axes.seq)
+        global_arrays.check_divisible(operands, mesh, axes)
+
+    queries, keys = operands.query.shape[1], operands.key.shape[1]
+    decoding = global_arrays.is_decoding(queries, keys, shards)
+    chip = meshes.chip_of(mesh, operands[:3])
+    setting = _setting(
+        mesh, chip, axes, shards, given.topology, decoding, static.layout, queries, keys
+    )
+    _check_device(call, chip)
+    if mesh is None:
+        return _result(attend_shards(operands, context, static, setting), call)
+    if mesh.size > 1:
+        all_named = given.batch_axis_name is not None and given.head_axis_name is not None
+        setting = _with_gathers(call, setting, mesh, all_named)
+    return _result(global_arrays.attend_global(operands, context, static, setting, mesh), call)
+
+
+def _with_gathers(call: Call, setting: Setting, mesh: AnyMesh, all_named: bool) -> Setting:
+    found: dict[str, str] = {}
+    for cause, message in gathers.find(call, setting, mesh, all_named):
+        found.setdefault(cause, message)
+        if setting.chip.is_gpu and call.static.implementation != "xla":
+            performance.warn(message, cause)
+    return replace(setting, gathers=tuple(found.values()))
+
+
+def _setting(
+    mesh: AnyMesh | None,
+    chip: Chip,
+    axes: Axes,
+    shards: int,
+    topology: Topology | None,
+    decoding: bool,
+    layout: layouts.Layout,
+    queries: int,
+    keys: int,
+) -> Setting:
+    if not (decoding and queries == 1):  # One query has only one order.
+        layouts.check_layout(layout, queries, shards, "query length")
+    layouts.check_layout(layout, keys, shards, "key length")
+    if topology is None:
+        topology = meshes.topology_of(mesh, chip, axes.seq, shards)
+    Placement(checked_topology(topology), shards)
+    return Setting(axes, topology, chip, decoding)
+
+
+def _check_device(call: Call, chip: Chip) -> None:
+    """A traced call may yet be lowered for another platform, so only an eager one is refused."""
+    name = call.static.implementation
+    eager = not isinstance(call.operands.query, jax.core.Tracer)
+    if eager and isinstance(name, str) and (reason := table.refusal(name, chip)):
+        raise ValueError(f'implementation="{name}" can\'t serve: {reason}; use "xla" or None')
+
+
+def _result(outputs: Outputs, call: Call) -> Outputs:
+    return jax.tree.map(lambda x: x[0], outputs) if call.unbatched else outputs

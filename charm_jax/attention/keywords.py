@@ -1,0 +1,62 @@
+"""The entry points' keywords, as editors and type checkers see them."""
+
+from typing import Literal, TypedDict
+
+from jax import Array
+from jax.typing import ArrayLike
+
+from charm_jax._base.overlap import AxisName
+from charm_jax.cluster.meshes import AnyMesh
+from charm_jax.cluster.topology import Topology
+from charm_jax.kernels.interface import Kernel
+from charm_jax.layouts import Layout
+from charm_jax.schedules import Schedule
+
+KernelName = Literal["xla", "pallas", "pallas_deterministic"]
+Implementation = KernelName | Kernel | None
+ScheduleName = Literal[
+    "auto", "ring", "merge", "remerge", "charm", "all_gather", "double_ring", "tasp", "all_to_all"
+]
+ScheduleLike = ScheduleName | str | Schedule  # Compositions and blocks are too many to list.
+SegmentIds = ArrayLike | tuple[ArrayLike, ArrayLike]
+WindowSize = int | tuple[int, int]
+
+
+class CommonKeywords(TypedDict, total=False):
+    scale: ArrayLike | None
+    is_causal: bool
+    query_seq_lengths: ArrayLike | None
+    key_value_seq_lengths: ArrayLike | None
+    local_window_size: WindowSize | None
+    implementation: Implementation
+    segment_ids: SegmentIds | None
+    query_offset: ArrayLike
+    logits_soft_cap: float | None
+    alibi_slopes: ArrayLike | None
+    sinks: ArrayLike | None
+    mesh: AnyMesh | None
+    axis_name: AxisName | None
+    batch_axis_name: AxisName | None
+    head_axis_name: AxisName | None
+    schedule: ScheduleLike
+    layout: Layout
+    topology: Topology | None
+
+
+class GlobalKeywords(CommonKeywords, total=False):
+    """`dot_product_attention`'s, but for ``return_residual``, which decides the result's type."""
+
+    dropout_rate: float
+    dropout_rng: Array | None
+
+
+class ShardKeywords(GlobalKeywords, total=False):
+    """`shard_attention`'s, likewise."""
+
+    replicated_queries: bool | None
+
+
+class FlaxKeywords(CommonKeywords, total=False):
+    """`attention_fn`'s. The module supplies the rest."""
+
+    bias: ArrayLike | None

@@ -1,0 +1,38 @@
+"""The signatures, the keywords that editors complete and the dataclass behind them agree."""
+
+import dataclasses
+import inspect
+from typing import get_args
+
+import pytest
+
+from charm_jax import dot_product_attention, schedules, shard_attention
+from charm_jax.attention import dimensions, dispatch, keywords
+from charm_jax.attention.arguments import Arguments
+from charm_jax.executor.job import Context, Operands
+from charm_jax.kernels import table
+
+
+@pytest.mark.parametrize(
+    ("entry", "typed", "inner"),
+    [
+        (dot_product_attention, keywords.GlobalKeywords, "on_global_arrays"),
+        (shard_attention, keywords.ShardKeywords, "on_shards"),
+    ],
+)
+def test_every_argument_is_typed_and_passed_on(entry, typed, inner, monkeypatch):
+    parameters = inspect.signature(entry).parameters
+    named = {name for name, p in parameters.items() if p.kind is p.KEYWORD_ONLY}
+    assert named == typed.__optional_keys__ | {"return_residual"}
+
+    monkeypatch.setattr(dispatch, inner, lambda q, k, v, given, *_: (given, None))
+    assert dataclasses.asdict(entry(0, 0, 0)) == dataclasses.asdict(Arguments())
+    passed = dataclasses.asdict(entry(**{name: name for name in parameters}))
+    expected = set(parameters) - {"query", "key", "value", "replicated_queries"}
+    assert passed == {name: name for name in expected} | {"broadcast_dropout": False}
+
+
+def test_the_literals_and_the_axes_follow_their_tables():
+    assert set(get_args(keywords.KernelName)) == set(table.NAMES)
+    assert set(get_args(keywords.ScheduleName)) <= {"auto", *schedules.NAMED}
+    assert set(dimensions.TABLE) == {*Operands._fields, *Context._fields}
