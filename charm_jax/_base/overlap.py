@@ -5,6 +5,7 @@ synchronously. A step overlaps when its permutes form one launch (`permute_toget
 results meet those of its compute, with every other live buffer, in one `fence`.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -33,16 +34,25 @@ def permute_together(
     trees: Sequence[Any], pairs: Sequence[Pairs], axis_name: AxisName
 ) -> list[Any]:
     """``ppermute``s each pytree by its own (source, target) pairs, all in flight at once."""
-
-    def send(*values: Any) -> list[Any]:
-        return [lax.ppermute(x, axis_name, p) for x, p in zip(values, pairs, strict=True)]
-
     # A launch can't be batched over its own axis, and a vmapped axis has nothing to overlap.
     if not trees or not is_mesh_axis(axis_name):
-        return send(*trees)
-    axis_name, number = _in_mesh_order(axis_tuple(axis_name))
-    pairs = [[(number[source], number[target]) for source, target in each] for each in pairs]
+        return [lax.ppermute(x, axis_name, p) for x, p in zip(trees, pairs, strict=True)]
+    names, number = _in_mesh_order(axis_tuple(axis_name))
+    routes = [tuple((number[source], number[target]) for source, target in each) for each in pairs]
+
+    def send(*values: Any) -> list[Any]:
+        return [
+            jax.tree.map(functools.partial(_permute, names, route), tree)
+            for tree, route in zip(values, routes, strict=True)
+        ]
+
     return compat.one_launch(send)(*trees)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _permute(names: tuple[str, ...], route: Pairs, x: jax.Array) -> jax.Array:
+    """A function of its own, so that a program spells out each route once and not at every use."""
+    return lax.ppermute(x, names, route)
 
 
 def _in_mesh_order(names: tuple[str, ...]) -> tuple[tuple[str, ...], list[int]]:
