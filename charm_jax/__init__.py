@@ -4,7 +4,7 @@ from charm_jax import flax
 from charm_jax._base.performance import PerformanceWarning
 from charm_jax.attention.api import dot_product_attention, shard_attention
 from charm_jax.cluster.topology import Topology
-from charm_jax.executor.passes import CHECKPOINT_NAMES
+from charm_jax.executor.vjp import CHECKPOINT_NAMES
 from charm_jax.inspection import compile_for, explain
 from charm_jax.layouts import positions
 from charm_jax.layouts.reorder import from_layout, to_layout

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -36,6 +37,7 @@ def checked_dtype(name: str, dtype: Any) -> np.dtype:
         found = jnp.dtype(dtype)
     except TypeError:
         found = None
-    if found is None or found.name not in DTYPES:
-        raise ValueError(f"{name} is {found or dtype}; use one of {', '.join(DTYPES)}")
+    allowed = DTYPES + ("float64",) * (jax.dtypes.canonicalize_dtype(np.float64) == np.float64)
+    if found is None or found.name not in allowed:
+        raise ValueError(f"{name} is {found or dtype}; use one of {', '.join(allowed)}")
     return found

@@ -13,6 +13,7 @@ from charm_jax import schedules
 from charm_jax._base.checks import flag, positive_number, real_number
 from charm_jax._base.options import check_head_groups, checked_dtype, window
 from charm_jax._base.overlap import AxisName
+from charm_jax._base.promotion import wide
 from charm_jax.attention.keywords import Implementation, ScheduleLike, SegmentIds, WindowSize
 from charm_jax.cluster.meshes import AnyMesh
 from charm_jax.cluster.topology import Topology
@@ -90,9 +91,9 @@ def check(
     batch, queries, heads, head_dim = query.shape
     keys = key.shape[1]
 
-    scale = given.scale
+    scale, traced_scale, sums = given.scale, None, wide(query.dtype)
     if isinstance(scale, jax.core.Tracer) and scale.ndim == 0:
-        query, scale = (query * scale.astype(jnp.float32)).astype(query.dtype), 1.0
+        traced_scale, scale = scale.astype(sums), 1.0
     cap, rate = given.logits_soft_cap, real_number("dropout_rate", given.dropout_rate)
     rules = Rules(
         head_dim**-0.5 if scale is None else real_number("scale", scale),
@@ -107,8 +108,9 @@ def check(
         key,
         value,
         _dense("bias", given.bias, scores),
-        _per_head("alibi_slopes", given.alibi_slopes, heads),
-        _per_head("sinks", given.sinks, heads),
+        _per_head("alibi_slopes", given.alibi_slopes, heads, sums),
+        _per_head("sinks", given.sinks, heads, sums),
+        traced_scale,
     )
     offset = given.query_offset
     static_offset = int(offset) if isinstance(offset, int | np.integer) else None
@@ -183,13 +185,13 @@ def _dense(name: str, given: ArrayLike | None, scores: tuple[int, ...]) -> Array
     return x.reshape(shape)
 
 
-def _per_head(name: str, given: ArrayLike | None, heads: int) -> Array | None:
+def _per_head(name: str, given: ArrayLike | None, heads: int, dtype: np.dtype) -> Array | None:
     if given is None:
         return None
     x = _array(name, given)
     if x.shape != (heads,):
         raise ValueError(f"{name} has shape {x.shape}; give one for each query head, ({heads},)")
-    return x.astype(jnp.float32)
+    return x.astype(dtype)
 
 
 def _integers(name: str, given: ArrayLike) -> Array:

@@ -27,6 +27,7 @@ TABLE: dict[str, tuple[Dimension, ...]] = {
     "bias": (BATCH, HEADS, QUERIES, COLUMNS),
     "slopes": (HEADS,),
     "sinks": (HEADS,),
+    "scale": (),
     "mask": (BATCH, HEADS, QUERIES, COLUMNS),
     "query_segments": (BATCH, QUERIES),
     "key_segments": (BATCH, KEYS),

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from charm_jax import layouts
 from charm_jax._base import compat, overlap, performance
+from charm_jax._base.promotion import standard_promotion
 from charm_jax.attention import dimensions, marker
 from charm_jax.attention.arguments import Static
 from charm_jax.cluster.chips import Chip
@@ -16,9 +17,9 @@ from charm_jax.cluster.meshes import Axes
 from charm_jax.cluster.topology import Topology
 from charm_jax.executor import tokens
 from charm_jax.executor.job import Context, Job, Operands
-from charm_jax.executor.passes import attend
+from charm_jax.executor.vjp import attend
 from charm_jax.kernels import dropout, table
-from charm_jax.kernels.interface import Tile, Tokens, per_token
+from charm_jax.kernels.interface import Partial, Tile, Tokens, finite_base, normalised, per_token
 from charm_jax.layouts.reorder import zigzag_shards
 from charm_jax.planner.choose import choose, planned
 from charm_jax.planner.plans import Planned
@@ -54,6 +55,7 @@ class Note:
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
+@standard_promotion()
 def attend_shards(
     operands: Operands, context: Context, static: Static, setting: Setting
 ) -> Outputs:
@@ -69,8 +71,9 @@ def attend_shards(
 
     if plans.schedule.rebalance:
         operands, context = _to_zigzag(operands, context, job)
-    out, lse = (_decode if job.decoding else _attend)(job, operands, context)
-    outputs = [out, lse.swapaxes(1, 2)] if static.return_residual else [out]
+    found = (_decode if job.decoding else _attend)(job, operands, context)
+    out = found.out
+    outputs = [out, found.residual.swapaxes(1, 2)] if static.return_residual else [out]
     if plans.schedule.rebalance:
         outputs = zigzag_shards(outputs, [1] * len(outputs), job.axis_name, back=True)
     outputs = marker.mark(outputs, Note(plans, job, setting, out.dtype.name))
@@ -146,7 +149,7 @@ def _with_head_noise(context: Context, operands: Operands, axes: Axes, shared: b
     )
 
 
-def _attend(job: Job, operands: Operands, context: Context) -> tuple[Array, Array]:
+def _attend(job: Job, operands: Operands, context: Context) -> Partial:
     if job.choice.row.ignores_unused:
         return attend(job, operands, context)
     queries, keys = _slots_in_use(job, context)
@@ -155,8 +158,8 @@ def _attend(job: Job, operands: Operands, context: Context) -> tuple[Array, Arra
         return x if used is None else jnp.where(used[:, :, None, None], x, 0)
 
     query, key, value = map(clean, operands[:3], (queries, keys, keys))
-    out, lse = attend(job, operands._replace(query=query, key=key, value=value), context)
-    return clean(out, queries), lse
+    found = attend(job, operands._replace(query=query, key=key, value=value), context)
+    return found._replace(out=clean(found.out, queries))
 
 
 def _slots_in_use(job: Job, context: Context) -> tuple[Array | None, Array | None]:
@@ -180,20 +183,17 @@ def _slots_in_use(job: Job, context: Context) -> tuple[Array | None, Array | Non
     return queries, functools.reduce(jnp.logical_and, tests) if tests else None
 
 
-def _decode(job: Job, operands: Operands, context: Context) -> tuple[Array, Array]:
+def _decode(job: Job, operands: Operands, context: Context) -> Partial:
     """Each device attends all the queries to its own keys, and only the partials travel."""
     if operands.sinks is not None:
         first = lax.axis_index(job.axis_name) == 0
         operands = operands._replace(sinks=jnp.where(first, operands.sinks, -jnp.inf))
-    out, lse = _attend(job, operands, context)
-    peak = lax.pmax(lax.stop_gradient(lse), job.axis_name)
-    empty = jnp.isneginf(peak)
-    peak = jnp.where(empty, 0.0, peak)
-    mass = jnp.exp(lse - peak)
-    out, mass = lax.psum((out * per_token(mass), mass), job.axis_name)
-    mass = jnp.where(empty, 1.0, mass)
-    out = (out / per_token(mass)).astype(operands.query.dtype)
-    return out, jnp.where(empty, -jnp.inf, peak + jnp.log(mass))
+    own = _attend(job, operands, context)
+    peak = lax.pmax(lax.stop_gradient(own.lse), job.axis_name)
+    mass = own.mass(finite_base(peak))
+    out, mass = lax.psum((own.out * per_token(mass), mass), job.axis_name)
+    merged = normalised(out, peak, mass, split=False)
+    return merged._replace(out=merged.out.astype(operands.query.dtype))
 
 
 def _to_zigzag(operands: Operands, context: Context, job: Job) -> tuple[Operands, Context]:

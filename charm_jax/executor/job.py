@@ -20,6 +20,7 @@ class Operands(NamedTuple):
     bias: Array | None = None  # [B or 1, N or 1, T or 1, all the plan's keys or 1]
     slopes: Array | None = None  # float32 [N]
     sinks: Array | None = None  # float32 [N]
+    scale: Array | None = None  # float32 []: a traced factor on that of the rules
 
 
 class Context(NamedTuple):

@@ -64,6 +64,12 @@ class Run(ABC):
         self.job, self.plan, self.operands, self.context = job, plan, operands, context
         self.device: Index = lax.axis_index(job.axis_name) if plan.devices > 1 else 0
         self.rules = replace(job.rules, in_order=job.shards == 1 and context.offset is None)
+        self.scales = None
+        if operands.scale is not None:
+            # The scale's own gradient is read from dQ, which a factor of zero would erase.
+            self.scales = jnp.stack(
+                [operands.scale, jnp.where(operands.scale == 0, 1, operands.scale)]
+            )
         arrays = {"bias": operands.bias, "mask": context.mask}
         self.dense = {
             name: Dense(x, job.sizes, self.device) for name, x in arrays.items() if x is not None
@@ -152,7 +158,9 @@ class Run(ABC):
 
     def _for_travel(self, transfer: Transfer) -> Any:
         results = self.results.pop(transfer.source)
-        dtype = jnp.float32 if transfer.running else self.operands.query.dtype
+        if transfer.running:
+            return results
+        dtype = self.operands.query.dtype
         return jax.tree.map(lambda x: x.astype(dtype) if x.ndim == 4 else x, results)
 
     def _send(
@@ -199,7 +207,9 @@ class Run(ABC):
         slopes = None if slopes is None else window.take(slopes, heads=0)
         dense = {name: self._dense_block(name, tile) for name in self.dense}
         self.compute(
-            tile, interface.Tile(query, key, value, rows, columns, slopes, **dense), queries
+            tile,
+            interface.Tile(query, key, value, rows, columns, slopes, scales=self.scales, **dense),
+            queries,
         )
 
     def _dense_block(self, name: str, tile: Tile) -> Array:
@@ -230,7 +240,7 @@ class Run(ABC):
     def take(self, tile: Tile, side: Side) -> Taken:
         """The running total, where the kernel can add to it in place. `give` puts it back."""
         store = whole_store(tile.pieces(side))
-        rounds = self.operands.query.dtype != jnp.float32 and self.outlook.finishes(tile, side)
+        rounds = self.operands.query.dtype.itemsize == 2 and self.outlook.finishes(tile, side)
         return Taken(self.results.pop(store, None), self.waiting.pop(store, None), rounds)
 
     def give(self, tile: Tile, side: Side, results: Any) -> None:

@@ -1,7 +1,8 @@
 """What a tile kernel takes and gives. A kernel knows nothing of devices.
 
 Shapes: B batch, T queries, S keys, N query heads, K key heads (query head n reads key head
-``n // (N // K)``), H the head size of queries and keys, V that of values.
+``n // (N // K)``), H the head size of queries and keys, V that of values. Where the inputs are
+float64, so is all that is called float32 here.
 """
 
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from typing import NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 from jax import Array
+
+from charm_jax._base.promotion import wide
 
 
 @dataclass(frozen=True)
@@ -50,13 +53,27 @@ class Tile(NamedTuple):
     slopes: Array | None = None  # float32 [N]: adds -slope * |query position - key position|
     bias: Array | None = None  # [B or 1, N or 1, T or 1, S or 1]
     mask: Array | None = None  # bool, shaped like a bias
+    # float32 [2]: traced factors on `Rules.scale`, in the logits and in the gradients dQ and dK
+    scales: Array | None = None
 
 
 class Partial(NamedTuple):
-    """Softmax attention over some of the keys. A query that saw none has zeros and -inf."""
+    """Softmax attention over some of the keys. A query that saw none has zeros and -inf.
+
+    Where `splits_lse`, the log-sum-exp is ``lse + low``, and ``lse`` is the largest logit.
+    """
 
     out: Array  # float32 [B, T, N, V], normalised
     lse: Array  # float32 [B, N, T], natural logarithm, before dropout
+    low: Array | None = None
+
+    @property
+    def residual(self) -> Array:
+        return self.lse if self.low is None else self.lse + self.low
+
+    def mass(self, peak: Array) -> Array:
+        """The sum of ``exp(logit - peak)``."""
+        return jnp.exp(self.lse - peak if self.low is None else self.lse - peak + self.low)
 
 
 class Cotangent(NamedTuple):
@@ -65,6 +82,7 @@ class Cotangent(NamedTuple):
     out: Array  # [B, T, N, V] in the inputs' dtype: the gradient of the final output
     lse: Array  # float32 [B, N, T]: the final log-sum-exp, -inf where a query saw no key
     delta: Array  # float32 [B, N, T]: rowsum(dO * O) - d(log-sum-exp)
+    low: Array | None = None  # as in a `Partial`
 
 
 class Gradients(NamedTuple):
@@ -111,18 +129,41 @@ class Kernel(Protocol):
         """The tile's gradients, added to ``carry`` likewise. ``last`` names those to round."""
 
 
+def splits_lse(query: Array, bias: Array | None) -> bool:
+    """Whether the log-sum-exp comes in two parts. Added to a logit of -1e9, as a padding bias
+    gives, the logarithm of the mass would be rounded away, and gradients would be too large by
+    that mass. 16-bit products are too coarse for it to matter without a bias."""
+    return bias is not None or query.dtype.itemsize > 2
+
+
+def empty_partial(query: Array, value: Array, bias: Array | None) -> Partial:
+    (batch, tokens, heads, _), dtype = query.shape, wide(query.dtype)
+    lse = jnp.full((batch, heads, tokens), -jnp.inf, dtype)
+    low = jnp.zeros_like(lse) if splits_lse(query, bias) else None
+    return Partial(jnp.zeros((batch, tokens, heads, value.shape[3]), dtype), lse, low)
+
+
+def finite_base(peak: Array) -> Array:
+    """What to subtract from logits, which is zero where there are none."""
+    return jnp.where(jnp.isneginf(peak), 0.0, peak)
+
+
+def normalised(out: Array, peak: Array, mass: Array, split: bool) -> Partial:
+    """From the sums of values and of ones, both weighted by ``exp(logit - peak)``."""
+    mass = jnp.where(mass == 0, 1.0, mass)
+    out, low = out / per_token(mass), jnp.log(mass)
+    return Partial(out, peak, low) if split else Partial(out, peak + low)
+
+
 @jax.jit
 def merge(a: Partial | None, b: Partial) -> Partial:
     """The softmax over the keys of both, in float32. Either may be empty."""
     if a is None:
-        return Partial(b.out.astype(jnp.float32), b.lse)
+        return b._replace(out=b.out.astype(b.lse.dtype))
     peak = jnp.maximum(a.lse, b.lse)
-    peak = jnp.where(jnp.isneginf(peak), 0.0, peak)
-    mass_a, mass_b = jnp.exp(a.lse - peak), jnp.exp(b.lse - peak)
-    total = mass_a + mass_b
-    divisor = jnp.where(total == 0, 1.0, total)
-    out = per_token(mass_a / divisor) * a.out + per_token(mass_b / divisor) * b.out
-    return Partial(out, peak + jnp.log(total))
+    mass_a, mass_b = (partial.mass(finite_base(peak)) for partial in (a, b))
+    out = per_token(mass_a) * a.out + per_token(mass_b) * b.out
+    return normalised(out, peak, mass_a + mass_b, split=b.low is not None)
 
 
 def per_token(statistic: Array) -> Array:

@@ -8,8 +8,18 @@ which weights of zero alone would not.
 import jax.numpy as jnp
 from jax import Array, lax
 
+from charm_jax._base.promotion import wide
 from charm_jax.kernels import blocks, dropout
-from charm_jax.kernels.interface import Cotangent, Gradients, Partial, Rules, Tile, per_token
+from charm_jax.kernels.interface import (
+    Cotangent,
+    Gradients,
+    Partial,
+    Rules,
+    Tile,
+    finite_base,
+    normalised,
+    splits_lse,
+)
 
 
 def forward(tile: Tile, rules: Rules, masked: bool) -> Partial:
@@ -19,12 +29,10 @@ def forward(tile: Tile, rules: Rules, masked: bool) -> Partial:
         logits = jnp.where(seen, logits + _taint(value)[:, :, None, None, :], -jnp.inf)
         value = _finite(value)
     peak = logits.max(-1, keepdims=True)
-    peak = jnp.where(jnp.isneginf(peak), 0.0, peak)
-    weights = jnp.exp(logits - peak)
-    mass = _ungroup(weights.sum(-1))
+    weights = jnp.exp(logits - finite_base(peak))
     out = _sum_over_keys(_drop(weights, tile, rules), value)
-    out /= per_token(jnp.where(mass == 0, 1.0, mass))
-    return Partial(out, _ungroup(peak[..., 0]) + jnp.log(mass))
+    split = splits_lse(tile.query, tile.bias)
+    return normalised(out, _ungroup(peak[..., 0]), _ungroup(weights.sum(-1)), split)
 
 
 def backward(
@@ -32,7 +40,7 @@ def backward(
 ) -> Gradients:
     logits, cap_slope = _logits(tile, rules)
     query, key, d_out = tile.query, tile.key, cotangent.out
-    lse = jnp.where(jnp.isneginf(cotangent.lse), 0.0, cotangent.lse)
+    lse = finite_base(cotangent.lse)
     seen = _seen(tile, rules) if masked else None
     if seen is not None:
         lse += _taint(cotangent.out)
@@ -41,7 +49,10 @@ def backward(
     def hide(x: Array) -> Array:
         return x if seen is None else jnp.where(seen, x, 0.0)
 
-    weights = hide(jnp.exp(logits - _group(lse[..., None], tile)))
+    logits -= _group(lse[..., None], tile)
+    if cotangent.low is not None:
+        logits -= _group(cotangent.low[..., None], tile)
+    weights = hide(jnp.exp(hide(logits)))
     d_weights = _drop(_pairs(d_out, tile.value), tile, rules)
     d_logits = hide(weights * (d_weights - _group(cotangent.delta[..., None], tile)))
     d_scores = d_logits if cap_slope is None else hide(d_logits * cap_slope)
@@ -53,9 +64,10 @@ def backward(
         bias += _ungroup(d_logits).sum(broadcast, keepdims=True)
     if slopes is not None:
         slopes -= _ungroup(d_logits * _distance(tile)).sum((0, 2, 3))
+    scale = rules.scale if tile.scales is None else rules.scale * tile.scales[1]
     return Gradients(
-        sums.query + rules.scale * _sum_over_keys(d_scores, key),
-        sums.key + rules.scale * _sum_over_queries(d_scores, query),
+        sums.query + scale * _sum_over_keys(d_scores, key),
+        sums.key + scale * _sum_over_queries(d_scores, query),
         sums.value + _sum_over_queries(_drop(weights, tile, rules), d_out),
         bias,
         slopes,
@@ -64,13 +76,14 @@ def backward(
 
 def _logits(tile: Tile, rules: Rules) -> tuple[Array, Array | None]:
     """The logits, and the soft cap's derivative."""
-    logits = rules.scale * _pairs(tile.query, tile.key)
+    scale = rules.scale if tile.scales is None else rules.scale * tile.scales[0]
+    logits = scale * _pairs(tile.query, tile.key)
     cap_slope = None
     if rules.soft_cap is not None:
         squashed = jnp.tanh(logits / rules.soft_cap)
         logits, cap_slope = rules.soft_cap * squashed, 1 - squashed**2
     if tile.bias is not None:
-        logits += _group(tile.bias.astype(jnp.float32), tile)
+        logits += _group(tile.bias.astype(logits.dtype), tile)
     if tile.slopes is not None:
         logits -= _group(tile.slopes[None, :, None, None], tile) * _distance(tile)
     return logits, cap_slope
@@ -78,7 +91,7 @@ def _logits(tile: Tile, rules: Rules) -> tuple[Array, Array | None]:
 
 def _distance(tile: Tile) -> Array:
     behind = tile.queries.positions[:, :, None] - tile.keys.positions[:, None, :]
-    return jnp.abs(behind).astype(jnp.float32)[:, None, None]
+    return jnp.abs(behind).astype(wide(tile.query.dtype))[:, None, None]
 
 
 def _seen(tile: Tile, rules: Rules) -> Array | None:
@@ -129,8 +142,8 @@ def _heads_first(x: Array, key_heads: int) -> Array:
 
 def _matmul(a: Array, b: Array) -> Array:
     """Summed in float32. Float32 means float32, not a GPU's default TF32."""
-    precision = lax.Precision.HIGHEST if b.dtype == jnp.float32 else lax.Precision.DEFAULT
-    return jnp.matmul(a, b, precision=precision, preferred_element_type=jnp.float32)
+    precision = lax.Precision.HIGHEST if b.dtype.itemsize > 2 else lax.Precision.DEFAULT
+    return jnp.matmul(a, b, precision=precision, preferred_element_type=wide(b.dtype))
 
 
 def _finite(x: Array) -> Array:
@@ -139,7 +152,7 @@ def _finite(x: Array) -> Array:
 
 def _taint(x: Array) -> Array:
     """``[B, T, N, H] -> [B, N, T]``: NaN for a token that `_finite` changes, else zero."""
-    return jnp.where(jnp.isfinite(x).all(-1), 0.0, jnp.nan).astype(jnp.float32).swapaxes(1, 2)
+    return jnp.where(jnp.isfinite(x).all(-1), 0.0, jnp.nan).astype(wide(x.dtype)).swapaxes(1, 2)
 
 
 def _group(x: Array, tile: Tile) -> Array:

@@ -41,22 +41,36 @@ class Problem(Sizes):
         left, right = (None if x is None else x + margin for x in (self.left, self.right))
         return _pairs(self.layout, self.devices, self.query_tokens, self.key_tokens, left, right)
 
+    @property
+    def sum_bytes(self) -> int:
+        return max(FLOAT32, self.itemsize)
+
+    @property
+    def lse_bytes(self) -> int:
+        """Beyond 16 bits, a log-sum-exp travels in two parts."""
+        return self.sum_bytes * (2 if self.itemsize > 2 else 1)
+
     def data_bytes(self, side: Side, backward: bool, slices: int = 1) -> int:
         """What a fetch carries for each token."""
         if side is Side.KEY:
             per_row = self.kv_heads * (self.head_dim + self.value_dim) * self.itemsize
         else:
-            cotangent = self.value_dim * self.itemsize + 2 * FLOAT32 if backward else 0
+            cotangent = (
+                self.value_dim * self.itemsize + self.lse_bytes + self.sum_bytes if backward else 0
+            )
             per_row = self.heads * (self.head_dim * self.itemsize + cotangent)
         segments = 4 * self.batch // math.gcd(slices, self.batch) if self.segmented else 0
         return self.batch * per_row // slices + segments
 
     def result_bytes(
-        self, side: Side, backward: bool, slices: int = 1, itemsize: int = FLOAT32
+        self, side: Side, backward: bool, slices: int = 1, itemsize: int | None = None
     ) -> int:
-        """A token's partial output, or its gradients."""
+        """A token's partial output, or its gradients. By default, as they are summed."""
+        itemsize = itemsize or self.sum_bytes
         if not backward:
-            per_row = self.heads * (self.value_dim * itemsize + FLOAT32) * (side is Side.QUERY)
+            per_row = (
+                self.heads * (self.value_dim * itemsize + self.lse_bytes) * (side is Side.QUERY)
+            )
         elif side is Side.QUERY:
             per_row = self.heads * self.head_dim * itemsize
         else:
@@ -72,7 +86,7 @@ class Problem(Sizes):
         tokens = transfer.part.size(self.size(transfer.source))
         if not is_return:
             return tokens * self.data_bytes(side, backward, slices)
-        itemsize = FLOAT32 if transfer.running else self.itemsize
+        itemsize = self.sum_bytes if transfer.running else self.itemsize
         return tokens * self.result_bytes(side, backward, slices, itemsize)
 
 

@@ -104,7 +104,8 @@ def test_the_vjp_keeps_only_inputs_output_and_residual():
         lambda *x: jax.vjp(lambda *y: dot_product_attention(*y, **how), *x), *arrays.values()
     )
     kept = sum(leaf.size for leaf in jax.tree.leaves(back))
-    assert kept == sum(x.size for x in arrays.values()) + out.size + out.size // 8
+    residual = 2 * out.size // 8  # In float32 it comes in two parts.
+    assert kept == sum(x.size for x in arrays.values()) + out.size + residual
 
 
 @pytest.mark.parametrize("explicit", [False, True])

@@ -15,7 +15,7 @@ from cais_jax import Counters, Hardware, Switch, Workload, simulate
 from cais_jax.simulator import baselines, collectives, engine, merging
 from cais_jax.simulator.engine import TICK
 from cais_jax.simulator.machine import Machine
-from cais_jax.simulator.paper import evaluation, published
+from cais_jax.simulator.paper import evaluation
 from cais_jax.simulator.run import prepare
 from cais_jax.simulator.systems import SYSTEMS
 from cais_jax.switch import arrivals, merge_kernel, rules

@@ -14,6 +14,7 @@ from jax.sharding import AxisType, NamedSharding
 
 import charm_jax
 from charm_jax import PerformanceWarning, dot_product_attention
+from charm_jax.kernels.interface import Partial
 
 
 def array(*shape, dtype=jnp.bfloat16, mesh=None, spec=()):
@@ -30,7 +31,7 @@ def told(monkeypatch):
     monkeypatch.setattr(
         charm_jax.attention.per_shard,
         "attend",
-        lambda job, operands, _: (operands.query, operands.query[..., 0].swapaxes(1, 2)),
+        lambda job, operands, _: Partial(operands.query, operands.query[..., 0].swapaxes(1, 2)),
     )
 
     def trace(function, *arguments, card="H100"):

@@ -162,7 +162,7 @@ def test_a_fault_stays_in_its_segment(kernel):
             arrays[name] = arrays[name].copy()
             arrays[name][0, 70, 0, 5] = fault
             upstream, faulty = arrays.pop("d_out"), tile._replace(**arrays)
-            out, lse = kernel.forward(faulty, problem.rules, None)
+            out, lse, _ = kernel.forward(faulty, problem.rules, None)
             delta = (out * upstream).sum(-1).swapaxes(1, 2) - d_lse
             got = kernel.backward(faulty, problem.rules, Cotangent(upstream, lse, delta), sums)
             for x, y in zip((out, *got[:3]), (partial.out, *gradients[:3]), strict=True):
@@ -227,7 +227,7 @@ def test_arrivals_are_merged_and_last_results_rounded(gpu, carried, last, determ
 
     kernel, dtype = gpus.kernel(gpu, deterministic=deterministic), "float16" if last else "float32"
     names = frozenset(("query", "key", "value") * last)
-    out, lse = kernel.forward(tile, problem.rules, carry, more, last)
+    out, lse, _ = kernel.forward(tile, problem.rules, carry, more, last)
     found = kernel.backward(tile, problem.rules, cotangent, sums, addends, names)
     assert {x.dtype.name for x in (out, *found[:3])} == {dtype}
     assert_close(Partial(np.float32(out), lse), partial, problem.dtype)

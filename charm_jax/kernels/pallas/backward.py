@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from charm_jax.kernels.interface import Cotangent, Rules, Tile
 from charm_jax.kernels.pallas.scores import LOG2_E, Block, filled, only, token_vectors
-from charm_jax.kernels.pallas.sweep import Inputs, Result, Share, Sweep
+from charm_jax.kernels.pallas.sweep import Inputs, Result, Share, Sweep, scalars
 from charm_jax.kernels.pallas.tuning import Blocks
 from charm_jax.kernels.pallas.work import work_lists
 
@@ -63,7 +63,7 @@ def gradients(
         rows | of_rows,
         (columns | of_columns,),
         work_lists(tile, rules, blocks, rows_are_keys),
-        None if tile.slopes is None else tile.slopes[None],
+        scalars(tile),
     )
     splits = _splits(tile, blocks, thread_blocks) if rows_are_keys else 1
     results: dict[str, Result] = {}
@@ -72,8 +72,7 @@ def gradients(
         like = getattr(tile, name)
         if name == "query" and rows_are_keys:
             results[name] = Result(like.shape[-1], of_columns=True)
-            first, *rest = addends[name] or [jnp.zeros(like.shape, jnp.float32)]
-            inside[0][name] = sum(rest, first.astype(jnp.float32))
+            [inside[0][name]] = addends[name]
         elif splits > 1:
             results[name] = Result(like.shape[-1])
         else:
@@ -157,6 +156,6 @@ def _of_queries(block: Block, name: str) -> Array:
 
 
 def finish(share: Share, sums: Mapping[str, Array]) -> None:
-    rules = share.task.sweep.rules
+    boost = 1 / (1 - share.task.sweep.rules.dropout_rate)
     for name, total in sums.items():
-        share.add(name, total * (1 / (1 - rules.dropout_rate) if name == "value" else rules.scale))
+        share.add(name, total * (boost if name == "value" else share.task.gradient_scale()))

@@ -13,10 +13,10 @@ from jax import Array
 
 from charm_jax._base.compat.mosaic import gpu_load
 from charm_jax.kernels import blocks as masks
-from charm_jax.kernels.interface import Partial, Rules, Tile, Tokens, merge
+from charm_jax.kernels.interface import Partial, Rules, Tile, Tokens, finite_base, merge, normalised
 from charm_jax.kernels.pallas import operands, work
 from charm_jax.kernels.pallas.scores import HIGHEST, MATRIX, PER_ROW, Block, spread, token_vectors
-from charm_jax.kernels.pallas.sweep import Inputs, Result, Sweep
+from charm_jax.kernels.pallas.sweep import Inputs, Result, Sweep, scalars
 from charm_jax.kernels.pallas.tuning import WARPGROUP_ROWS, Blocks
 
 # Enough thread blocks that unequal lengths even out, while each has enough keys to outweigh the
@@ -69,7 +69,7 @@ def decode(
         {"query": query, **{name: as_rows(x) for name, x in of_queries.items()}},
         ({"key": padded.key, **of_keys}, {"value": padded.value}),
         _work_lists(padded.queries, padded.keys, rules, blocks.columns, splits, row_blocks),
-        None,
+        scalars(tile._replace(slopes=None)),
     )
     results = {"out": Result(padded.value.shape[-1]), "lse": Result(None)}
     found = kernel("charm_decoding", rules, blocks, key_heads, results, interpret)(inputs, [])
@@ -88,11 +88,8 @@ def _work_lists(
 
 def _merge_splits(out: Array, lse: Array) -> Partial:
     peak = lse.max(0)
-    peak = jnp.where(jnp.isneginf(peak), 0.0, peak)
-    mass = jnp.exp(lse - peak[None])
-    total = mass.sum(0)
-    shares = mass / jnp.where(total == 0, 1.0, total)[None]
-    return Partial((shares[..., None] * out).sum(0).swapaxes(1, 2), peak + jnp.log(total))
+    mass = jnp.exp(lse - finite_base(peak))
+    return normalised((mass[..., None] * out).sum(0).swapaxes(1, 2), peak, mass.sum(0), split=False)
 
 
 def clear_unseen_values(block: Block, values: Any) -> None:

@@ -9,7 +9,7 @@ from jax import Array
 
 from charm_jax.kernels.interface import Partial, Rules, Tile
 from charm_jax.kernels.pallas.scores import LOG2_E, Block, filled, only, spread, token_vectors
-from charm_jax.kernels.pallas.sweep import Inputs, Result, Share, Sweep, read
+from charm_jax.kernels.pallas.sweep import Inputs, Result, Share, Sweep, read, scalars
 from charm_jax.kernels.pallas.tuning import Blocks
 from charm_jax.kernels.pallas.work import work_lists
 
@@ -44,11 +44,11 @@ def forward(
         {"query": tile.query, **of_queries},
         ({"key": tile.key, **of_keys}, {"value": tile.value}),
         work_lists(tile, rules, blocks, rows_are_keys=False),
-        None if tile.slopes is None else tile.slopes[None],
+        scalars(tile),
     )
     results = {"out": Result(tile.value.shape[-1], dtype), "lse": Result(None)}
     sweep = kernel("charm_forward", rules, blocks, tile.query.shape[2], results, interpret)
-    return Partial(**sweep(inputs, [partial._asdict() for partial in earlier]))
+    return Partial(**sweep(inputs, [{"out": x.out, "lse": x.lse} for x in earlier]))
 
 
 class Softmaxes(Sweep):

@@ -93,7 +93,16 @@ class PallasKernel:
                 "the pallas kernel has no gradient for a bias or for ALiBi's slopes;"
                 ' use the "xla" kernel'
             )
-        return _backward(tile, cotangent, [carry, arrival], rules, last, self._tuned(tile, rules))
+        kernel = self._tuned(tile, rules)
+        if not _fuses(kernel, tile):
+            return _backward(tile, cotangent, [carry, arrival], rules, last, kernel)
+        # That kernel only ever adds to dQ. Seeing to the rest here leaves fewer forms to compile.
+        start = jnp.zeros_like(tile.query, jnp.float32) if carry.query is None else carry.query
+        carry = carry._replace(query=start if arrival.query is None else start + arrival.query)
+        earlier = [carry, arrival._replace(query=None)]
+        sums = _backward(tile, cotangent, earlier, rules, last - {"query"}, kernel)
+        assert sums.query is not None
+        return sums._replace(query=sums.query.astype(tile.query.dtype)) if "query" in last else sums
 
     def _tuned(self, tile: Tile, rules: Rules) -> "PallasKernel":
         if reason := PallasKernel.refusal(self, tile, rules):
@@ -164,7 +173,7 @@ def _forward(
     blocks = kernel.tuning.forward
     confined = operands.confine_forward(operands.without_mask(tile))
     padded = operands.pad_tile(confined, blocks.rows, blocks.columns)
-    out, lse = forward(
+    out, lse, _ = forward(
         _kernels(kernel.architecture).Forward,
         operands.with_known_positions(padded, rules),
         rules,
@@ -190,7 +199,7 @@ def _decode(
     blocks = kernel.tuning.decoding or default(_head_size(tile), kernel.architecture).decoding
     assert blocks is not None
     sweep = _kernels(kernel.architecture).Decoding
-    out, lse = decode(sweep, tile, rules, earlier, blocks, kernel.interpret)
+    out, lse, _ = decode(sweep, tile, rules, earlier, blocks, kernel.interpret)
     return Partial(out.astype(tile.query.dtype) if last else out, lse)
 
 
@@ -229,14 +238,19 @@ def _backward(
     )
 
 
+def _fuses(kernel: PallasKernel, tile: Tile) -> bool:
+    """Whether one kernel gives all three gradients. The interpreter has no TMA reductions."""
+    blocks = None if kernel.tuning is None else kernel.tuning.backward
+    wanted = not kernel.deterministic and not kernel.interpret
+    return wanted and blocks is not None and halves(blocks, tile.key.shape[-1])
+
+
 def _stages(kernel: PallasKernel, tile: Tile) -> list["Stage"]:
     from charm_jax.kernels.pallas.backward import Stage
 
     kernels, tuning = _kernels(kernel.architecture), kernel.tuning
     assert tuning is not None
-    # The interpreter has no TMA reductions.
-    fusing = not kernel.deterministic and not kernel.interpret
-    if fusing and tuning.backward is not None and halves(tuning.backward, tile.key.shape[-1]):
+    if tuning.backward is not None and _fuses(kernel, tile):
         return [Stage(kernels.Fused, ("query", "key", "value"), tuning.backward)]
     of_keys = [("key", "value")] if tuning.joint else [("key",), ("value",)]
     return [

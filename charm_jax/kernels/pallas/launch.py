@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +40,9 @@ class Launch:
     def _mappable(self, inputs: Any, carry: dict[str, Array]) -> dict[str, Array]:
         call = jax.custom_batching.custom_vmap(self._run)
         call.def_vmap(self._run_mapped)
-        return call(inputs, carry)
+        refusing = jax.custom_jvp(call)
+        refusing.defjvp(_refuse_derivative)
+        return refusing(inputs, carry)
 
     def _run_mapped(
         self, size: int, mapped: Sequence[Any], inputs: Any, carry: dict[str, Array]
@@ -98,3 +100,9 @@ class Launch:
             ),
         )
         return dict(zip(names, results, strict=True))
+
+
+def _refuse_derivative(*_: object) -> NoReturn:
+    raise NotImplementedError(
+        'the pallas kernel has no second derivatives; pass implementation="xla" to attention'
+    )

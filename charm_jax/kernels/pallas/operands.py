@@ -66,7 +66,7 @@ def pad_partial(partial: Partial, block: int) -> Partial:
 
 
 def pad_cotangent(cotangent: Cotangent, block: int) -> Cotangent:
-    out, lse, delta = cotangent
+    out, lse, delta, _ = cotangent
     return Cotangent(pad_matrix(out, block), pad_vector(lse, block), pad_vector(delta, block))
 
 

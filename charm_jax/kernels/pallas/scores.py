@@ -105,6 +105,7 @@ class Block:
     rows: Mapping[str, Any]  # vectors in registers, matrices in shared memory
     columns: Mapping[str, Any]  # in memory
     slope: Array | None
+    scale: Array | None  # a traced factor on that of the rules
 
     def row(self, name: str) -> Array:
         return spread(self.rows[name], self.shape)
@@ -124,6 +125,8 @@ class Block:
         ]
 
     def logits(self, products: Array) -> Logits:
+        if self.scale is not None:
+            products = products * self.scale
         values, unit, squashed = products, self.rules.scale * LOG2_E, None
         if self.rules.soft_cap is not None:
             values = squashed = _squash(products, self.rules.scale, self.rules.soft_cap)

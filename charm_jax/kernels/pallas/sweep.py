@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from charm_jax._base.compat.mosaic import gpu_load, gpu_store, gpu_store_swizzled, gpu_swizzle
-from charm_jax.kernels.interface import Rules
+from charm_jax.kernels.interface import Rules, Tile
 from charm_jax.kernels.pallas import work
 from charm_jax.kernels.pallas.launch import Launch
 from charm_jax.kernels.pallas.order import Order, Place, quotient_and_remainder
@@ -32,7 +32,7 @@ class Inputs(NamedTuple):
     rows: Arrays
     columns: tuple[Arrays, ...]  # in groups that are needed together
     work: Any  # see `work.work_lists`
-    slopes: Any  # [1, N]
+    scalars: Arrays
     earlier: tuple[Arrays, ...] = ()  # other tiles' results for the rows, to merge with
 
 
@@ -177,8 +177,12 @@ class Task:
         return {name: _part(x, tokens, head, heads) for name, x in arrays.items()}
 
     def slope(self, step: Any) -> Array | None:
-        slopes = self.inputs.slopes
+        slopes = self.inputs.scalars.get("slopes")
         return None if slopes is None else slopes[self._entry_and_head(step)[1]]
+
+    def gradient_scale(self) -> Array | float:
+        scales, scale = self.inputs.scalars.get("scales"), self.sweep.rules.scale
+        return scale if scales is None else scales[1] * scale
 
     def _entry_and_head(self, step: Any) -> tuple[Array, Array]:
         entry, visit = quotient_and_remainder(step, self.visits)
@@ -230,7 +234,9 @@ class Share:
     def block(self, step: Any, matrices: Arrays, columns: Arrays) -> Block:
         sweep = self.task.sweep
         shape, rows = (self.height, sweep.blocks.columns), {**matrices, **self.vectors}
-        return Block(shape, sweep.rules, rows, columns, self.task.slope(step))
+        scales = self.task.inputs.scalars.get("scales")
+        scale = None if scales is None else scales[0]
+        return Block(shape, sweep.rules, rows, columns, self.task.slope(step), scale)
 
     def write(self, name: str, value: Array) -> None:
         result, buffer = self.results[name], self.exits.get(name)
@@ -250,6 +256,12 @@ class Share:
             channels = (slice(None), pl.ds(start, strip.shape[1]))
             total = sum((read(addend.at[channels]) for addend in addends), strip)
             gpu_store(self.results[name].at[channels], total.astype(self.results[name].dtype))
+
+
+def scalars(tile: Tile) -> dict[str, Array]:
+    """The arrays that a kernel reads a number at a time, with a batch axis of 1."""
+    given = {"slopes": tile.slopes, "scales": tile.scales}
+    return {name: x[None] for name, x in given.items() if x is not None}
 
 
 def read(ref: Any) -> Array:

@@ -177,7 +177,7 @@ def _share_of_a_plan(case: Case, shards: int) -> list[Contender]:
             sums.append(kernel.backward(tile, rules, cotangent, Gradients(sums[-1].query)))
         return sums[-1].query, [each[1:3] for each in sums[1:]]
 
-    out, lse = forward(tiles(1))
+    out, lse, _ = forward(tiles(1))
     cotangent = Cotangent(d_out, lse, (d_out * out).sum(-1).swapaxes(1, 2))
     entered = []
     expected: dict[str, np.ndarray] = {}

@@ -15,7 +15,7 @@ from charm_cli.runtime.timing import Contender, WrongResult
 from charm_jax import layouts, positions, reference
 from charm_jax._base.options import window
 
-TOLERANCES = {"float32": 1e-5, "bfloat16": 2e-2, "float16": 3e-3}
+TOLERANCES = {"float64": 1e-5, "float32": 1e-5, "bfloat16": 2e-2, "float16": 3e-3}
 MOST_SCORES = 2**22  # That the float64 reference is asked for.
 
 

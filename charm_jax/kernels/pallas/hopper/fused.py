@@ -68,7 +68,7 @@ class Fused(backward.Sums, Pipeline):
 
         def send_half(total: Array, step: Any, target: Any) -> None:
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-            gpu_store_swizzled(exchange.halves.at[warpgroup], total * self.rules.scale)
+            gpu_store_swizzled(exchange.halves.at[warpgroup], total * task.gradient_scale())
             plgpu.commit_smem()
             plgpu.barrier_arrive(exchange.posted)
             plgpu.copy_smem_to_gmem(

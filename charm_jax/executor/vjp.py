@@ -1,0 +1,102 @@
+"""Joins the two passes by a VJP that keeps only the inputs, the output and the residual."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+
+from charm_jax._base import compat
+from charm_jax._base.promotion import standard_promotion
+from charm_jax.executor.job import Context, Job, Operands
+from charm_jax.executor.passes import Backward, Forward
+from charm_jax.kernels.interface import Cotangent, Partial, finite_base
+from charm_jax.plans.plan import Side
+
+CHECKPOINT_NAMES = ("charm_attention_output", "charm_attention_residual")
+
+
+@standard_promotion()
+def _forward(job: Job, operands: Operands, context: Context) -> Partial:
+    with jax.named_scope("attention_forward"):
+        run = Forward(job, operands, context)
+        run.play()
+        found: Partial = run.total(Side.QUERY)
+    return found if job.decoding else found._replace(out=found.out.astype(operands.query.dtype))
+
+
+# All inputs must vary over the same mesh axes. Only the sum of the result's `lse` and `low` may be
+# used, so that one of their cotangents stands for both.
+attend = jax.custom_vjp(_forward, nondiff_argnums=(0,))
+
+
+@jax.tree_util.register_static
+class _Wanted(frozenset[str]):
+    """The operands whose gradients are asked for."""
+
+
+Saved = tuple[Operands, Context, Partial, _Wanted]
+
+
+def _attend_forward(job: Job, operands: Any, context: Any) -> tuple[Partial, Saved]:
+    wanted = _Wanted(name for name, x in operands._asdict().items() if x and x.perturbed)
+    operands, context = custom_vjp_primal_tree_values((operands, context))
+    out, *residual = _forward(job, operands, context)
+    residual = jax.tree.map(lambda x: checkpoint_name(x, CHECKPOINT_NAMES[1]), residual)
+    found = Partial(checkpoint_name(out, CHECKPOINT_NAMES[0]), *residual)
+    return found, (operands, context, found, wanted)
+
+
+@standard_promotion()
+def _attend_backward(job: Job, saved: Saved, upstream: Partial) -> tuple[Operands, None]:
+    operands, context, found, wanted = saved
+    with jax.named_scope("attention_backward"), compat.vmapped_axes(dict(job.vmapped)):
+        cotangent = _cotangent(found, upstream, operands.query.dtype)
+        run = Backward(job, operands, context, cotangent, wanted)
+        run.play()
+        (d_query,), (d_key, d_value) = run.total(Side.QUERY), run.total(Side.KEY)
+        sums = Operands(d_query, d_key, d_value, run.results.get("bias"), run.results.get("slopes"))
+        if operands.sinks is not None and "sinks" in wanted:
+            sums = sums._replace(sinks=_sink_gradient(operands.sinks, cotangent))
+        if run.scales is not None:
+            sums = _with_scale_gradient(sums, operands.query, run.scales)
+    cast = jax.tree.map(
+        lambda x, like: x if x is None else x.astype(like.dtype),
+        sums,
+        operands,
+        is_leaf=lambda x: x is None,
+    )
+    return compat.vary(cast, compat.varying_axes(operands)), None
+
+
+attend.defvjp(_attend_forward, _attend_backward, symbolic_zeros=True)
+
+
+def _cotangent(found: Partial, upstream: Partial, dtype: jnp.dtype) -> Cotangent:
+    d_out = jnp.zeros_like(found.out) if isinstance(upstream.out, SymbolicZero) else upstream.out
+    d_out = d_out.astype(dtype)
+    delta = _dot(d_out, found.out, found.lse.dtype).sum(-1).swapaxes(1, 2)
+    if not isinstance(upstream.lse, SymbolicZero):
+        delta -= upstream.lse
+    return Cotangent(d_out, found.lse, jnp.where(jnp.isneginf(found.lse), 0.0, delta), found.low)
+
+
+def _dot(anything: Array, factor: Array, dtype: jnp.dtype) -> Array:
+    """The terms of a product in which a zero factor, as in a padded row, overrides NaN."""
+    ignored = (factor == 0) & ~jnp.isfinite(anything)
+    return jnp.where(ignored, 0, anything).astype(dtype) * factor.astype(dtype)
+
+
+def _sink_gradient(sinks: Array, cotangent: Cotangent) -> Array:
+    logits = sinks[:, None] - finite_base(cotangent.lse)
+    weights = jnp.exp(logits if cotangent.low is None else logits - cotangent.low)
+    return -(weights * cotangent.delta).sum((0, 2))
+
+
+def _with_scale_gradient(sums: Operands, query: Array, scales: Array) -> Operands:
+    """The logits are linear in the scale and in the queries alike."""
+    d_scale = _dot(query, sums.query, scales.dtype).sum() / scales[1]
+    d_query, d_key = (jnp.where(scales[0] == 0, 0, x) for x in sums[:2])
+    return sums._replace(query=d_query, key=d_key, scale=d_scale)

@@ -1,0 +1,131 @@
+"""Cuts a tile into blocks, and loops over them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from charm_jax._base import compat
+from charm_jax.kernels import blocks
+from charm_jax.kernels.interface import (
+    Cotangent,
+    Gradients,
+    Partial,
+    Rules,
+    Tile,
+    Tokens,
+)
+
+Tree = TypeVar("Tree")
+
+# Which axis of each array counts queries, and which counts keys.
+_QUERY_AXES = Tile(1, None, None, Tokens(1, 1, 1, 2), Tokens(*[None] * 4), None, 2, 2)  # type: ignore[arg-type]
+_KEY_AXES = Tile(None, 1, 1, Tokens(*[None] * 4), Tokens(1, 1, 1, 0), None, 3, 3)  # type: ignore[arg-type]
+_AXES: dict[type, tuple[Any, Any]] = {
+    Tile: (_QUERY_AXES, _KEY_AXES),
+    Partial: ((1, 2, 2), (None,) * 3),
+    Cotangent: ((1, 2, 2, 2), (None,) * 4),
+    Gradients: ((1, None, None, 2, None), (None, 1, 1, 3, None)),
+}
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A tile's blocks. Pairs are (queries, keys)."""
+
+    tokens: tuple[int, int]
+    block: tuple[int, int]
+    skips: bool
+
+    @property
+    def is_one_block(self) -> bool:
+        return self.tokens == self.block
+
+    def sweep(self, tile: Tile, rules: Rules, visit: Callable[..., Tree], total: Tree) -> Tree:
+        """If it skips, visits only the blocks that hold work, and masks only those that are cut."""
+        rows, columns = (
+            -(-tokens // size) for tokens, size in zip(self.tokens, self.block, strict=True)
+        )
+        total = compat.vary(self.pad(total), compat.varying_axes((tile, total)))
+
+        def loop(total: Tree, start: Any, stop: Any, order: Array | None, masked: bool) -> Tree:
+            def body(i: Array, total: Tree) -> Tree:
+                # Unsigned, which spares XLA the corrections of negative numbers.
+                number = i.astype(np.uint32) if order is None else order[i.astype(np.uint32)]
+                row, column = (
+                    lax.div(number, np.uint32(columns)),
+                    lax.rem(number, np.uint32(columns)),
+                )
+                return visit(total, (row % np.uint32(rows), column), masked)
+
+            return lax.fori_loop(start, stop, body, total)
+
+        limited = blocks.is_masked(tile.queries, tile.keys, rules)
+        if limited and self.skips:
+            some, every = blocks.classify(tile.queries, tile.keys, rules, *self.block)
+            some, every = some.any(0).ravel(), every.all(0).ravel()
+            # One sort lists the full blocks and then the cut ones, by number modulo the size.
+            kinds = jnp.where(some, 1 - every, 2).astype(np.uint32)
+            order = lax.sort(
+                kinds * np.uint32(some.size) + np.arange(some.size, dtype=np.uint32),
+                is_stable=False,
+            )
+            full: Any = 0
+            if tile.mask is None:
+                full = (some & every).sum()
+                total = loop(total, 0, full, order, masked=False)
+            total = loop(total, full, some.sum(), order, masked=True)
+        else:
+            total = loop(total, 0, rows * columns, None, masked=limited or tile.mask is not None)
+        return self._map(
+            lambda x, axis, side: lax.slice_in_dim(x, 0, self.tokens[side], 1, axis), total
+        )
+
+    def pad_tile(self, tile: Tile) -> Tile:
+        def marked(tokens: Tokens, side: int) -> Tokens:
+            if tokens.valid is not None or self.tokens[side] % self.block[side] == 0:
+                return tokens
+            return tokens._replace(valid=jnp.ones((1, self.tokens[side]), bool))
+
+        return self.pad(tile._replace(queries=marked(tile.queries, 0), keys=marked(tile.keys, 1)))
+
+    def pad(self, tree: Tree) -> Tree:
+        def extend(x: Array, axis: int, side: int) -> Array:
+            widths = [(0, 0)] * x.ndim
+            widths[axis] = (0, -self.tokens[side] % self.block[side])
+            return jnp.pad(x, widths) if widths[axis][1] else x
+
+        return self._map(extend, tree)
+
+    def read(self, tree: Tree, at: tuple[Array, Array]) -> Tree:
+        def cut(x: Array, axis: int, side: int) -> Array:
+            return lax.dynamic_slice_in_dim(x, at[side] * self.block[side], self.block[side], axis)
+
+        return self._map(cut, tree)
+
+    def write(self, tree: Any, block: Any, at: tuple[Array, Array]) -> Any:
+        def update(x: Array, new: Array, *axes: int | None) -> Array:
+            start: list[Array] = [jnp.zeros_like(at[0])] * x.ndim
+            for side, axis in enumerate(axes):
+                if axis is not None and x.shape[axis] > 1:
+                    start[axis] = at[side] * self.block[side]
+            return lax.dynamic_update_slice(x, new, start)
+
+        fields = zip(tree, block, *_AXES[type(tree)], strict=True)
+        return type(tree)(*(None if field[0] is None else update(*field) for field in fields))
+
+    @staticmethod
+    def _map(change: Callable[[Array, int, int], Array], tree: Any) -> Any:
+        """Changes each array along its token axes, except those along which it broadcasts."""
+
+        def walk(x: Any, axis: Any, side: int) -> Any:
+            if isinstance(x, tuple):
+                return type(x)(*(walk(*pair, side) for pair in zip(x, axis, strict=True)))
+            return x if x is None or axis is None or x.shape[axis] == 1 else change(x, axis, side)
+
+        for side, axes in enumerate(_AXES[type(tree)]):
+            tree = walk(tree, axes, side)
+        return tree
