@@ -8,7 +8,7 @@ results meet those of its compute, with every other live buffer, in one `fence`.
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -31,8 +31,8 @@ def is_mesh_axis(axis_name: AxisName) -> bool:
 
 
 def permute_together(
-    trees: Sequence[Any], pairs: Sequence[Pairs], axis_name: AxisName
-) -> list[Any]:
+    trees: Sequence[Tree], pairs: Sequence[Pairs], axis_name: AxisName
+) -> list[Tree]:
     """``ppermute``s each pytree by its own (source, target) pairs, all in flight at once."""
     # A launch can't be batched over its own axis, and a vmapped axis has nothing to overlap.
     if not trees or not is_mesh_axis(axis_name):
@@ -40,7 +40,7 @@ def permute_together(
     names, number = _in_mesh_order(axis_tuple(axis_name))
     routes = [tuple((number[source], number[target]) for source, target in each) for each in pairs]
 
-    def send(*values: Any) -> list[Any]:
+    def send(*values: Tree) -> list[Tree]:
         return [
             jax.tree.map(functools.partial(_permute, names, route), tree)
             for tree, route in zip(values, routes, strict=True)

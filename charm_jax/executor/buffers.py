@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ def token_axis(x: Array) -> int:
     return 2 if x.ndim == 3 else 1
 
 
-def tokens(tree: Any) -> int:
+def tokens(tree: object) -> int:
     first = jax.tree.leaves(tree)[0]
     return first.shape[token_axis(first)]
 
@@ -113,6 +113,6 @@ def write_box(x: Array, new: Array, starts: Sequence[Index]) -> Array:
     return new if new.shape == x.shape else lax.dynamic_update_slice(x, new, _indices(starts))
 
 
-def _indices(starts: Sequence[Index]) -> list[Any]:
+def _indices(starts: Sequence[Index]) -> list[Array | np.uint32]:
     """Unsigned, which spares the check for negative ones."""
     return [np.uint32(i) if isinstance(i, int) else i.astype(np.uint32) for i in starts]

@@ -1,7 +1,5 @@
 """The forward and backward passes, as runs of a plan."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -9,14 +7,17 @@ from jax import Array
 from charm_jax._base import compat
 from charm_jax._base.promotion import wide
 from charm_jax.executor import buffers
+from charm_jax.executor.dense import Strip
 from charm_jax.executor.job import Context, Job, Operands
 from charm_jax.executor.run import Data, Message, Run
 from charm_jax.kernels import interface
 from charm_jax.kernels.interface import Cotangent, Gradients, Partial
 from charm_jax.plans.plan import Side, Tile, Transfer
 
+Sums = tuple[Array, ...]  # (dQ,) or (dK, dV)
 
-class Forward(Run):
+
+class ForwardRun(Run[Partial]):
     merged_by_kernels = Side.QUERY
 
     def __init__(self, job: Job, operands: Operands, context: Context) -> None:
@@ -50,9 +51,7 @@ class Forward(Run):
         return results._replace(lse=jnp.where(is_receiver, results.lse, -jnp.inf))
 
 
-class Backward(Run):
-    """Results are tuples of gradients, shaped like a piece's arrays."""
-
+class BackwardRun(Run[Sums]):
     merged_by_kernels = Side.KEY  # The fastest kernel adds to dQ without reading it.
 
     def __init__(
@@ -68,7 +67,7 @@ class Backward(Run):
         super().__init__(job, plan, operands, context, queries)
         self.kernel = job.choice.backward_kernel(slopes="slopes" in wanted)
         for name in sorted(wanted & {"bias", "slopes"}):
-            self.results[name] = self._zeros(getattr(operands, name))
+            self.unsharded[name] = self._zeros(getattr(operands, name))
 
     def compute(self, tile: Tile, arrays: interface.Tile, queries: Data) -> None:
         assert queries.cotangent is not None
@@ -80,25 +79,26 @@ class Backward(Run):
             d_query,
             d_key,
             d_value,
-            self._zeros(arrays.bias) if "bias" in self.results else None,
-            self._zeros(arrays.slopes) if "slopes" in self.results else None,
+            self._zeros(arrays.bias) if "bias" in self.unsharded else None,
+            self._zeros(arrays.slopes) if "slopes" in self.unsharded else None,
         )
         sums = self.kernel.backward(arrays, self.rules, queries.cotangent, carry, arrival, last)
+        assert sums.query is not None and sums.key is not None and sums.value is not None
         self.give(tile, Side.QUERY, (sums.query,))
         self.give(tile, Side.KEY, (sums.key, sums.value))
         if sums.bias is not None:
             self._return_bias(tile, sums.bias)
         if sums.slopes is not None:
-            total = self.results["slopes"]
+            total = self.unsharded["slopes"]
             starts, sizes = self.window(tile.queries[0]).box(total, None, 0, None)
             added = buffers.read_box(total, starts, sizes) + sums.slopes
-            self.results["slopes"] = buffers.write_box(total, added, starts)
+            self.unsharded["slopes"] = buffers.write_box(total, added, starts)
 
     def _return_bias(self, tile: Tile, gradient: Array) -> None:
         for strip in self.dense["bias"].strips(tile):
 
-            def deliver(rows: Array, strip: Any = strip) -> None:
-                self.results["bias"] = strip.add_to(self.results["bias"], rows)
+            def deliver(rows: Array, strip: Strip = strip) -> None:
+                self.unsharded["bias"] = strip.add_to(self.unsharded["bias"], rows)
 
             rows, gradient = jnp.split(gradient, [strip.rows], axis=2)
             if strip.piece is None:
@@ -106,14 +106,15 @@ class Backward(Run):
             else:
                 self.mail.append(Message(rows, strip.piece.holder, deliver))
 
-    def combine(self, total: Any, results: Any) -> Any:
+    def combine(self, total: Sums | None, results: Sums) -> Sums:
         results = tuple(x.astype(wide(x.dtype)) for x in results)
         return results if total is None else jax.tree.map(jnp.add, total, results)
 
-    def nothing(self, side: Side) -> Any:
+    def nothing(self, side: Side) -> Sums:
         return tuple(
             map(self._zeros, self.operands[:1] if side is Side.QUERY else self.operands[1:3])
         )
 
-    def _zeros(self, like: Any) -> Array:
+    def _zeros(self, like: Array | None) -> Array:
+        assert like is not None
         return jnp.zeros_like(like, wide(self.operands.query.dtype))

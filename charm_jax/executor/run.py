@@ -1,10 +1,10 @@
 """Plays one plan: each step's transfers fly, in one launch, behind its tiles."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +13,10 @@ from jax import Array, lax
 
 from charm_jax._base import overlap
 from charm_jax.executor import buffers, tokens
-from charm_jax.executor.buffers import Index, Window
+from charm_jax.executor.buffers import Index, Tree, Window
 from charm_jax.executor.dense import Dense
 from charm_jax.executor.job import Context, Job, Operands
-from charm_jax.executor.outlook import Outlook, is_view, store_of, whole_store
+from charm_jax.executor.outlook import Outlook, Store, is_view, store_of, whole_store
 from charm_jax.kernels import interface
 from charm_jax.plans.plan import (
     NOBODY,
@@ -30,6 +30,8 @@ from charm_jax.plans.plan import (
     route,
 )
 
+Results = TypeVar("Results")  # What a piece gathers: a partial output, or gradients.
+
 
 class Data(NamedTuple):
     """What a fetch carries."""
@@ -40,20 +42,20 @@ class Data(NamedTuple):
 
 
 class Message(NamedTuple):
-    payload: Any
+    payload: object
     sender: np.ndarray
     deliver: Callable[[Any], None]
 
 
-class Taken(NamedTuple):
+class Taken(NamedTuple, Generic[Results]):
     """What a kernel is given for one side of its tile."""
 
-    carry: Any | None
-    arrival: Any | None
+    carry: Results | None
+    arrival: Results | None
     last: bool
 
 
-class Run(ABC):
+class Run(ABC, Generic[Results]):
     """The buffers of one pass. Subclasses say what a tile gives and how results add up."""
 
     merged_by_kernels: ClassVar[Side]  # The side whose arrivals wait for a kernel to read them.
@@ -75,15 +77,16 @@ class Run(ABC):
             name: Dense(x, job.sizes, self.device) for name, x in arrays.items() if x is not None
         }
         # Each of these is keyed on a piece, or on its side for the shard at home.
-        self.data: dict[Any, Data] = {
+        self.data: dict[Store, Data] = {
             Side.QUERY: queries,
             Side.KEY: Data((operands.key, operands.value), context.key_segments),
         }
-        self.results: dict[Any, Any] = {}
-        self.waiting: dict[Any, Any] = {}  # Results that have arrived, for the next kernel.
+        self.results: dict[Store, Results] = {}
+        self.waiting: dict[Store, Results] = {}  # Results that have arrived, for the next kernel.
         self.outlook = Outlook(plan)
-        self.leaving: dict[Piece, Any] = {}  # Results whose return has begun.
-        self.arrived: dict[Any, list[Any]] = {}  # Parts of unfinished transfers; dense strips.
+        self.leaving: dict[Piece, Results] = {}  # Results whose return has begun.
+        self.arrived: dict[Hashable, list[Any]] = {}  # Parts of unfinished transfers; dense strips.
+        self.unsharded: dict[str, Array] = {}  # Sums that belong to no piece, by their operand.
         self.mail: list[Message] = []  # For the next launch.
 
     @abstractmethod
@@ -91,14 +94,14 @@ class Run(ABC):
         """Runs the kernel, and stores its results with `give`."""
 
     @abstractmethod
-    def combine(self, total: Any | None, results: Any) -> Any:
+    def combine(self, total: Results | None, results: Results) -> Results:
         """Adds results, which may be in the inputs' dtype, to a float32 total."""
 
     @abstractmethod
-    def nothing(self, side: Side) -> Any:
+    def nothing(self, side: Side) -> Results:
         """A home shard's results before any tile."""
 
-    def received(self, results: Any, transfer: Transfer) -> Any:
+    def received(self, results: Results, transfer: Transfer) -> Results:
         return results
 
     def play(self) -> None:
@@ -111,7 +114,7 @@ class Run(ABC):
                 self._post(index, step, steps[index + 1].tiles if index + 1 < len(steps) else ())
                 self._step(step, [key for key, last in last_read.items() if last == index])
 
-    def _step(self, step: Step, spent: list[Any]) -> None:
+    def _step(self, step: Step, spent: list[Store]) -> None:
         mail, self.mail = self.mail, []
         payloads = [message.payload for message in mail]
         if mail:
@@ -129,7 +132,7 @@ class Run(ABC):
     def _fence(self, payloads: list[Any]) -> list[Any]:
         """Every live buffer goes through. Otherwise XLA runs ahead, and memory grows with it."""
         stores: list[dict[Any, Any]] = [self.data, self.results, self.waiting]
-        stores += [self.leaving, self.arrived]
+        stores += [self.leaving, self.arrived, self.unsharded]
         leaves, tree = jax.tree.flatten((payloads, [list(store.values()) for store in stores]))
         distinct = {id(leaf): leaf for leaf in leaves}
         fenced = dict(zip(distinct, overlap.fence(list(distinct.values())), strict=True))
@@ -156,7 +159,7 @@ class Run(ABC):
                             Message(strip.read(dense.array), strip.piece.owner, deliver)
                         )
 
-    def _for_travel(self, transfer: Transfer) -> Any:
+    def _for_travel(self, transfer: Transfer) -> Results:
         results = self.results.pop(transfer.source)
         if transfer.running:
             return results
@@ -164,7 +167,7 @@ class Run(ABC):
         return jax.tree.map(lambda x: x.astype(dtype) if x.ndim == 4 else x, results)
 
     def _send(
-        self, transfer: Transfer, whole: Any, finish: Callable[[Transfer, Any], None]
+        self, transfer: Transfer, whole: Tree, finish: Callable[[Transfer, Tree], None]
     ) -> None:
         size = buffers.tokens(whole)
         start, stop = transfer.part.bounds(size)
@@ -172,7 +175,7 @@ class Run(ABC):
             return
         key = transfer.source, transfer.target
 
-        def deliver(part: Any) -> None:
+        def deliver(part: Tree) -> None:
             self._collect(key, part)
             if stop == size:
                 finish(transfer, buffers.join(self.arrived.pop(key)))
@@ -182,13 +185,13 @@ class Run(ABC):
             sender = route(transfer.source, transfer.target)
         self.mail.append(Message(buffers.part(whole, transfer.part), sender, deliver))
 
-    def _collect(self, key: Any, part: Any) -> None:
+    def _collect(self, key: Hashable, part: object) -> None:
         self.arrived.setdefault(key, []).append(part)
 
     def _fetched(self, transfer: Transfer, data: Data) -> None:
         self.data[transfer.target] = data
 
-    def _returned(self, index: int, transfer: Transfer, results: Any) -> None:
+    def _returned(self, index: int, transfer: Transfer, results: Results) -> None:
         piece, results = transfer.target, self.received(results, transfer)
         may_wait = piece.side is self.merged_by_kernels and store_of(piece) not in self.waiting
         if may_wait and self.outlook.has_tile_soon(piece, index):
@@ -226,10 +229,10 @@ class Run(ABC):
         data = self.data[store_of(piece)]
         return self.window(piece).read(data) if is_view(piece) else data
 
-    def total(self, side: Side) -> Any:
+    def total(self, side: Side) -> Results:
         return self.results[side] if side in self.results else self.nothing(side)
 
-    def _add(self, piece: Piece, results: Any) -> None:
+    def _add(self, piece: Piece, results: Results) -> None:
         key = store_of(piece)
         if is_view(piece):
             window, total = self.window(piece), self.total(piece.side)
@@ -237,13 +240,15 @@ class Run(ABC):
         else:
             self.results[key] = self.combine(self.results.get(key), results)
 
-    def take(self, tile: Tile, side: Side) -> Taken:
+    def take(self, tile: Tile, side: Side) -> Taken[Results]:
         """The running total, where the kernel can add to it in place. `give` puts it back."""
         store = whole_store(tile.pieces(side))
+        if store is None:
+            return Taken(None, None, last=False)
         rounds = self.operands.query.dtype.itemsize == 2 and self.outlook.finishes(tile, side)
         return Taken(self.results.pop(store, None), self.waiting.pop(store, None), rounds)
 
-    def give(self, tile: Tile, side: Side, results: Any) -> None:
+    def give(self, tile: Tile, side: Side, results: Results) -> None:
         pieces = tile.pieces(side)
         if (store := whole_store(pieces)) is not None:
             self.results[store] = results

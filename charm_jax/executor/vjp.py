@@ -11,7 +11,7 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from charm_jax._base import compat
 from charm_jax._base.promotion import standard_promotion
 from charm_jax.executor.job import Context, Job, Operands
-from charm_jax.executor.passes import Backward, Forward
+from charm_jax.executor.passes import BackwardRun, ForwardRun
 from charm_jax.kernels.interface import Cotangent, Partial, finite_base
 from charm_jax.plans.plan import Side
 
@@ -21,9 +21,9 @@ CHECKPOINT_NAMES = ("charm_attention_output", "charm_attention_residual")
 @standard_promotion()
 def _forward(job: Job, operands: Operands, context: Context) -> Partial:
     with jax.named_scope("attention_forward"):
-        run = Forward(job, operands, context)
+        run = ForwardRun(job, operands, context)
         run.play()
-        found: Partial = run.total(Side.QUERY)
+        found = run.total(Side.QUERY)
     return found if job.decoding else found._replace(out=found.out.astype(operands.query.dtype))
 
 
@@ -54,10 +54,12 @@ def _attend_backward(job: Job, saved: Saved, upstream: Partial) -> tuple[Operand
     operands, context, found, wanted = saved
     with jax.named_scope("attention_backward"), compat.vmapped_axes(dict(job.vmapped)):
         cotangent = _cotangent(found, upstream, operands.query.dtype)
-        run = Backward(job, operands, context, cotangent, wanted)
+        run = BackwardRun(job, operands, context, cotangent, wanted)
         run.play()
         (d_query,), (d_key, d_value) = run.total(Side.QUERY), run.total(Side.KEY)
-        sums = Operands(d_query, d_key, d_value, run.results.get("bias"), run.results.get("slopes"))
+        sums = Operands(
+            d_query, d_key, d_value, run.unsharded.get("bias"), run.unsharded.get("slopes")
+        )
         if operands.sinks is not None and "sinks" in wanted:
             sums = sums._replace(sinks=_sink_gradient(operands.sinks, cotangent))
         if run.scales is not None:

@@ -4,7 +4,6 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +22,7 @@ from charm_jax.kernels.interface import (
     empty_partial,
     merge,
 )
-from charm_jax.kernels.xla_grid import Grid, Tree
+from charm_jax.kernels.xla_grid import BlockGrid, Tree
 
 
 @dataclass(frozen=True)
@@ -90,19 +89,21 @@ class XlaKernel:
         )
         return self._by_platform(_backward_over, tile, rules, cotangent, carry)
 
-    def _by_platform(self, run: Callable[..., Tree], tile: Tile, rules: Rules, *rest: Any) -> Tree:
+    def _by_platform(
+        self, run: Callable[..., Tree], tile: Tile, rules: Rules, *rest: object
+    ) -> Tree:
         small, large = self._small_blocks(tile, rules), self._large_blocks(tile)
         if self.skips is not None or (small.is_one_block and large.is_one_block):
             return run(small if self.skips else large, tile, rules, *rest)
         axes = compat.varying_axes((tile, rest))
 
-        def on(grid: Grid) -> Callable[..., Tree]:
+        def on(grid: BlockGrid) -> Callable[..., Tree]:
             return lambda tile, *rest: compat.vary(run(grid, tile, rules, *rest), axes)
 
         on_gpu = on(large)
         return lax.platform_dependent(tile, *rest, default=on(small), cuda=on_gpu, rocm=on_gpu)
 
-    def _small_blocks(self, tile: Tile, rules: Rules) -> Grid:
+    def _small_blocks(self, tile: Tile, rules: Rules) -> BlockGrid:
         masked = blocks.is_masked(tile.queries, tile.keys, rules)
 
         def block_size(tokens: int) -> int:
@@ -115,9 +116,9 @@ class XlaKernel:
             return math.ceil(tokens / (2 * math.ceil(tokens / (2 * target))))
 
         tokens = tile.query.shape[1], tile.key.shape[1]
-        return Grid(tokens, (block_size(tokens[0]), block_size(tokens[1])), skips=True)
+        return BlockGrid(tokens, (block_size(tokens[0]), block_size(tokens[1])), skips=True)
 
-    def _large_blocks(self, tile: Tile) -> Grid:
+    def _large_blocks(self, tile: Tile) -> BlockGrid:
         (batch, queries, heads, _), (_, keys, key_heads, _) = tile.query.shape, tile.key.shape
         size = max(tile.key.shape[3], tile.value.shape[3])
 
@@ -132,14 +133,14 @@ class XlaKernel:
         square = math.isqrt(self.gpu_elements // (batch * heads))
         rows = fit(queries, batch * heads * min(keys, square), batch * heads * size)
         columns = fit(keys, batch * heads * rows, batch * key_heads * size)
-        return Grid((queries, keys), (rows, columns), skips=False)
+        return BlockGrid((queries, keys), (rows, columns), skips=False)
 
 
 def _even_share(tokens: int, most: int) -> int:
     return math.ceil(tokens / math.ceil(tokens / most))
 
 
-def _forward_over(grid: Grid, tile: Tile, rules: Rules, carry: Partial | None) -> Partial:
+def _forward_over(grid: BlockGrid, tile: Tile, rules: Rules, carry: Partial | None) -> Partial:
     if grid.is_one_block:
         return merge(carry, xla_block.forward(tile, rules, masked=True))
     padded = grid.pad_tile(tile)
@@ -154,7 +155,7 @@ def _forward_over(grid: Grid, tile: Tile, rules: Rules, carry: Partial | None) -
 
 
 def _backward_over(
-    grid: Grid, tile: Tile, rules: Rules, cotangent: Cotangent, carry: Gradients
+    grid: BlockGrid, tile: Tile, rules: Rules, cotangent: Cotangent, carry: Gradients
 ) -> Gradients:
     if grid.is_one_block:
         return xla_block.backward(tile, rules, cotangent, carry, masked=True)

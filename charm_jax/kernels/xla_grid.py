@@ -33,7 +33,7 @@ _AXES: dict[type, tuple[Any, Any]] = {
 
 
 @dataclass(frozen=True)
-class Grid:
+class BlockGrid:
     """A tile's blocks. Pairs are (queries, keys)."""
 
     tokens: tuple[int, int]
@@ -51,7 +51,9 @@ class Grid:
         )
         total = compat.vary(self.pad(total), compat.varying_axes((tile, total)))
 
-        def loop(total: Tree, start: Any, stop: Any, order: Array | None, masked: bool) -> Tree:
+        def loop(
+            total: Tree, start: Array | int, stop: Array | int, order: Array | None, masked: bool
+        ) -> Tree:
             def body(i: Array, total: Tree) -> Tree:
                 # Unsigned, which spares XLA the corrections of negative numbers.
                 number = i.astype(np.uint32) if order is None else order[i.astype(np.uint32)]
@@ -73,7 +75,7 @@ class Grid:
                 kinds * np.uint32(some.size) + np.arange(some.size, dtype=np.uint32),
                 is_stable=False,
             )
-            full: Any = 0
+            full: Array | int = 0
             if tile.mask is None:
                 full = (some & every).sum()
                 total = loop(total, 0, full, order, masked=False)

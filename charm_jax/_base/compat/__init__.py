@@ -55,7 +55,7 @@ def vmapped_axes(sizes: Mapping[str, int]) -> AbstractContextManager[Any]:
     return private_core.extend_axis_env_nd(sizes.items())
 
 
-def varying_axes(tree: Any) -> frozenset[str]:
+def varying_axes(tree: object) -> frozenset[str]:
     """The mesh axes over which any leaf is typed as varying; none without ``check_vma``."""
     return frozenset().union(*(jax.typeof(leaf).mat.varying for leaf in jax.tree.leaves(tree)))
 

@@ -1,13 +1,19 @@
 """What Mosaic GPU keeps private, lacks in its interpreter, or spells differently by version."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax._src import config as private_config
+from jax.typing import DTypeLike
 
 from charm_jax._base.compat import JAX_VERSION
+
+# A view of memory, a barrier or an accumulator, as a kernel's body holds it. Pallas has no type
+# for these: its own annotations name abstract values, which no caller has.
+Ref: TypeAlias = Any
+Result = TypeVar("Result")
 
 
 def _mosaic_gpu() -> Any:
@@ -43,13 +49,13 @@ def gpu_kernel(
         return call(*operands)
 
 
-def gpu_load(ref: Any, layout: Any) -> jax.Array:
+def gpu_load(ref: Ref, layout: Any) -> jax.Array:
     """Reads an untiled ref, in global or shared memory, into a register layout."""
     index = ((),) if JAX_VERSION < (0, 11) else ()
     return _mosaic_gpu().load(ref, *index, layout=layout, optimized=False)
 
 
-def gpu_store(ref: Any, value: jax.Array) -> None:
+def gpu_store(ref: Ref, value: jax.Array) -> None:
     """Writes registers to an untiled ref, however the warp's addresses fall."""
     store = getattr(_mosaic_gpu(), "store", None)
     if store is None:  # before jax 0.12.1, where assignment is as lenient
@@ -58,13 +64,13 @@ def gpu_store(ref: Any, value: jax.Array) -> None:
         store(ref, value, optimized=False)
 
 
-def gpu_swizzle(dtype: Any) -> tuple[Any, Any]:
+def gpu_swizzle(dtype: DTypeLike) -> tuple[Any, Any]:
     """The transforms of a matrix in shared memory, in tiles of 8 rows of 128 bytes."""
     gpu = _mosaic_gpu()
     return gpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize)), gpu.SwizzleTransform(128)
 
 
-def gpu_store_swizzled(ref: Any, matrix: jax.Array) -> None:
+def gpu_store_swizzled(ref: Ref, matrix: jax.Array) -> None:
     """Writes a matrix to shared memory and does nothing else: assignment would also load the old
     value, and wait for the whole warpgroup before and after."""
     gpu = _mosaic_gpu()
@@ -77,8 +83,8 @@ def gpu_store_swizzled(ref: Any, matrix: jax.Array) -> None:
 
 
 def gpu_accumulate(
-    body: Callable[[Any], Any], start: jax.Array, interpret: bool
-) -> tuple[jax.Array, Any]:
+    body: Callable[[Ref], Result], start: jax.Array, interpret: bool
+) -> tuple[jax.Array, Result]:
     """Runs ``body(accumulator holding start)``, then waits for its wgmmas. Returns the
     accumulator's value and the body's result.
 
@@ -86,7 +92,7 @@ def gpu_accumulate(
     """
     from jax.experimental import pallas
 
-    def scoped(total: Any) -> tuple[jax.Array, Any]:
+    def scoped(total: Ref) -> tuple[jax.Array, Result]:
         if not interpret:
             total[...] = start
         result = body(total)
@@ -98,7 +104,7 @@ def gpu_accumulate(
 # The interpreter has neither `mma` nor `cp.async`; there they are a plain product and a plain copy.
 
 
-def gpu_mma(total: jax.Array, left: Any, right: Any, interpret: bool) -> jax.Array:
+def gpu_mma(total: jax.Array, left: jax.Array | Ref, right: Ref, interpret: bool) -> jax.Array:
     """``total + left @ right``. ``right`` is in shared memory, and ``left`` may be."""
     gpu = _mosaic_gpu()
     left_layout, right_layout = gpu.Layout.MMA_LHS(left.dtype), gpu.Layout.MMA_RHS(right.dtype)
@@ -129,7 +135,7 @@ def _as_left_operand(x: jax.Array, layout: Any) -> jax.Array:
     return relabel(x)
 
 
-def gpu_copy_async(source: Any, destination: Any, interpret: bool) -> None:
+def gpu_copy_async(source: Ref, destination: Ref, interpret: bool) -> None:
     """Starts a ``cp.async`` from global to shared memory."""
     gpu = _mosaic_gpu()
     if interpret:

@@ -4,20 +4,21 @@ columns by ``cp.async`` while it multiplies this step's by ``mma``."""
 import abc
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 from jax import Array
 from jax.experimental import pallas as pl
 
-from charm_jax._base.compat.mosaic import gpu_copy_async, gpu_mma, gpu_wait_for_copies
+from charm_jax._base.compat.mosaic import Ref, gpu_copy_async, gpu_mma, gpu_wait_for_copies
 from charm_jax.kernels.pallas import backward, decoding, forward
-from charm_jax.kernels.pallas.order import quotient_and_remainder
+from charm_jax.kernels.pallas.order import Index, quotient_and_remainder
 from charm_jax.kernels.pallas.scores import Block, filled, spread
 from charm_jax.kernels.pallas.sweep import (
     Arrays,
     Inputs,
     Share,
+    State,
     Sweep,
     Task,
     buffers,
@@ -25,7 +26,11 @@ from charm_jax.kernels.pallas.sweep import (
     copy_of,
 )
 
-Step = Callable[[Block, Any, bool], Any]  # (block, state, masked) -> state
+
+class Loop(Protocol):
+    """Runs ``state = body(block, state, masked)`` for each of a task's blocks."""
+
+    def __call__(self, body: Callable[[Block, State, bool], State], state: State) -> State: ...
 
 
 @jax.tree_util.register_dataclass
@@ -61,7 +66,7 @@ class Scratch(NamedTuple):
 
 class DoubleBuffered(Sweep):
     @abc.abstractmethod
-    def compute(self, share: Share, loop: Callable[[Step, Any], Any]) -> None: ...
+    def compute(self, share: Share, loop: Loop) -> None: ...
 
     @property
     def computing_warpgroups(self) -> int:
@@ -86,14 +91,14 @@ class DoubleBuffered(Sweep):
         task = share.task
         matrices, vectors = _columns(task.inputs)
 
-        def slot(index: Any) -> dict[str, Any]:
+        def slot(index: Index) -> dict[str, Ref]:
             return copy_of(scratch.columns, quotient_and_remainder(index, 2)[1])
 
-        def fetch(index: Any) -> None:
+        def fetch(index: Index) -> None:
             self._copy(task.columns(matrices, index), slot(index))
 
-        def loop(body: Step, state: Any) -> Any:
-            def step(index: Array, state: Any, masked: bool) -> Any:
+        def loop(body: Callable[[Block, State, bool], State], state: State) -> State:
+            def step(index: Array, state: State, masked: bool) -> State:
                 # Its barrier also tells that every warp is done with the slot to be refilled.
                 gpu_wait_for_copies(self.interpret)
                 pl.when(index + 1 < task.steps)(lambda: fetch(index + 1))
@@ -120,14 +125,14 @@ class DoubleBuffered(Sweep):
             total = gpu_mma(total, left.at[strip], transposed, self.interpret)
         return total
 
-    def accumulate(self, total: Array, factor: Array, matrix: Any) -> Array:
+    def accumulate(self, total: Array, factor: Array, matrix: Ref) -> Array:
         for start in range(0, factor.shape[1], 16):
             strip = factor[:, start : start + 16]
             total = gpu_mma(total, strip, matrix.at[pl.ds(start, 16)], self.interpret)
         return total
 
 
-def _columns(inputs: Inputs) -> tuple[dict[str, Any], dict[str, Any]]:
+def _columns(inputs: Inputs) -> tuple[dict[str, Ref], dict[str, Ref]]:
     return by_rank({name: x for arrays in inputs.columns for name, x in arrays.items()})
 
 
@@ -135,10 +140,12 @@ class Forward(forward.Softmaxes, DoubleBuffered):
     def prepare_boundary(self, block: Block) -> None:
         """Before the values of a block that needs the mask are multiplied."""
 
-    def compute(self, share: Share, loop: Callable[[Step, Any], Any]) -> None:
+    def compute(self, share: Share, loop: Loop) -> None:
         dtype = share.task.inputs.rows["query"].dtype
 
-        def step(block: Block, state: Any, masked: bool) -> tuple[Array, forward.Softmax]:
+        def step(
+            block: Block, state: tuple[Array, forward.Softmax], masked: bool
+        ) -> tuple[Array, forward.Softmax]:
             out, softmax = state
             products = self.product(block, "query", "key")
             softmax, decay, weights = forward.absorb(block, products, softmax, masked)
@@ -156,7 +163,7 @@ class Decoding(Forward):
 
 
 class Backward(backward.Sums, DoubleBuffered):
-    def compute(self, share: Share, loop: Callable[[Step, Any], Any]) -> None:
+    def compute(self, share: Share, loop: Loop) -> None:
         def step(block: Block, sums: dict[str, Array], masked: bool) -> dict[str, Array]:
             factors = backward.factors(
                 block, lambda side: self.product(block, side, side), masked, "value" in sums

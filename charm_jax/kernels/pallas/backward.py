@@ -6,10 +6,11 @@ summed in one thread's registers, with the same bits on every run.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from charm_jax.kernels.interface import Cotangent, Rules, Tile
 from charm_jax.kernels.pallas.scores import LOG2_E, Block, filled, only, token_vectors
@@ -22,7 +23,7 @@ from charm_jax.kernels.pallas.work import work_lists
 SIDE = {"query": "inner", "key": "inner", "value": "outer"}
 
 
-class Stage(NamedTuple):
+class GradientKernel(NamedTuple):
     """One kernel of the pass."""
 
     kernel: type[Sweep]
@@ -40,18 +41,18 @@ class Stage(NamedTuple):
 
 
 def gradients(
-    stage: Stage,
+    part: GradientKernel,
     tile: Tile,
     rules: Rules,
     cotangent: Cotangent,
     addends: Mapping[str, Sequence[Array]],
-    dtypes: Mapping[str, Any],
+    dtypes: Mapping[str, DTypeLike],
     thread_blocks: int,
     interpret: bool,
 ) -> dict[str, Array]:
-    """The stage's gradients plus their addends. Lengths and head sizes must be whole blocks."""
-    kernel, names, blocks = stage
-    rows_are_keys = stage.rows_are_keys
+    """The part's gradients plus their addends. Lengths and head sizes must be whole blocks."""
+    kernel, names, blocks = part
+    rows_are_keys = part.rows_are_keys
     queries = {"inner": tile.query, "outer": cotangent.out, "lse": cotangent.lse * LOG2_E}
     keys = {"inner": tile.key}
     if names != ("value",):

@@ -6,12 +6,11 @@ blocks get a copy of those rows, and take turns at the blocks of keys that some 
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
-from charm_jax._base.compat.mosaic import gpu_load
+from charm_jax._base.compat.mosaic import Ref, gpu_load
 from charm_jax.kernels import blocks as masks
 from charm_jax.kernels.interface import Partial, Rules, Tile, Tokens, finite_base, merge, normalised
 from charm_jax.kernels.pallas import operands, work
@@ -92,7 +91,7 @@ def _merge_splits(out: Array, lse: Array) -> Partial:
     return normalised((mass[..., None] * out).sum(0).swapaxes(1, 2), peak, mass.sum(0), split=False)
 
 
-def clear_unseen_values(block: Block, values: Any) -> None:
+def clear_unseen_values(block: Block, values: Ref) -> None:
     """In shared memory. Slots past a cache's end may hold NaN, which a zero weight would keep."""
     if values.shape[0] >= WARPGROUP_ROWS:
         places = spread(gpu_load(block.columns["place"], PER_ROW), values.shape)

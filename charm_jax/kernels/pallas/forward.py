@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from charm_jax.kernels.interface import Partial, Rules, Tile
 from charm_jax.kernels.pallas.scores import LOG2_E, Block, filled, only, spread, token_vectors
@@ -34,7 +35,7 @@ def forward(
     tile: Tile,
     rules: Rules,
     earlier: Sequence[Partial],
-    dtype: Any,
+    dtype: DTypeLike,
     blocks: Blocks,
     interpret: bool,
 ) -> Partial:

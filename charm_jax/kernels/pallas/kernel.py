@@ -4,7 +4,8 @@ import functools
 import importlib
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +24,7 @@ from charm_jax.kernels.pallas.tuning import (
 )
 
 if TYPE_CHECKING:
-    from charm_jax.kernels.pallas.backward import Stage
+    from charm_jax.kernels.pallas.backward import GradientKernel
 
 
 MOST_DECODED_QUERIES = 64
@@ -158,7 +159,7 @@ def _head_size(tile: Tile) -> int:
     return max(tile.key.shape[-1], tile.value.shape[-1])
 
 
-def _kernels(architecture: str) -> Any:
+def _kernels(architecture: str) -> ModuleType:
     """Mosaic GPU is imported on first use: it is slow to import, and some jaxlibs lack it."""
     return importlib.import_module(f"charm_jax.kernels.pallas.{architecture}")
 
@@ -215,8 +216,8 @@ def _backward(
     from charm_jax.kernels.pallas.backward import gradients
 
     assert kernel.tuning is not None
-    stages = _stages(kernel, tile)
-    query_block, key_block = map(math.lcm, *(stage.query_and_key_block for stage in stages), (1, 1))
+    parts = _gradient_kernels(kernel, tile)
+    query_block, key_block = map(math.lcm, *(part.query_and_key_block for part in parts), (1, 1))
     block = {"query": query_block, "key": key_block, "value": key_block}
     confined, cotangent = operands.confine_backward(operands.without_mask(tile), cotangent)
     padded = operands.with_known_positions(
@@ -232,8 +233,8 @@ def _backward(
     return Gradients(
         **{
             name: operands.unpad(x, getattr(tile, name).shape)
-            for stage in stages
-            for name, x in gradients(stage, padded, rules, cotangent, addends, dtypes, *how).items()
+            for part in parts
+            for name, x in gradients(part, padded, rules, cotangent, addends, dtypes, *how).items()
         }
     )
 
@@ -245,15 +246,15 @@ def _fuses(kernel: PallasKernel, tile: Tile) -> bool:
     return wanted and blocks is not None and halves(blocks, tile.key.shape[-1])
 
 
-def _stages(kernel: PallasKernel, tile: Tile) -> list["Stage"]:
-    from charm_jax.kernels.pallas.backward import Stage
+def _gradient_kernels(kernel: PallasKernel, tile: Tile) -> list["GradientKernel"]:
+    from charm_jax.kernels.pallas.backward import GradientKernel
 
     kernels, tuning = _kernels(kernel.architecture), kernel.tuning
     assert tuning is not None
     if tuning.backward is not None and _fuses(kernel, tile):
-        return [Stage(kernels.Fused, ("query", "key", "value"), tuning.backward)]
+        return [GradientKernel(kernels.Fused, ("query", "key", "value"), tuning.backward)]
     of_keys = [("key", "value")] if tuning.joint else [("key",), ("value",)]
     return [
-        Stage(kernels.Backward, ("query",), tuning.query_gradient),
-        *(Stage(kernels.Backward, names, tuning.key_gradient) for names in of_keys),
+        GradientKernel(kernels.Backward, ("query",), tuning.query_gradient),
+        *(GradientKernel(kernels.Backward, names, tuning.key_gradient) for names in of_keys),
     ]

@@ -29,15 +29,15 @@ class Launch:
     order: Order
     warpgroups: int
     results: Mapping[str, jax.ShapeDtypeStruct]  # without the batch
-    scratch: Any
+    scratch: object
     interpret: bool
 
-    def __call__(self, inputs: Any, carry: Mapping[str, Array]) -> dict[str, Array]:
+    def __call__(self, inputs: object, carry: Mapping[str, Array]) -> dict[str, Array]:
         """The results named in ``carry`` start with its values, and take its memory."""
         axes = varying_axes((inputs, carry))
         return vary(self._mappable(inputs, dict(carry)), axes)
 
-    def _mappable(self, inputs: Any, carry: dict[str, Array]) -> dict[str, Array]:
+    def _mappable(self, inputs: object, carry: dict[str, Array]) -> dict[str, Array]:
         call = jax.custom_batching.custom_vmap(self._run)
         call.def_vmap(self._run_mapped)
         refusing = jax.custom_jvp(call)
@@ -45,7 +45,7 @@ class Launch:
         return refusing(inputs, carry)
 
     def _run_mapped(
-        self, size: int, mapped: Sequence[Any], inputs: Any, carry: dict[str, Array]
+        self, size: int, mapped: Sequence[object], inputs: object, carry: dict[str, Array]
     ) -> tuple[dict[str, Array], dict[str, bool]]:
         """A mapped axis joins the batch, so that it costs one launch and keeps the aliases."""
 
@@ -63,7 +63,7 @@ class Launch:
         split = {name: x.reshape(size, self.batch, *x.shape[1:]) for name, x in results.items()}
         return split, dict.fromkeys(split, True)
 
-    def _run(self, inputs: Any, carry: dict[str, Array]) -> dict[str, Array]:
+    def _run(self, inputs: object, carry: dict[str, Array]) -> dict[str, Array]:
         leaves, structure = jax.tree.flatten(inputs)
         names = list(self.results)
 

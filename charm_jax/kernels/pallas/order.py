@@ -1,7 +1,7 @@
 """The order in which thread blocks start."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -10,6 +10,8 @@ from jax import Array, lax
 CACHED_BYTES = 24 * 2**20
 # Causal lists average half the longest, so it takes two for each multiprocessor to hide that one.
 FEWEST_IN_SECTION = 256
+
+Index = Array | int
 
 
 class Place(NamedTuple):
@@ -34,7 +36,7 @@ class Order:
     def thread_blocks(self, batch: int) -> int:
         return batch * self.heads * self.row_blocks
 
-    def place(self, thread_block: Any, batch: int) -> Place:
+    def place(self, thread_block: Index, batch: int) -> Place:
         together = self._heads_in_section(batch * self.heads)
         section, within = quotient_and_remainder(thread_block, together * self.row_blocks)
         rank, member = quotient_and_remainder(within, together)
@@ -51,7 +53,7 @@ class Order:
         return heads * self.bytes_per_head <= CACHED_BYTES
 
 
-def quotient_and_remainder(x: Any, divisor: int) -> tuple[Array, Array]:
+def quotient_and_remainder(x: Index, divisor: int) -> tuple[Array, Array]:
     """Of a natural number, without the sign corrections of ``//`` and ``%``."""
     x, y = jnp.asarray(x, jnp.int32), jnp.int32(divisor)
     return lax.div(x, y), lax.rem(x, y)

@@ -7,25 +7,29 @@ other side, the columns, stream past. An architecture adds how they are loaded a
 import abc
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
-from charm_jax._base.compat.mosaic import gpu_load, gpu_store, gpu_store_swizzled, gpu_swizzle
+from charm_jax._base.compat.mosaic import Ref, gpu_load, gpu_store, gpu_store_swizzled, gpu_swizzle
 from charm_jax.kernels.interface import Rules, Tile
 from charm_jax.kernels.pallas import work
 from charm_jax.kernels.pallas.launch import Launch
-from charm_jax.kernels.pallas.order import Order, Place, quotient_and_remainder
+from charm_jax.kernels.pallas.order import Index, Order, Place, quotient_and_remainder
 from charm_jax.kernels.pallas.scores import MATRIX, PER_ROW, Block
 from charm_jax.kernels.pallas.tuning import Blocks
 
 # Matrices are [B, tokens, heads, size] and vectors [B, heads, tokens]; B and heads may be 1.
 # Inside a kernel they have lost B.
 Arrays = Mapping[str, Any]
+
+
+State = TypeVar("State")
 
 
 class Inputs(NamedTuple):
@@ -38,7 +42,7 @@ class Inputs(NamedTuple):
 
 class Result(NamedTuple):
     size: int | None  # of a matrix's heads; None for a vector
-    dtype: Any = jnp.float32
+    dtype: DTypeLike = jnp.float32
     of_columns: bool = False  # Thread blocks all add to it, so it must be carried.
 
 
@@ -156,27 +160,27 @@ class Task:
     head: Array
     first_row: Array
     visits: int  # to each column block
-    boundary_steps: Any  # the first so many steps need the mask; None if nothing is masked
-    steps: Any
+    boundary_steps: Array | None  # the first so many steps need the mask; None if nothing is masked
+    steps: Index
 
-    def rows(self, arrays: Arrays, start: Any, count: int) -> dict[str, Any]:
+    def rows(self, arrays: Arrays, start: Index, count: int) -> dict[str, Ref]:
         tokens = pl.ds(self.first_row + start, count)
         return {name: _part(x, tokens, self.head, self.sweep.heads) for name, x in arrays.items()}
 
-    def earlier(self, start: Any, count: int) -> list[dict[str, Any]]:
+    def earlier(self, start: Index, count: int) -> list[dict[str, Ref]]:
         """Some rows of each set of earlier results."""
         first, *rest = self.inputs.earlier
         carry = {name: x for name, x in self.results.items() if name in self.carried}
         return [self.rows(arrays, start, count) for arrays in ({**first, **carry}, *rest) if arrays]
 
-    def columns(self, arrays: Arrays, step: Any) -> dict[str, Any]:
+    def columns(self, arrays: Arrays, step: Index) -> dict[str, Ref]:
         entry, head = self._entry_and_head(step)
         lists, width = self.inputs.work, self.sweep.blocks.columns
         block = entry if lists is None else lists[work.COLUMN_BLOCKS + entry]
         tokens, heads = pl.ds(block * width, width), self.sweep.heads * self.visits
         return {name: _part(x, tokens, head, heads) for name, x in arrays.items()}
 
-    def slope(self, step: Any) -> Array | None:
+    def slope(self, step: Index) -> Array | None:
         slopes = self.inputs.scalars.get("slopes")
         return None if slopes is None else slopes[self._entry_and_head(step)[1]]
 
@@ -184,11 +188,11 @@ class Task:
         scales, scale = self.inputs.scalars.get("scales"), self.sweep.rules.scale
         return scale if scales is None else scales[1] * scale
 
-    def _entry_and_head(self, step: Any) -> tuple[Array, Array]:
+    def _entry_and_head(self, step: Index) -> tuple[Array, Array]:
         entry, visit = quotient_and_remainder(step, self.visits)
         return entry, self.head * self.visits + visit
 
-    def loop(self, body: Callable[[Any, Any, bool], Any], start: int, state: Any) -> Any:
+    def loop(self, body: Callable[[Array, State, bool], State], start: int, state: State) -> State:
         """``state = body(step, state, masked)`` from ``start``, as two loops without a branch."""
         first = middle = jnp.int32(start)
         if self.boundary_steps is not None:
@@ -196,7 +200,7 @@ class Task:
             state = lax.fori_loop(first, middle, lambda i, x: body(i, x, True), state)
         return lax.fori_loop(middle, jnp.int32(self.steps), lambda i, x: body(i, x, False), state)
 
-    def share(self, index: Any, compute: Callable[["Share", Arrays], None]) -> None:
+    def share(self, index: Index, compute: Callable[["Share", Arrays], None]) -> None:
         """Calls ``compute(a warpgroup's share, its rows' matrices)`` if there is a step to take."""
         height = self.sweep.blocks.rows // self.sweep.computing_warpgroups
         start = index * height
@@ -231,7 +235,7 @@ class Share:
     # Shared memory that is free by the end, through which results of its type leave by TMA.
     exits: Arrays = field(default_factory=dict)
 
-    def block(self, step: Any, matrices: Arrays, columns: Arrays) -> Block:
+    def block(self, step: Index, matrices: Arrays, columns: Arrays) -> Block:
         sweep = self.task.sweep
         shape, rows = (self.height, sweep.blocks.columns), {**matrices, **self.vectors}
         scales = self.task.inputs.scalars.get("scales")
@@ -264,26 +268,26 @@ def scalars(tile: Tile) -> dict[str, Array]:
     return {name: x[None] for name, x in given.items() if x is not None}
 
 
-def read(ref: Any) -> Array:
+def read(ref: Ref) -> Array:
     """Rows from global memory. A matrix becomes float32."""
     if len(ref.shape) == 1:
         return gpu_load(ref, PER_ROW)
     return gpu_load(ref, MATRIX).astype(jnp.float32)
 
 
-def swizzled(shape: tuple[int, ...], dtype: Any) -> Any:
+def swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> pl.MemoryRef:
     """Shared memory for matrices, laid out so that rows and columns both read without conflict."""
     return plgpu.SMEM(shape, dtype, transforms=gpu_swizzle(dtype))
 
 
-def by_rank(arrays: Arrays) -> tuple[dict[str, Any], dict[str, Any]]:
+def by_rank(arrays: Arrays) -> tuple[dict[str, Ref], dict[str, Ref]]:
     """The matrices and the vectors."""
     rank = len(_a_matrix(arrays).shape)
     matrices = {name: x for name, x in arrays.items() if len(x.shape) == rank}
     return matrices, {name: x for name, x in arrays.items() if name not in matrices}
 
 
-def buffers(arrays: Arrays, copies: int, tokens: int) -> dict[str, Any]:
+def buffers(arrays: Arrays, copies: int, tokens: int) -> dict[str, pl.MemoryRef]:
     """Shared memory for some tokens of one head of each array."""
     return {
         name: swizzled((copies, tokens, x.shape[-1]), x.dtype)
@@ -293,11 +297,11 @@ def buffers(arrays: Arrays, copies: int, tokens: int) -> dict[str, Any]:
     }
 
 
-def copy_of(arrays: Arrays, index: Any) -> dict[str, Any]:
+def copy_of(arrays: Arrays, index: Index) -> dict[str, Ref]:
     return {name: buffer.at[index] for name, buffer in arrays.items()}
 
 
-def _part(ref: Any, tokens: Any, head: Array, heads: int) -> Any:
+def _part(ref: Ref, tokens: slice | pl.Slice, head: Array, heads: int) -> Ref:
     """Some tokens of one head out of ``heads``, which share the array's heads evenly."""
     is_matrix = len(ref.shape) == 3
     own, _ = quotient_and_remainder(head, heads // ref.shape[1 if is_matrix else 0])

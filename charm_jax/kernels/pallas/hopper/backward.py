@@ -1,11 +1,10 @@
 """Hopper's backward loop. One warpgroup's arithmetic runs under the other's products."""
 
-from typing import Any
-
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from charm_jax._base.compat.mosaic import Ref
 from charm_jax.kernels.pallas import backward
 from charm_jax.kernels.pallas.hopper.pipeline import Pipeline, Scratch, accumulator, finished
 from charm_jax.kernels.pallas.scores import Block
@@ -24,7 +23,7 @@ class Backward(backward.Sums, Pipeline):
             block = share.block(index, rows, ring.wait(index))
             factors = _factors(block, masked, with_weights="value" in sums)
 
-            def accumulate(refs: dict[str, Any]) -> None:
+            def accumulate(refs: dict[str, Ref]) -> None:
                 for name, ref in refs.items():
                     side = backward.SIDE[name]
                     plgpu.wgmma(ref, factors[side], block.columns[side])
@@ -41,7 +40,7 @@ class Backward(backward.Sums, Pipeline):
 def _factors(block: Block, masked: bool, with_weights: bool) -> dict[str, Array]:
     sides = [side for side in ("inner", "outer") if side in block.rows]
 
-    def scoped(*products: Any) -> dict[str, Array]:
+    def scoped(*products: Ref) -> dict[str, Array]:
         for product, side in zip(products, sides, strict=True):
             plgpu.wgmma(product, block.rows[side], block.columns[side].transpose((1, 0)))
 

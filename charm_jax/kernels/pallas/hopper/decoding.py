@@ -1,11 +1,10 @@
 """Hopper's decoding loop. Memory is the limit, so one warpgroup computes, a thing at a time."""
 
-from typing import Any
-
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from charm_jax._base.compat.mosaic import Ref
 from charm_jax.kernels.pallas import decoding, forward
 from charm_jax.kernels.pallas.forward import Softmax
 from charm_jax.kernels.pallas.hopper.pipeline import Pipeline, Scratch, accumulator, finished
@@ -21,7 +20,7 @@ class Decoding(forward.Softmaxes, Pipeline):
             out, softmax = state
             block = share.block(index, {}, keys.wait(index))
 
-            def multiply(scores: Any) -> Array:
+            def multiply(scores: Ref) -> Array:
                 plgpu.wgmma(scores, query, block.columns["key"].transpose((1, 0)))
                 return finished(scores, 0)
 

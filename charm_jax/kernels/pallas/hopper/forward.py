@@ -5,17 +5,15 @@ so the tensor cores run the second product while the softmax of the first is com
 start their products in turn, so one's softmax also runs under another's products.
 """
 
-from typing import Any
-
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from charm_jax._base.compat.mosaic import gpu_accumulate
+from charm_jax._base.compat.mosaic import Ref, gpu_accumulate
 from charm_jax.kernels.pallas import forward
 from charm_jax.kernels.pallas.forward import Absorbed, Softmax
 from charm_jax.kernels.pallas.hopper.pipeline import Pipeline, Scratch, accumulator, finished
-from charm_jax.kernels.pallas.order import quotient_and_remainder
+from charm_jax.kernels.pallas.order import Index, quotient_and_remainder
 from charm_jax.kernels.pallas.scores import spread
 from charm_jax.kernels.pallas.sweep import Share
 
@@ -32,7 +30,7 @@ class Forward(forward.Softmaxes, Pipeline):
         def pass_turn() -> None:
             plgpu.barrier_arrive(scratch.turns.at[following])
 
-        def absorb(index: Any, products: Array, softmax: Softmax, masked: bool) -> Absorbed:
+        def absorb(index: Index, products: Array, softmax: Softmax, masked: bool) -> Absorbed:
             block = share.block(index, {}, keys.view(index))
             absorbed = lax.optimization_barrier(forward.absorb(block, products, softmax, masked))
             keys.release(index)
@@ -46,7 +44,7 @@ class Forward(forward.Softmaxes, Pipeline):
             return absorbed
 
         def first_step(out: Array, softmax: Softmax) -> State:
-            def alone(scores: Any) -> Absorbed:
+            def alone(scores: Ref) -> Absorbed:
                 plgpu.wgmma(scores, query, keys.view(0)["key"].transpose((1, 0)))
                 pass_turn()
                 return absorb(0, finished(scores, 0), softmax, task.boundary_steps is not None)
@@ -60,8 +58,8 @@ class Forward(forward.Softmaxes, Pipeline):
             out, softmax, previous = state
             value = values.wait(index - 1)["value"]
 
-            def overlapped(scores: Any) -> tuple[Array, Absorbed]:
-                def both(total: Any) -> Absorbed:
+            def overlapped(scores: Ref) -> tuple[Array, Absorbed]:
+                def both(total: Ref) -> Absorbed:
                     plgpu.wgmma(total, previous, value)
                     pass_turn()
                     return absorb(index, finished(scores, 1), softmax, masked)

@@ -12,10 +12,10 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from charm_jax._base.compat.mosaic import gpu_store_swizzled
+from charm_jax._base.compat.mosaic import Ref, gpu_store_swizzled
 from charm_jax.kernels.pallas import backward
 from charm_jax.kernels.pallas.hopper.pipeline import Pipeline, Scratch, accumulator, finished
-from charm_jax.kernels.pallas.order import quotient_and_remainder
+from charm_jax.kernels.pallas.order import Index, quotient_and_remainder
 from charm_jax.kernels.pallas.scores import Block, filled
 from charm_jax.kernels.pallas.sweep import Inputs, Share, copy_of, swizzled
 from charm_jax.kernels.pallas.tuning import WARPGROUP_ROWS
@@ -24,9 +24,9 @@ HALF = 64  # A warpgroup's half of a block's dQ is this square.
 
 
 class Exchange(NamedTuple):
-    factors: Any  # dS, transposed: [step % 2, warpgroup, keys, queries]
-    posted: Any  # completes when both have written a step's dS, and read the one before
-    halves: Any  # dQ on its way out: [warpgroup, HALF, HALF]
+    factors: Ref  # dS, transposed: [step % 2, warpgroup, keys, queries]
+    posted: Ref  # completes when both have written a step's dS, and read the one before
+    halves: Ref  # dQ on its way out: [warpgroup, HALF, HALF]
 
 
 class Fused(backward.Sums, Pipeline):
@@ -44,29 +44,29 @@ class Fused(backward.Sums, Pipeline):
         [ring], task, exchange = scratch.rings, share.task, scratch.exchange
         half_type = accumulator((HALF, HALF))
 
-        def half(index: Any) -> tuple[Any, Any]:
+        def half(index: Index) -> tuple[Any, Any]:
             """Its queries and its channels."""
             own = pl.ds(index * HALF, HALF)
             return (own, slice(None)) if self.blocks.columns > HALF else (slice(None), own)
 
-        def slot(step: Any) -> Any:
+        def slot(step: Index) -> Ref:
             return exchange.factors.at[quotient_and_remainder(step + 1, 2)[1]]
 
-        def post(step: Any, strips: list[Array]) -> None:
+        def post(step: Index, strips: list[Array]) -> None:
             for index, factor in enumerate(strips):
                 gpu_store_swizzled(slot(step).at[warpgroup, :, pl.ds(index * HALF, HALF)], factor)
 
-        def multiply_half(total: Any, step: Any) -> None:
+        def multiply_half(total: Ref, step: Index) -> None:
             queries, channels = half(lax.optimization_barrier(warpgroup))
             factors = slot(step)
             for source in range(2):
                 left = factors.at[source, :, queries].transpose((1, 0))
                 plgpu.wgmma(total, left, scratch.rows["inner"].at[source, :, channels])
 
-        def target(step: Any) -> Any:
+        def target(step: Index) -> Ref:
             return task.columns(task.column_results, jnp.maximum(step, 0))["query"]
 
-        def send_half(total: Array, step: Any, target: Any) -> None:
+        def send_half(total: Array, step: Index, target: Ref) -> None:
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             gpu_store_swizzled(exchange.halves.at[warpgroup], total * task.gradient_scale())
             plgpu.commit_smem()
@@ -83,7 +83,7 @@ class Fused(backward.Sums, Pipeline):
             rows = copy_of(scratch.rows, lax.optimization_barrier(warpgroup))
             block = share.block(index, rows, ring.wait(index))
 
-            def accumulate(totals: dict[str, Any]) -> None:
+            def accumulate(totals: dict[str, Ref]) -> None:
                 *strips, last = block.strips(HALF)
                 factors = []
                 for strip in strips:
@@ -91,7 +91,7 @@ class Fused(backward.Sums, Pipeline):
                     plgpu.wgmma(totals["key"], factors[-1], strip.columns["inner"])
                 factors.append(_factor(last, totals["value"], masked))
 
-                def rest(total: Any) -> None:
+                def rest(total: Ref) -> None:
                     multiply_half(total, index - 1)
                     plgpu.wgmma(totals["key"], factors[-1], last.columns["inner"])
                     post(index, factors)
@@ -105,7 +105,7 @@ class Fused(backward.Sums, Pipeline):
             ring.release(index)
             return sums
 
-        def last_half(total: Any) -> None:
+        def last_half(total: Ref) -> None:
             plgpu.barrier_wait(exchange.posted)
             multiply_half(total, task.steps - 1)
             send_half(finished(total, 0), task.steps - 1, target(task.steps - 1))
@@ -125,10 +125,10 @@ class Fused(backward.Sums, Pipeline):
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 
-def _factor(block: Block, d_value: Any, masked: bool) -> Array:
+def _factor(block: Block, d_value: Ref, masked: bool) -> Array:
     """dS. The exponentials run under the product for dP, and dS under the one that adds to dV."""
 
-    def scoped(inner: Any, outer: Any) -> Array:
+    def scoped(inner: Ref, outer: Ref) -> Array:
         for product, side in ((inner, "inner"), (outer, "outer")):
             plgpu.wgmma(product, block.rows[side], block.columns[side].transpose((1, 0)))
         weights = backward.weights(block, finished(inner, 1), masked)

@@ -12,7 +12,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from charm_jax.kernels.pallas.order import quotient_and_remainder
+from charm_jax._base.compat.mosaic import Ref
+from charm_jax.kernels.pallas.order import Index, quotient_and_remainder
 from charm_jax.kernels.pallas.sweep import (
     Arrays,
     Inputs,
@@ -34,20 +35,20 @@ class Ring(NamedTuple):
     """Step s of a stream lives in slot ``s % stages``."""
 
     buffers: Arrays
-    loaded: Any  # completes when all of a slot's copies have landed
-    freed: Any  # completes when every computing warpgroup has released the slot
+    loaded: Ref  # completes when all of a slot's copies have landed
+    freed: Ref  # completes when every computing warpgroup has released the slot
 
-    def slot(self, step: Any) -> Array:
+    def slot(self, step: Index) -> Array:
         return quotient_and_remainder(step, self.loaded.shape[0])[1]
 
-    def view(self, step: Any) -> dict[str, Any]:
+    def view(self, step: Index) -> dict[str, Ref]:
         return copy_of(self.buffers, self.slot(step))
 
-    def wait(self, step: Any) -> dict[str, Any]:
+    def wait(self, step: Index) -> dict[str, Ref]:
         plgpu.barrier_wait(self.loaded.at[self.slot(step)])
         return self.view(step)
 
-    def release(self, step: Any) -> None:
+    def release(self, step: Index) -> None:
         """Only once every wgmma that reads the slot has been waited for."""
         plgpu.barrier_arrive(self.freed.at[self.slot(step)])
 
@@ -69,9 +70,9 @@ class Scratch(NamedTuple):
     """The rows and the turns have a copy for each computing warpgroup."""
 
     rows: Arrays
-    rows_loaded: Any
+    rows_loaded: Ref
     rings: tuple[Ring, ...]
-    turns: Any
+    turns: Ref
     exchange: Any
 
 
@@ -136,7 +137,7 @@ class Pipeline(Sweep):
 
         lax.cond(warpgroup < self.computing_warpgroups, compute, load)
 
-    def _exits(self, share: Share, rows: Arrays) -> dict[str, Any]:
+    def _exits(self, share: Share, rows: Arrays) -> dict[str, Ref]:
         """Rounded results fit their twins' buffers. From registers they would fill half sectors."""
         twins = {name: rows.get(self.twins.get(name, "")) for name in share.results}
         return {
@@ -170,7 +171,7 @@ def accumulator(shape: tuple[int, int]) -> Any:
     return plgpu.ACC(shape, jnp.float32)
 
 
-def finished(accumulator: Any, still_running: int) -> Array:
+def finished(accumulator: Ref, still_running: int) -> Array:
     """An accumulator's value, once only the last so many wgmmas are in flight.
 
     The barrier keeps the compiler from moving the value's uses above the wait.
