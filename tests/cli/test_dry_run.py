@@ -3,15 +3,17 @@
 from pathlib import Path
 
 import pytest
+from charm_cli.runtime import devices
 from charm_cli.train import setup
-from charm_cli.train.options import Options, read_options
+from charm_cli.train.options import TrainOptions, read_options
 
 from charm_jax import Topology, estimate
 from charm_jax.cluster import absent_gpus
 
 
 def topology(**options):
-    return setup._parallelism(Options(**options)).topology
+    given = TrainOptions(**options)
+    return setup._parallelism(given, devices.make_mesh(devices.parse_mesh(given.mesh))).topology
 
 
 def test_a_topology_is_a_preset_a_size_or_a_file(tmp_path):

@@ -63,6 +63,7 @@ def test_tokens_are_drawn_with_their_chances(options, chances):
         ([], 1, {}, "1 or more tokens"),
         ([37], 1, {}, "token 37 is outside"),
         (PROMPT, 20, {}, "24 is more than this model's 23"),
+        (PROMPT, 1.5, {}, "max_new_tokens is 1.5; give a whole number"),
         (PROMPT, 1, {"top_k": 5}, "do nothing at temperature 0"),
         (PROMPT, 1, {"temperature": -1}, "temperature is -1"),
     ],

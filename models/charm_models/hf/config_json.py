@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from charm_models.model.config import ModelConfig, RotaryScaling, check_size
+from charm_jax._base.checks import whole_number
+from charm_models.model.config import ModelConfig, RotaryScaling
 
 ARCHITECTURES = {"gpt2": "GPT2LMHeadModel", "llama": "LlamaForCausalLM"}
 
@@ -52,7 +53,7 @@ def from_hf(fields: Mapping[str, Any]) -> ModelConfig:
     _refuse_unsupported(fields, ANY_FAMILY | SUPPORTED[family])
     for name in SIZES[family].split():
         if name in fields and not (fields[name] is None and name in DERIVED_IF_NULL):
-            check_size(name, fields[name])
+            whole_number(name, fields[name])
     try:
         return _gpt2(fields) if family == "gpt2" else _llama(fields)
     except KeyError as error:

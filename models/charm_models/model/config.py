@@ -1,24 +1,20 @@
 """What a model is: its family and its sizes."""
 
 import dataclasses
-import math
-from typing import Any
+
+from charm_jax._base.checks import positive_number, whole_number
 
 FAMILIES = ("llama", "gpt2")
 
 
-def check_size(name: str, value: object) -> None:
-    if type(value) is not int or value < 1:
-        raise ValueError(f"{name} is {value!r}; give a whole number from 1")
-
-
-def _check_numbers(config: Any) -> None:
+def _check_numbers(config: "RotaryScaling | ModelConfig") -> None:
+    """Leaves plain Python numbers, which hash, and which JSON can write."""
     for field in dataclasses.fields(config):
         value = getattr(config, field.name)
-        if field.type is int:
-            check_size(field.name, value)
-        if field.type is float and not (isinstance(value, int | float) and 0 < value < math.inf):
-            raise ValueError(f"{field.name} is {value!r}; give a positive number")
+        if field.type is float:
+            object.__setattr__(config, field.name, positive_number(field.name, value))
+        elif field.type is int or (field.type == int | None and value is not None):
+            object.__setattr__(config, field.name, whole_number(field.name, value))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,8 +29,6 @@ class RotaryScaling:
 
     def __post_init__(self) -> None:
         _check_numbers(self)
-        if self.original_length is not None:
-            check_size("original_length", self.original_length)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,13 +17,14 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 
 import charm_jax
+from charm_jax._base.checks import whole_number
 from charm_models.model import layers, weights
 from charm_models.model.config import ModelConfig
 from charm_models.model.gpt import GPT, check_tokens
 from charm_models.model.parallel import Parallelism
 from charm_models.model.weights import Weights
 
-LAYOUT = "striped"
+CACHE_LAYOUT = "striped"
 # Prompts and caches are padded to a multiple, so that similar lengths share a compiled program.
 BUCKET = 64
 
@@ -39,8 +40,8 @@ class Sampling:
     def __post_init__(self) -> None:
         if not 0 <= self.temperature < math.inf:
             raise ValueError(f"temperature is {self.temperature}; give 0 for greedy, or more")
-        if self.top_k is not None and self.top_k < 1:
-            raise ValueError(f"top_k is {self.top_k}; give a whole number from 1")
+        if self.top_k is not None:
+            whole_number("top_k", self.top_k)
         if not 0 < self.top_p <= 1:
             raise ValueError(f"top_p is {self.top_p}; give a number above 0 and at most 1")
         if self.temperature == 0 and (self.top_k is not None or self.top_p < 1):
@@ -82,8 +83,7 @@ def generate(
 def check_prompt(config: ModelConfig, prompt: np.ndarray, max_new_tokens: int) -> None:
     if prompt.ndim != 1 or not len(prompt):
         raise ValueError(f"the prompt has shape {prompt.shape}; give one list of 1 or more tokens")
-    if max_new_tokens < 1:
-        raise ValueError(f"max_new_tokens is {max_new_tokens}; give a whole number from 1")
+    whole_number("max_new_tokens", max_new_tokens)
     check_tokens(config, prompt)
     config.check_length(len(prompt) + max_new_tokens - 1)
 
@@ -125,12 +125,12 @@ def prefill(
     config: ModelConfig, parallel: Parallelism, capacity: int, gathered: Weights, prompt: Array
 ) -> Cache:
     shards = parallel.size("seq")
-    order = np.asarray(charm_jax.positions(len(prompt), LAYOUT, shards))[None]
+    order = np.asarray(charm_jax.positions(len(prompt), CACHE_LAYOUT, shards))[None]
     heads = weights.local_size(config, parallel, "kv_heads")
     shape = config.layers, 1, capacity // shards, heads, config.head_dim
 
     def attend(query: Array, key: Array, value: Array, cache: Cache, layer: Array) -> Any:
-        options = {"schedule": parallel.schedule, "layout": LAYOUT}
+        options = {"schedule": parallel.schedule, "layout": CACHE_LAYOUT}
         mixed = layers.attention(parallel, query, key, value, **options)
         return mixed, _store(cache, (key, value), layer, 0)
 
@@ -169,7 +169,7 @@ def _decode(
                 for new, old in zip((key, value), cache, strict=True)
             ]
             cache = _store(cache, entries, layer, slot)
-            options = {"layout": LAYOUT, "replicated_queries": True, "query_offset": position}
+            options = {"layout": CACHE_LAYOUT, "replicated_queries": True, "query_offset": position}
             keys, values = (part[layer] for part in cache)
             return layers.attention(parallel, query, keys, values, **options), cache
 

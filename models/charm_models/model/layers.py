@@ -17,6 +17,7 @@ from jax import Array, lax
 
 import cais_jax
 import charm_jax
+from cais_jax.norms import Norm, normalise
 from charm_jax._base import compat, rotary
 from charm_models.model import weights
 from charm_models.model.config import ModelConfig
@@ -28,7 +29,7 @@ QKV = ("query", "key", "value")
 Attend = Callable[[Array, Array, Array, Any, Array], tuple[Array, Any]]
 
 
-class Entry(NamedTuple):
+class SublayerEntry(NamedTuple):
     """The start of a sub-layer: a norm, and the projections that read it."""
 
     scale: Array
@@ -37,7 +38,7 @@ class Entry(NamedTuple):
     biases: tuple[Array | None, ...]
 
 
-class Exit(NamedTuple):
+class SublayerExit(NamedTuple):
     """The end of a sub-layer: a projection that adds to the residual stream."""
 
     matrix: Array
@@ -109,7 +110,7 @@ class Decoder:
         (stream, _, cache), _ = lax.scan(layer, (stream, qkv, cache), (numbers, stacked))
         return stream, cache
 
-    def _enter(self, stream: Array, entry: Entry) -> tuple[Array, ...]:
+    def _enter(self, stream: Array, entry: SublayerEntry) -> tuple[Array, ...]:
         normed = self._norm(stream, entry.scale, entry.offset)
         if self._scatters:
             products = cais_jax.all_gather_matmul(
@@ -119,7 +120,7 @@ class Decoder:
             products = [normed @ matrix for matrix in entry.matrices]
         return tuple(_add(x, bias) for x, bias in zip(products, entry.biases, strict=True))
 
-    def _leave(self, x: Array, exit: Exit, stream: Array) -> Array:
+    def _leave(self, x: Array, exit: SublayerExit, stream: Array) -> Array:
         if self._scatters:
             x = cais_jax.matmul_reduce_scatter(
                 x, exit.matrix, scatter_axis=1, **self._tensor_options
@@ -131,7 +132,7 @@ class Decoder:
         return _add(stream + x, exit.bias)
 
     def _bridge(
-        self, x: Array, exit: Exit, stream: Array, entry: Entry
+        self, x: Array, exit: SublayerExit, stream: Array, entry: SublayerEntry
     ) -> tuple[tuple[Array, ...], Array]:
         """Leaves one sub-layer and enters the next."""
         if not self._scatters:
@@ -143,7 +144,7 @@ class Decoder:
             stream,
             entry.matrices,
             scatter_axis=1,
-            norm="layer" if self.config.family == "gpt2" else "rms",
+            norm=self._norm_kind,
             scale=entry.scale,
             offset=entry.offset,
             epsilon=self.config.norm_epsilon,
@@ -153,11 +154,8 @@ class Decoder:
         )
 
     def _norm(self, stream: Array, scale: Array, offset: Array | None) -> Array:
-        x = stream.astype(jnp.float32)
-        if self.config.family == "gpt2":
-            x -= x.mean(-1, keepdims=True)
-        x *= lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.config.norm_epsilon)
-        return _add(x * scale, offset).astype(stream.dtype)
+        norm, epsilon = self._norm_kind, self.config.norm_epsilon
+        return normalise(stream, scale, offset, norm=norm, epsilon=epsilon).astype(stream.dtype)
 
     def _assemble(self, shards: Weights) -> Weights:
         return weights.assemble(shards, self.config, self.parallel, self.gathered)
@@ -168,6 +166,10 @@ class Decoder:
             return x
         size = x.shape[1] // self.parallel.size("tensor")
         return lax.dynamic_slice_in_dim(x, lax.axis_index("tensor") * size, size, 1)
+
+    @property
+    def _norm_kind(self) -> Norm:
+        return "layer" if self.config.family == "gpt2" else "rms"
 
     @property
     def _scatters(self) -> bool:
@@ -199,9 +201,9 @@ def logits(hidden: Array, table: Array) -> Array:
     return jnp.matmul(hidden, table.astype(hidden.dtype).T, preferred_element_type=jnp.float32)
 
 
-def _entry(w: Weights, norm: str, projections: Sequence[str]) -> Entry:
+def _entry(w: Weights, norm: str, projections: Sequence[str]) -> SublayerEntry:
     biases = (w.get(f"{name}_bias") for name in projections)
-    return Entry(
+    return SublayerEntry(
         w[f"{norm}_scale"],
         w.get(f"{norm}_bias"),
         tuple(w[name].reshape(len(w[name]), -1) for name in projections),
@@ -209,8 +211,8 @@ def _entry(w: Weights, norm: str, projections: Sequence[str]) -> Entry:
     )
 
 
-def _exit(w: Weights, name: str) -> Exit:
-    return Exit(w[name].reshape(-1, w[name].shape[-1]), w.get(f"{name}_bias"))
+def _exit(w: Weights, name: str) -> SublayerExit:
+    return SublayerExit(w[name].reshape(-1, w[name].shape[-1]), w.get(f"{name}_bias"))
 
 
 def _add(x: Array, bias: Array | None) -> Array:

@@ -14,10 +14,10 @@ from jax.typing import DTypeLike
 
 import cais_jax
 import charm_jax
+from cais_jax.modes import MODES, Mode
 from charm_jax._base import compat
 
 AXES = ("data", "seq", "tensor")
-TENSOR_MODES = ("barrier", "overlap", "switch")
 DTYPES = ("float32", "bfloat16")
 
 
@@ -35,7 +35,7 @@ class Parallelism:
     schedule: Any = "auto"
     topology: charm_jax.Topology | None = None
     implementation: str | None = None
-    tensor_mode: str = "overlap"
+    tensor_mode: Mode = "overlap"
     switch: cais_jax.Switch | None = None
     remat: bool = True
 
@@ -46,9 +46,9 @@ class Parallelism:
             raise ValueError("the mesh mixes Explicit and Auto axes; make them all of one type")
         if not any(self.dtype == name or self.dtype == jnp.dtype(name) for name in DTYPES):
             raise ValueError(f"can't compute in {self.dtype}; choose {' or '.join(DTYPES)}")
-        if self.tensor_mode not in TENSOR_MODES:
+        if self.tensor_mode not in MODES:
             raise ValueError(
-                f"unknown tensor mode {self.tensor_mode!r}; choose from {', '.join(TENSOR_MODES)}"
+                f"unknown tensor mode {self.tensor_mode!r}; choose from {', '.join(MODES)}"
             )
         if self.switch is not None and self.tensor_mode != "switch":
             raise ValueError(f'a switch has no use in {self.tensor_mode} mode; use mode "switch"')

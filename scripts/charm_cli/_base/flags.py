@@ -5,18 +5,16 @@ import functools
 import importlib.util
 import inspect
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import typer
 
-from charm_cli._base.output import Mistake, mistakes
+from charm_cli._base.output import Mistake
 
-if TYPE_CHECKING:
-    from charm_jax import Topology
-
+Name = TypeVar("Name", bound=str)
 Plot = Annotated[Path | None, typer.Option(help="Write a picture (.png, .svg or .pdf).")]
 Schedules = Annotated[str | None, typer.Option("--schedule", help="Schedules, as ring,charm,auto.")]
 
@@ -54,10 +52,14 @@ def numbers(flag: str, text: str, least: int = 1) -> list[int]:
     return [int(item) for item in items]
 
 
-def choices(flag: str, text: str, allowed: tuple[str, ...]) -> list[str]:
-    if unknown := [name for name in names(text) if name not in allowed]:
-        raise Mistake(f"{flag} {unknown[0]} is unknown; choose from {', '.join(allowed)}")
-    return names(text)
+def choice(flag: str, text: str, allowed: Sequence[Name]) -> Name:
+    if text not in allowed:
+        raise Mistake(f"{flag} {text} is unknown; choose from {', '.join(allowed)}")
+    return allowed[allowed.index(text)]
+
+
+def choices(flag: str, text: str, allowed: Sequence[Name]) -> list[Name]:
+    return [choice(flag, name, allowed) for name in names(text)]
 
 
 def check_output(flag: str, path: Path | None) -> None:
@@ -72,26 +74,6 @@ def check_plot(path: Path | None) -> None:
         raise Mistake(f"--plot {path} has no known format; end it in .png, .svg or .pdf")
     if path is not None and importlib.util.find_spec("matplotlib") is None:
         raise Mistake("--plot needs matplotlib; install charm-jax's plot extra, or matplotlib")
-
-
-def topology(text: str, devices: int) -> "Topology":
-    """A group size, a preset or a file. A preset's node may be only partly used."""
-    from charm_jax.cluster.topology import PRESETS, Placement, Topology
-
-    with mistakes():
-        if text.isdecimal():
-            found = Topology(int(text))
-        elif text in PRESETS:
-            found = Topology.preset(text, group_size=min(PRESETS[text]["group_size"], devices))
-        elif Path(text).exists():
-            found = Topology.load(text)
-        else:
-            raise Mistake(
-                f"--topology {text} is no file and no preset; give a TOML file, a group size,"
-                f" or one of {', '.join(PRESETS)}"
-            )
-        Placement(found, devices)
-    return found
 
 
 class Shape(NamedTuple):

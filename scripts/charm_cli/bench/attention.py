@@ -10,7 +10,7 @@ from charm_cli._base.flags import Shape, Shapes
 from charm_cli._base.output import Mistake, mistakes
 from charm_cli.bench.report import Report
 from charm_cli.contenders.attention_case import Case
-from charm_cli.runtime import devices, limits, session
+from charm_cli.runtime import devices, limits, topologies
 from charm_jax import Estimate, Topology, dot_product_attention, estimate
 from charm_jax.kernels import table
 
@@ -49,16 +49,16 @@ def run(
     chip = devices.chip(mesh)
     if implementation in table.NAMES and (reason := table.refusal(implementation, chip)):
         raise Mistake(f"--implementation {implementation} can't serve: {reason}; use xla")
-    groups = (session.groups_of if topology_flag is None else session.bare_groups_of)(mesh)
+    groups = (topologies.groups_of if topology_flag is None else topologies.bare_groups_of)(mesh)
     for shape in shapes:  # Every mistake shows before anything is measured.
         limits.check_memory(shape.label(), shape.least_bytes(), mesh)
         for name in names:
             _estimate(name, groups, shape, mesh)
-    topology = session.find_topology(topology_flag, mesh)
+    topology = topologies.of_mesh(topology_flag, mesh)
     # Default and preset rates describe GPUs.
     from_file = topology_flag is not None and Path(topology_flag).is_file()
-    modelled = not devices.on_cpu(mesh) or from_file or session.is_measured(topology_flag)
-    if session.is_measured(topology_flag):
+    modelled = not devices.on_cpu(mesh) or from_file or topologies.is_measured(topology_flag)
+    if topologies.is_measured(topology_flag):
         report.notes.append(f"Measured: {topology}")
     for shape in shapes:
         case, contenders = Case(shape, mesh), []

@@ -8,17 +8,18 @@ import typer
 
 from charm_cli._base import flags
 from charm_cli._base.output import Json, Mistake
-from charm_cli.runtime import session
+from charm_cli.runtime import startup
 from charm_cli.runtime.limits import MOST_TURNS
-from charm_cli.runtime.session import TopologyFlag, Where
+from charm_cli.runtime.startup import Where
+from charm_cli.runtime.topologies import TopologyFlag
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
 
+    from cais_jax.modes import Mode
     from charm_cli.bench.report import Report
 
 app = typer.Typer(help="Time checked, compiled contenders side by side.")
-MODES = ("barrier", "overlap", "switch")
 Modes = Annotated[str | None, typer.Option("--tensor-mode", help="Modes, as barrier,overlap.")]
 Dtype = Annotated[str | None, typer.Option(help="Default: bfloat16 on GPU, float32 on CPU.")]
 
@@ -44,7 +45,7 @@ class How:
         from charm_cli.bench.report import Report
 
         turns = warmup if self.warmup is None else self.warmup, self.iterations or iterations
-        return Report(session.hardware(mesh), *turns, self.as_json, self.plot, self.profile)
+        return Report(startup.hardware(mesh), *turns, self.as_json, self.plot, self.profile)
 
 
 @app.command()
@@ -66,7 +67,7 @@ def attention(
         raise Mistake(f"--preset {preset} is unknown; the only one is paper")
     if preset and shapes != flags.Shapes():
         raise Mistake("--preset paper sets the shapes; drop the preset or the shape's flags")
-    with session.started(where, context) as mesh:
+    with startup.started(where, context.obj) as mesh:
         from charm_cli.bench.attention import paper_shapes, run, sweep
 
         chosen = paper_shapes(mesh) if preset else sweep(shapes, mesh)
@@ -103,15 +104,12 @@ def kernel(
     """
     from charm_cli.bench.kernel import run
     from charm_cli.bench.tune import run as run_tuning
-    from charm_cli.runtime import devices
 
-    devices.start(1)
-    mesh = devices.make_mesh(dict.fromkeys(devices.AXES, 1))
     if tune and (contenders or shards or decode):
         raise Mistake(
             "--tune times only the Pallas kernel; drop --contenders, --shards and --decode"
         )
-    with how.report(mesh) as report:
+    with startup.started(Where(mesh="seq=1")) as mesh, how.report(mesh) as report:
         if tune:
             run_tuning(report, mesh, shapes)
         else:
@@ -133,12 +131,11 @@ def matmul(
     """The collective matmuls, by mode. Every device is on the tensor axis by default."""
     given = {"--tokens": tokens, "--width": width, "--hidden": hidden}
     sizes = [flags.numbers(*item) for item in given.items()]
-    chosen = flags.choices("--tensor-mode", modes or "barrier,overlap", MODES)
-    with session.started(where, context, axis="tensor") as mesh:
+    with startup.started(where, context.obj, axis="tensor") as mesh:
         from charm_cli.bench.matmul import run
 
         with how.report(mesh) as report:
-            run(report, mesh, sizes, chosen, dtype)
+            run(report, mesh, sizes, _modes(modes or "barrier,overlap"), dtype)
 
 
 @app.command()
@@ -157,11 +154,17 @@ def train(
 ) -> None:
     """Whole training steps of the GPT, by schedule and tensor mode."""
     sizes = flags.numbers("--batch", batch), flags.numbers("--length", length)
-    with session.started(where, context) as mesh:
+    with startup.started(where, context.obj) as mesh:
         from charm_cli.bench.train import run
 
         names = flags.names(schedules or ("ring,charm,auto" if mesh.shape["seq"] > 1 else "auto"))
         usual = "barrier,overlap" if mesh.shape["tensor"] > 1 else "overlap"
-        chosen = flags.choices("--tensor-mode", modes or usual, MODES)
+        chosen = _modes(modes or usual)
         with how.report(mesh) as report:
             run(report, mesh, model, sizes, names, chosen, topology, dtype)
+
+
+def _modes(text: str) -> list["Mode"]:
+    from cais_jax.modes import MODES
+
+    return flags.choices("--tensor-mode", text, MODES)

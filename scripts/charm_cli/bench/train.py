@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 
 from charm_cli._base.output import mistakes
 from charm_cli.bench.report import Report
-from charm_cli.runtime import devices, limits, session, timing
+from charm_cli.runtime import devices, limits, timing, topologies
 from charm_cli.runtime.timing import Contender, WrongResult
 from charm_jax import schedules
 
@@ -31,7 +31,7 @@ def run(
     for batch, length in itertools.product(*sizes):
         limits.check_training(preset(model, length), batch, length, mesh)
     dtype = dtype or devices.usual_dtype(mesh)
-    topology = session.find_topology(topology_flag, mesh)
+    topology = topologies.of_mesh(topology_flag, mesh)
     for batch, length in itertools.product(*sizes):
         config, contenders = preset(model, length), []
         states: list[Any] = []  # A step consumes its state, and all contenders share one.

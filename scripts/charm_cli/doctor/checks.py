@@ -14,7 +14,7 @@ from charm_cli._base.flags import Shape
 from charm_cli.contenders import kernels
 from charm_cli.contenders.attention_case import Case, check_error
 from charm_cli.contenders.decoding_case import DecodingCase
-from charm_cli.runtime import devices, session, timing
+from charm_cli.runtime import devices, timing, topologies
 from charm_cli.runtime.timing import Contender, WrongResult
 from charm_jax import Topology, dot_product_attention, reference, schedules
 from charm_jax.attention.one_device import on_one_device
@@ -204,7 +204,7 @@ def _schedules(mesh: Mesh) -> Iterator[Check]:
         mesh=mesh,
         batch_axis_name="data",
         head_axis_name="tensor",
-        topology=session.bare_groups_of(mesh),
+        topology=topologies.bare_groups_of(mesh),
     )
     if mesh.size == 1:
         shards = EMULATED_SHARDS

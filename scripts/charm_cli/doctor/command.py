@@ -10,8 +10,8 @@ import typer
 
 from charm_cli._base import flags, output
 from charm_cli._base.output import Json
-from charm_cli.runtime import session
-from charm_cli.runtime.session import Where
+from charm_cli.runtime import startup, topologies
+from charm_cli.runtime.startup import Where
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
@@ -35,7 +35,7 @@ def doctor(
     """Check every kernel and schedule on the devices at hand. Exits with 1 if one fails."""
     flags.check_output("--save-topology", save_topology)
     groups = GROUPS if only is None else flags.choices("--only", only, GROUPS)
-    with session.started(where, context) as mesh, open(os.devnull, "w") as nowhere:
+    with startup.started(where, context.obj) as mesh, open(os.devnull, "w") as nowhere:
         import jax
 
         from charm_cli.doctor.checks import Check, all_checks
@@ -46,7 +46,7 @@ def doctor(
             checks.append(Check("topology", str(save_topology), measure))
         stream = nowhere if jax.process_index() else sys.stderr if as_json else sys.stdout
         say = functools.partial(print, file=stream, flush=True)
-        say(session.hardware(mesh), METHOD, "", sep="\n")
+        say(startup.hardware(mesh), METHOD, "", sep="\n")
         rows, width = [], max(len(check.what) for check in checks)
         for check in checks:
             # The name comes first, so that a hang or a crash shows where it happened.
@@ -57,14 +57,14 @@ def doctor(
         failed = sum(row["result"].startswith("FAILED") for row in rows)
         say(f"\n{failed} of {len(rows)} checks FAILED" if failed else "\nNo check failed.")
         if as_json:
-            output.print_json({"hardware": session.hardware(mesh), "rows": rows})
+            output.print_json({"hardware": startup.hardware(mesh), "rows": rows})
     raise typer.Exit(bool(failed))
 
 
 def _save_topology(mesh: "Mesh", path: Path) -> dict[str, Any]:
     import jax
 
-    topology = session.find_topology("measure", mesh)
+    topology = topologies.of_mesh("measure", mesh)
     if jax.process_index() == 0:
         topology.save(path)
     return {}

@@ -1,7 +1,6 @@
 """``charm-jax generate``"""
 
 import io
-import math
 import sys
 import warnings
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Annotated
 import typer
 
 from charm_cli._base.output import Json, Mistake, harmless, mistakes, print_json, say
-from charm_cli.runtime import devices, limits
+from charm_cli.runtime import devices, limits, startup
 
 
 def generate(
@@ -46,7 +45,6 @@ def generate(
     sizes = devices.parse_mesh(mesh)
     if sizes and sizes["data"] > 1:
         raise Mistake(f"--mesh {mesh}: one prompt can't be split over data; use seq or tensor")
-    devices.start(math.prod(sizes.values()) if sizes else 1)
 
     import charm_models
     import numpy as np
@@ -57,10 +55,13 @@ def generate(
 
     if model in PRESETS:
         raise Mistake(f"{model} has no weights; train it, and give that run's --checkpoint-dir")
-    with mistakes(), warnings.catch_warnings():
+    with (
+        startup.started(startup.Where(mesh), cpu_devices=1) as grid,
+        mistakes(),
+        warnings.catch_warnings(),
+    ):
         warnings.showwarning = lambda message, *_: say(f"warning: {message}")
         generation.Sampling(temperature, top_k, top_p)
-        grid = devices.make_mesh(sizes)
         config = pretrained.load_config(model)
         coder = charm_models.load_tokenizer(tokenizer or model)
         text = readers.read_text(prompt_file) if prompt_file else prompt or ""

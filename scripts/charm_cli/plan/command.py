@@ -7,6 +7,7 @@ import typer
 
 from charm_cli._base import flags, output
 from charm_cli._base.output import Json, Mistake, mistakes
+from charm_cli.runtime import topologies
 
 if TYPE_CHECKING:
     from charm_jax import Estimate, Topology
@@ -40,7 +41,7 @@ def plan(
     sweep = list(shapes.sweep(**DEFAULTS))
     if len(sweep) > 1 and (plot or trace):
         raise Mistake("--plot and --trace show one shape; give each size once")
-    cluster = flags.topology(topology, max(devices, 1))
+    cluster = topologies.described(topology, max(devices, 1))
     reports = []
     for shape in sweep:
         with mistakes():

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from charm_cli._base.output import Mistake
+from charm_cli._base.output import Mistake, mistakes
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 AXES = ("data", "seq", "tensor")
 DEFAULT_CPU_DEVICES = 8
 MOST_CPU_DEVICES = 256
+PEER_TIMEOUT = 100  # Seconds.
 
 MeshFlag = Annotated[
     str | None,
@@ -47,12 +48,12 @@ def parse_mesh(text: str | None) -> dict[str, int] | None:
 
 
 def start(
-    devices: int | None = None,
-    coordinator: str | None = None,
-    processes: int | None = None,
-    process_id: int | None = None,
-    slurm: bool = False,
-    **distributed_options: int,
+    devices: int,
+    coordinator: str | None,
+    processes: int | None,
+    process_id: int | None,
+    slurm: bool,
+    peer_timeout: int,
 ) -> None:
     """Joins the other processes, if any. Without an accelerator, they have ``devices`` in all."""
     import jax
@@ -74,7 +75,7 @@ def start(
 
     chosen = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
     if not chosen and jax.config.values["jax_num_cpu_devices"] < 0:
-        share = math.ceil((devices or DEFAULT_CPU_DEVICES) / (processes or 1))
+        share = math.ceil(devices / (processes or 1))
         jax.config.update("jax_num_cpu_devices", min(share, MOST_CPU_DEVICES))
     if processes is not None:
         jax.distributed.initialize(
@@ -82,17 +83,21 @@ def start(
             processes,
             process_id,
             cluster_detection_method="slurm" if slurm else "deactivate",
-            **distributed_options,  # type: ignore[arg-type]
+            heartbeat_timeout_seconds=peer_timeout,
         )
 
 
-def make_mesh(sizes: Mapping[str, int] | None) -> "Mesh":
+def all_on(axis: str, count: int) -> dict[str, int]:
+    return {name: count if name == axis else 1 for name in AXES}
+
+
+def make_mesh(sizes: Mapping[str, int]) -> "Mesh":
     """Auto axes ``data``, ``seq`` and ``tensor``; neighbours on ``tensor`` share a node."""
     import jax
     import numpy as np
 
     devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
-    shape = [sizes[axis] for axis in AXES] if sizes else [1, len(devices), 1]
+    shape = [sizes[axis] for axis in AXES]
     needed = math.prod(shape)
     if needed > len(devices) or (needed < len(devices) and jax.process_count() > 1):
         raise Mistake(
@@ -100,6 +105,21 @@ def make_mesh(sizes: Mapping[str, int] | None) -> "Mesh":
             f" choose sizes whose product is {len(devices)}"
         )
     return jax.sharding.Mesh(np.array(devices[:needed]).reshape(shape), AXES)
+
+
+def absent_mesh(gpu: str, sizes: dict[str, int] | None, axis: str) -> "Mesh":
+    """Of GPUs that need not exist; by default one node of them, on ``axis``."""
+    from charm_jax.cluster import absent_gpus
+
+    node = absent_gpus.USUAL_NODE
+    sizes = sizes or all_on(axis, node)
+    if (count := math.prod(sizes.values())) > node and count % node:
+        raise Mistake(f"--mesh has {count} GPUs, which don't fill nodes of {node}; use a multiple")
+    with mistakes():
+        try:
+            return absent_gpus.mesh(gpu, sizes)
+        except absent_gpus.MissingTools as error:
+            raise Mistake(f"--gpu {gpu}: {error}") from error
 
 
 def default_group_size(mesh: "Mesh") -> int | None:

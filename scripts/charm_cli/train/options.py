@@ -12,11 +12,12 @@ import typer
 
 from charm_cli._base.output import Json, Mistake, mistakes
 from charm_cli.runtime import devices
+from charm_cli.runtime.devices import PEER_TIMEOUT
 from charm_cli.runtime.limits import MOST_SIZE
 
 MODEL, DATA, OPTIMIZER, SHARDING, OUTPUT = "Model", "Data", "Optimizer", "Sharding", "Output"
 SIZES = ("layers", "width", "hidden", "heads", "kv_heads", "head_dim", "vocab_size")
-CHECKPOINT_EVERY, KEEP, EVAL_BATCHES, PEER_TIMEOUT = 100, 3, 16, 100
+CHECKPOINT_EVERY, KEEP, EVAL_BATCHES = 100, 3, 16
 
 
 def _flag(panel: str, text: str, **options: Any) -> Any:
@@ -36,7 +37,7 @@ def _read_file(context: typer.Context, path: Path | None) -> Path | None:
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class TrainOptions:
     # fmt: off
     config: Annotated[Path | None, typer.Option(
         help="A TOML file of these options. Flags win.", callback=_read_file, is_eager=True)] = None
@@ -170,7 +171,7 @@ def read_options(path: Path) -> dict[str, Any]:
         ) from error
     if not document:
         raise Mistake(f"{path} has no options; write lines such as steps = 100")
-    hints = typing.get_type_hints(Options)
+    hints = typing.get_type_hints(TrainOptions)
     del hints["config"]
     values: dict[str, Any] = {}
     for key, value in document.items():

@@ -15,23 +15,24 @@ from charm_models.model.config import PRESETS
 from charm_models.model.gpt import GPT
 from charm_models.training import checkpoints, pretrained, step
 from charm_models.training.loop import Metrics, NotFinite, train
+from jax.sharding import Mesh
 
 import charm_jax
 from charm_cli._base.output import mistakes, print_json, print_table
 from charm_cli.runtime import devices
 from charm_cli.train import report
-from charm_cli.train.options import KEEP, Options
+from charm_cli.train.options import KEEP, TrainOptions
 from charm_cli.train.setup import Setup, check_processes_agree, check_same_run, set_up
 from charm_jax.cluster.chips import JAX_MEMORY_SHARE, Chip
 
 
-def run(options: Options) -> int:
+def run(options: TrainOptions, mesh: Mesh) -> int:
     """Returns the exit status."""
     processes.wait_for_all()  # Opens the connections now, while the processes are in step.
     with mistakes():
         if options.metrics:
             report.check_metrics_file(options.metrics)
-        setup = set_up(options)
+        setup = set_up(options, mesh)
         check_processes_agree(options, setup)
         folder = options.checkpoint_dir
         resuming = folder is not None and bool(checkpoints.steps(folder))
@@ -79,7 +80,7 @@ def _program(setup: Setup) -> tuple[Any, ...]:
     return jitted, step.abstract_state(config, parallel), batch
 
 
-def _begin(options: Options, setup: Setup) -> tuple[checkpoints.Record, step.State]:
+def _begin(options: TrainOptions, setup: Setup) -> tuple[checkpoints.Record, step.State]:
     config, parallel = setup.record.config, setup.parallel
     if options.model in PRESETS:
         start = weights.initialize(config, parallel, options.seed)
@@ -88,7 +89,7 @@ def _begin(options: Options, setup: Setup) -> tuple[checkpoints.Record, step.Sta
     return setup.record, step.initial_state(config, parallel, start)
 
 
-def _resume(options: Options, setup: Setup) -> tuple[checkpoints.Record, step.State]:
+def _resume(options: TrainOptions, setup: Setup) -> tuple[checkpoints.Record, step.State]:
     assert options.checkpoint_dir is not None
     saved, trees = checkpoints.restore(options.checkpoint_dir, setup.parallel, report.warn)
     check_same_run(options.checkpoint_dir, saved, setup.record)
@@ -99,7 +100,11 @@ def _resume(options: Options, setup: Setup) -> tuple[checkpoints.Record, step.St
 
 
 def _train(
-    options: Options, setup: Setup, compiled: Any, record: checkpoints.Record, state: step.State
+    options: TrainOptions,
+    setup: Setup,
+    compiled: Any,
+    record: checkpoints.Record,
+    state: step.State,
 ) -> tuple[step.State, dict[str, Any], int]:
     folder, summary = options.checkpoint_dir, {}
     writer = checkpoints.Writer(folder, options.keep or KEEP, record.step) if folder else None

@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib
-import math
 import os
 import zlib
 from pathlib import Path
@@ -20,13 +19,9 @@ from charm_models.training.loop import Loop
 from jax.sharding import Mesh
 
 import cais_jax
-import charm_jax
-from charm_cli._base import flags
 from charm_cli._base.output import Mistake
-from charm_cli.runtime import devices, limits, session
-from charm_cli.train.options import CHECKPOINT_EVERY, EVAL_BATCHES, SIZES, Options, flag
-from charm_jax.cluster import absent_gpus
-from charm_jax.cluster.topology import PRESETS as TOPOLOGIES
+from charm_cli.runtime import devices, limits, topologies
+from charm_cli.train.options import CHECKPOINT_EVERY, EVAL_BATCHES, SIZES, TrainOptions, flag
 from charm_jax.kernels import table
 
 # What a resumed run must share with the saved one, or its data position means nothing.
@@ -43,8 +38,8 @@ class Setup:
     loop: Loop
 
 
-def set_up(options: Options) -> Setup:
-    parallel = _parallelism(options)
+def set_up(options: TrainOptions, mesh: Mesh) -> Setup:
+    parallel = _parallelism(options, mesh)
     check_batch(parallel, options.batch, options.accumulate)
     optimizer = _optimizer(options)
     config, tokenizer = _model(options)
@@ -71,7 +66,7 @@ def set_up(options: Options) -> Setup:
     return Setup(checkpoints.Record(0, 0, config, tokenizer, settings), parallel, optimizer, loop)
 
 
-def check_processes_agree(options: Options, setup: Setup) -> None:
+def check_processes_agree(options: TrainOptions, setup: Setup) -> None:
     """Hosts with other data would train in silence on a mixture, and with other steps, hang."""
     saved = checkpoints.steps(options.checkpoint_dir) if options.checkpoint_dir else None
     loop, settings = setup.loop, {**setup.record.settings, "model": None}
@@ -116,8 +111,7 @@ def _change(name: str, old: Any, new: Any) -> str:
     return f"{name} was {old.get(name)} and is now {new[name]}"
 
 
-def _parallelism(options: Options) -> Parallelism:
-    mesh = _mesh(options)
+def _parallelism(options: TrainOptions, mesh: Mesh) -> Parallelism:
     name = options.implementation
     if name in table.NAMES and (reason := table.refusal(name, devices.chip(mesh))):
         raise Mistake(f"--implementation {name} can't serve: {reason}; use xla")
@@ -133,7 +127,7 @@ def _parallelism(options: Options) -> Parallelism:
         mesh,
         dtype=options.dtype or devices.usual_dtype(mesh),
         schedule=options.schedule,
-        topology=_topology(options, mesh),
+        topology=topologies.of_mesh(options.topology, mesh, options.group_size),
         implementation=options.implementation,
         tensor_mode=options.tensor_mode or "overlap",
         switch=switch,
@@ -141,40 +135,7 @@ def _parallelism(options: Options) -> Parallelism:
     )
 
 
-def _mesh(options: Options) -> Mesh:
-    sizes, node = devices.parse_mesh(options.mesh), absent_gpus.USUAL_NODE
-    if options.gpu is None:
-        return devices.make_mesh(sizes)
-    sizes = sizes or {"data": 1, "seq": node, "tensor": 1}
-    if (count := math.prod(sizes.values())) > node and count % node:
-        raise Mistake(f"--mesh has {count} GPUs, which don't fill nodes of {node}; use a multiple")
-    try:
-        return absent_gpus.mesh(options.gpu, sizes)
-    except absent_gpus.MissingTools as error:
-        raise Mistake(f"--gpu {options.gpu}: {error}") from error
-
-
-def _topology(options: Options, mesh: Mesh) -> charm_jax.Topology:
-    shards, text = mesh.shape["seq"], options.topology
-    flag_name, group_size = "--group-size", options.group_size
-    if text is not None and text.isdecimal():
-        flag_name, group_size, text = "--topology", flags.numbers("--topology", text)[0], None
-    if group_size and shards % group_size:
-        divisors = ", ".join(str(n) for n in range(1, shards + 1) if shards % n == 0)
-        raise Mistake(
-            f"{flag_name} {group_size} does not divide the {shards} devices along seq;"
-            f" choose from {divisors}"
-        )
-    if text in TOPOLOGIES:  # The tensor axis takes its part of each of the preset's nodes.
-        node = TOPOLOGIES[text]["group_size"]
-        along_seq = math.gcd(shards, max(node // mesh.shape["tensor"], 1))
-        found = charm_jax.Topology.preset(text, group_size=along_seq)
-    else:
-        found = session.find_topology(text, mesh)
-    return dataclasses.replace(found, group_size=group_size, groups=None) if group_size else found
-
-
-def _optimizer(options: Options) -> step.AdamW:
+def _optimizer(options: TrainOptions) -> step.AdamW:
     usual = 3e-3 if options.model == "tiny" else 3e-4 if options.model in PRESETS else 3e-5
     return step.AdamW(
         learning_rate=usual if options.learning_rate is None else options.learning_rate,
@@ -185,7 +146,7 @@ def _optimizer(options: Options) -> step.AdamW:
     )
 
 
-def _model(options: Options) -> tuple[ModelConfig, Tokenizer]:
+def _model(options: TrainOptions) -> tuple[ModelConfig, Tokenizer]:
     sizes = {name: getattr(options, name) for name in SIZES if getattr(options, name)}
     if options.model in PRESETS:
         tokenizer = pretrained.load_tokenizer(options.tokenizer or "bytes")
@@ -208,7 +169,7 @@ def _model(options: Options) -> tuple[ModelConfig, Tokenizer]:
     return config, tokenizer
 
 
-def _loop(options: Options, config: ModelConfig, tokenizer: Tokenizer) -> Loop:
+def _loop(options: TrainOptions, config: ModelConfig, tokenizer: Tokenizer) -> Loop:
     def load(paths: list[Path]) -> corpus.Corpus:
         return corpus.load_corpus(
             paths, tokenizer, config.vocab_size, field=options.field, cache_dir=options.cache_dir
@@ -233,7 +194,7 @@ def _loop(options: Options, config: ModelConfig, tokenizer: Tokenizer) -> Loop:
     )
 
 
-def _check_data_paths(options: Options) -> None:
+def _check_data_paths(options: TrainOptions) -> None:
     sources = [*(options.data or []), *(options.eval_data or [])]
     for name in ("checkpoint_dir", "metrics", "export", "cache_dir"):
         output = getattr(options, name)
@@ -257,7 +218,7 @@ def _check_installed() -> None:
             raise Mistake(f"--checkpoint-dir needs {package}; pip install {package}") from error
 
 
-def _check_writable(options: Options) -> None:
+def _check_writable(options: TrainOptions) -> None:
     assert options.checkpoint_dir is not None
     folder = options.checkpoint_dir.resolve()
     existing = next(path for path in (folder, *folder.parents) if path.exists())

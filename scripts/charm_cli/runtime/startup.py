@@ -1,0 +1,135 @@
+"""Starts the devices that a command runs on: local, on many processes, emulated or absent."""
+
+import contextlib
+import math
+import os
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, NoReturn
+
+import typer
+
+from charm_cli._base.output import Mistake, say
+from charm_cli.runtime import cluster, devices
+
+if TYPE_CHECKING:
+    from jax.sharding import Mesh
+
+
+@dataclass(frozen=True)
+class Where:
+    mesh: devices.MeshFlag = None
+    coordinator: devices.Coordinator = None
+    processes: devices.Processes = None
+    process_id: devices.ProcessId = None
+    slurm: devices.Slurm = False
+    emulate: Annotated[
+        str | None, typer.Option(help="Run on an emulated cluster of NODESxDEVICES, as 2x4.")
+    ] = None
+    uplink: Annotated[
+        str | None, typer.Option(help="Emulate an uplink for each 'device' (default) or 'node'.")
+    ] = None
+    mbit: Annotated[float | None, typer.Option(help="An uplink's Mbit/s. Default: 40.")] = None
+
+
+@contextlib.contextmanager
+def started(
+    where: Where,
+    arguments: Sequence[str] = (),
+    *,
+    axis: str = "seq",
+    cpu_devices: int = devices.DEFAULT_CPU_DEVICES,
+    absent_gpu: str | None = None,
+    peer_timeout: int = devices.PEER_TIMEOUT,
+) -> Iterator["Mesh"]:
+    """Gives the mesh, by default with every device on ``axis``.
+
+    Args:
+        arguments: The command line, which an emulated cluster runs again on each rank.
+        cpu_devices: How many to make where there is neither an accelerator nor a ``--mesh``.
+        absent_gpu: The mesh is of such GPUs, which are only compiled for.
+    """
+    sizes, rank = devices.parse_mesh(where.mesh), cluster.current()
+    if rank:
+        where = Where(where.mesh, rank.coordinator, rank.ranks, rank.rank)
+    elif emulated := _emulated(where):
+        raise typer.Exit(cluster.launch(emulated, arguments))
+
+    import jax
+
+    # JAX's own handler would swallow a SIGTERM.
+    jax.config.update("jax_enable_preemption_service", False)
+    if absent_gpu is not None:  # The CUDA plugin then loads without a driver, and takes no GPU.
+        jax.config.update("jax_platforms", "cpu")
+    count = math.prod(sizes.values()) if sizes else cpu_devices
+    devices.start(
+        count, where.coordinator, where.processes, where.process_id, where.slurm, peer_timeout
+    )
+    several = jax.process_count() > 1
+    try:
+        with _only_results_on_stdout():
+            if absent_gpu is None:
+                yield devices.make_mesh(sizes or devices.all_on(axis, jax.device_count()))
+            else:
+                yield devices.absent_mesh(absent_gpu, sizes, axis)
+    except BaseException as error:
+        if not several or isinstance(error, typer.Exit):
+            raise
+        if not (rank and isinstance(error, Mistake)):
+            _abandon(error)
+        if rank.rank:  # The ranks share their files and a terminal, so the first speaks for all.
+            raise typer.Exit(0) from None
+        raise
+
+
+def _emulated(where: Where) -> cluster.Cluster | None:
+    if where.emulate is None:
+        if where.uplink is not None or where.mbit is not None:
+            raise Mistake("--uplink and --mbit describe an emulated cluster; add --emulate 2x4")
+        return None
+    if where.slurm or (where.coordinator, where.processes, where.process_id) != (None,) * 3:
+        raise Mistake("--emulate starts its own processes; drop the flags that join others")
+    mbit = 40 if where.mbit is None else where.mbit
+    return cluster.parse(where.emulate, where.uplink or "device", mbit)
+
+
+def _abandon(error: BaseException) -> NoReturn:
+    """An ordinary exit would wait minutes for processes that are dead, or waiting for this one."""
+    mistake = isinstance(error, Mistake)
+    if not mistake:
+        traceback.print_exception(error)
+    say(f"error: {error if mistake else 'this process or another failed; run the command again'}")
+    os._exit(2 if mistake else 1)
+
+
+@contextlib.contextmanager
+def _only_results_on_stdout() -> Iterator[None]:
+    """gloo greets each of its connections on standard output, which would spoil ``--json``."""
+    import jax
+
+    if jax.process_count() == 1:
+        yield
+        return
+    sys.stdout.flush()
+    with open(os.dup(1), "w") as real, open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+        with contextlib.redirect_stdout(nowhere if jax.process_index() else real):
+            yield
+
+
+def hardware(mesh: "Mesh") -> str:
+    """How and where figures were taken."""
+    import jax
+
+    device = mesh.devices.flat[0]
+    sizes = ",".join(f"{name}={size}" for name, size in mesh.shape.items() if size > 1)
+    kind = f"{os.cpu_count()} cores" if device.platform == "cpu" else device.device_kind
+    text = f"measured on {device.platform.upper()} ({kind}), {sizes or 'one device'}"
+    if emulated := cluster.current():
+        text += (
+            f", emulating {emulated.nodes} x {emulated.per_node} with {emulated.mbit:g} Mbit/s"
+            f" for each {'node' if emulated.shared_uplink else 'device'}"
+        )
+    return f"{text}, jax {jax.__version__}"
