@@ -7,7 +7,8 @@ from typing import Any
 
 import typer
 
-from charm_cli._base.output import Mistake, harmless, say
+from charm_cli._base.mistakes import Mistake
+from charm_cli._base.output import harmless, say
 from charm_cli.bench.command import app as bench
 from charm_cli.doctor.command import doctor
 from charm_cli.generate.command import generate

@@ -1,8 +1,11 @@
+from fractions import Fraction
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from charm_cli._base import output
+from charm_cli._base.mistakes import Mistake, mistakes
 from charm_cli.runtime.limits import MOST_SIZE, MOST_TURNS
 
 import charm_jax
@@ -92,11 +95,13 @@ def test_sizes_that_are_legal_and_hopeless(command, line, message):
 
 @pytest.mark.parametrize(
     "bug",
-    ["jnp.broadcast_to(operands.query, (3,))", "np.ones(2) + np.ones(3)"],
-    ids=["in jax", "in numpy"],
+    ["jnp.broadcast_to(operands.query, (3,))", "np.ones(2) + np.ones(3)", "Fraction('broadcast')"],
+    ids=["in jax", "in numpy", "in any other package"],
 )
 def test_a_bug_is_not_blamed_on_the_user(command, monkeypatch, bug):
-    in_the_project = eval(f"lambda job, operands, context: {bug}", vars(per_shard) | {"np": np})
+    in_the_project = eval(
+        f"lambda job, operands, context: {bug}", vars(per_shard) | {"np": np, "Fraction": Fraction}
+    )
     monkeypatch.setattr(per_shard, "_attend", in_the_project)
     with pytest.raises(ValueError, match="broadcast"):
         command(f"bench attention {TINY} --head-dim 7 --schedule ring")
@@ -104,7 +109,7 @@ def test_a_bug_is_not_blamed_on_the_user(command, monkeypatch, bug):
 
 def test_a_refusal_under_jit_is_the_users_mistake():
     x = jnp.ones((1, 4, 1, 2))
-    with pytest.raises(output.Mistake, match="not float32"), output.mistakes():
+    with pytest.raises(Mistake, match="not float32"), mistakes():
         jax.jit(lambda x: charm_jax.dot_product_attention(x, x, x, implementation="pallas"))(x)
 
 

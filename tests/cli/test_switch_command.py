@@ -4,28 +4,13 @@ import functools
 import json
 
 import pytest
-from charm_cli import main
+from charm_cli._base import flags
 from charm_cli.switch import paper, plots
-from charm_cli.switch.command import switch
 
 import cais_jax
 from cais_jax.simulator.paper import evaluation, published
 
-SMALL = "--hidden 512 --ffn 2048 --length 512 --batch 2 --phase L1"
-
-
-@pytest.fixture
-def command(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    app = type(main.app)()
-    app.command()(switch)
-    monkeypatch.setattr(main, "app", app)
-
-    def run(line):
-        status = main.run(line.split())
-        return status, *capsys.readouterr()
-
-    return run
+SMALL = "switch --hidden 512 --ffn 2048 --length 512 --batch 2 --phase L1"
 
 
 def test_a_sweep_gives_what_simulate_does(command):
@@ -68,7 +53,7 @@ def tiny_paper(monkeypatch):
 
 
 def test_the_paper_stands_beside_both_runs(command, tmp_path, tiny_paper):
-    status, out, _ = command("--paper --json --out figures")
+    status, out, _ = command("switch --paper --json --out figures")
     studies = json.loads(out)
     assert status == 0
     assert list(studies) == list(evaluation.STUDIES)
@@ -79,12 +64,12 @@ def test_the_paper_stands_beside_both_runs(command, tmp_path, tiny_paper):
     assert gains["launch_seconds", "1e-06"] < gains["launch_seconds", "1e-05"]
     assert json.loads((tmp_path / "figures/scaling.json").read_text()) == studies["scaling"]
     drawn = {path.stem for path in (tmp_path / "figures").glob("*.png")}
-    assert drawn == (set(plots.STUDIES) if plots.available() else set())
+    assert drawn == (set(plots.DRAWINGS) if flags.can_plot() else set())
 
 
 def test_without_matplotlib(command, monkeypatch, tiny_paper):
-    monkeypatch.setattr(plots, "available", lambda: False)
-    status, out, err = command("--paper --study utilisation")
+    monkeypatch.setattr(flags, "can_plot", lambda: False)
+    status, out, err = command("switch --paper --study utilisation")
     assert (status, "cais-partial" in out, ".[plot]" in err) == (0, True, True)
     status, _, err = command(f"{SMALL} --plot times.png")
     assert (status, ".[plot]" in err) == (2, True)
@@ -120,7 +105,7 @@ def test_plots(command, tmp_path, options):
     ],
 )
 def test_a_mistake_is_one_line(command, tmp_path, line, message):
-    status, out, err = command(line)
+    status, out, err = command(f"switch {line}")
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert message in err
     assert not list(tmp_path.iterdir())

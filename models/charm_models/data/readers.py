@@ -166,6 +166,8 @@ def _json_content(line: str, place: str, field: str) -> str | np.ndarray:
             f"{place}: not valid JSON ({error.msg}, column {error.colno});"
             " write one whole JSON object on each line"
         ) from error
+    except ValueError as error:  # Python reads no integer of thousands of digits.
+        raise ValueError(f"{place}: a number is too long; fix or drop the line") from error
     if not isinstance(record, dict):
         raise ValueError(f'{place}: not a JSON object; write each line as {{"{field}": "..."}}')
     if field not in record:

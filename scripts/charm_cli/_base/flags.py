@@ -12,8 +12,9 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 
 import typer
 
-from charm_cli._base.output import Mistake
+from charm_cli._base.mistakes import Mistake
 
+NO_PLOTS = 'plots need matplotlib; run pip install ".[plot]" in a clone of charm-jax'
 Name = TypeVar("Name", bound=str)
 Plot = Annotated[Path | None, typer.Option(help="Write a picture (.png, .svg or .pdf).")]
 Schedules = Annotated[str | None, typer.Option("--schedule", help="Schedules, as ring,charm,auto.")]
@@ -39,6 +40,11 @@ def grouped(command: Callable[..., None]) -> Callable[..., None]:
     run.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
     return run
+
+
+def spelled(name: str) -> str:
+    """A parameter's flag."""
+    return "--" + name.replace("_", "-")
 
 
 def names(text: str) -> list[str]:
@@ -70,10 +76,14 @@ def check_output(flag: str, path: Path | None) -> None:
 
 def check_plot(path: Path | None) -> None:
     check_output("--plot", path)
-    if path is not None and path.suffix not in (".png", ".svg", ".pdf"):
+    if path is not None and path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise Mistake(f"--plot {path} has no known format; end it in .png, .svg or .pdf")
-    if path is not None and importlib.util.find_spec("matplotlib") is None:
-        raise Mistake("--plot needs matplotlib; install charm-jax's plot extra, or matplotlib")
+    if path is not None and not can_plot():
+        raise Mistake(NO_PLOTS)
+
+
+def can_plot() -> bool:
+    return importlib.util.find_spec("matplotlib") is not None
 
 
 class Shape(NamedTuple):
@@ -116,7 +126,7 @@ class Shapes:
         """Every combination, with ``defaults`` for the sizes and dtype that are not given."""
 
         def given(name: str) -> list[int]:
-            text, flag = getattr(self, name), f"--{name.replace('_', '-')}"
+            text, flag = getattr(self, name), spelled(name)
             return defaults.get(name, [0]) if text is None else numbers(flag, text)
 
         sizes = map(given, ("batch", "length", "heads", "kv_heads", "head_dim"))

@@ -1,13 +1,10 @@
-"""How commands report: tables, JSON and a user's mistakes."""
+"""How commands report: tables, JSON and messages."""
 
-import contextlib
-import dis
 import json
 import re
 import sys
-import traceback
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Any
+from collections.abc import Mapping, Sequence
+from typing import Annotated
 
 import typer
 from rich import box
@@ -16,43 +13,8 @@ from rich.table import Table
 from rich.text import Text
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")]
-Row = Mapping[str, Any]
-
-OWN_PACKAGES = ("charm_jax", "cais_jax", "charm_models", "charm_cli")
-# These see only what the project has checked, so what they refuse is its own fault.
-COMPUTING_PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy")
-
-
-class Mistake(Exception):
-    """The user's to fix. The command prints it as one line and exits with status 2."""
-
-
-@contextlib.contextmanager
-def mistakes() -> Iterator[None]:
-    """Treats refusals of bad input, and file errors, as the user's mistakes. Bugs pass through."""
-    try:
-        yield
-    except OSError as error:
-        raise Mistake(
-            f"{error.filename}: {error.strerror}; check the path" if error.filename else str(error)
-        ) from error
-    except ValueError as error:
-        if not _is_refusal(error):
-            raise
-        raise Mistake(str(error)) from error
-
-
-def _is_refusal(error: ValueError) -> bool:
-    """Whether it comes from a ``raise`` of the project's, or from a reader of the user's files."""
-    *_, (frame, line) = traceback.walk_tb(error.__traceback__)
-    package = str(frame.f_globals.get("__name__")).partition(".")[0]
-    if package not in OWN_PACKAGES:
-        return package not in COMPUTING_PACKAGES
-    # JAX hides its frames, and C has none, so their errors also end at a line of the project's.
-    return isinstance(error, UnicodeError) or any(
-        step.opname == "RAISE_VARARGS" and step.positions and step.positions.lineno == line
-        for step in dis.get_instructions(frame.f_code)
-    )
+Cell = str | bool | int | float | None
+Row = dict[str, Cell]
 
 
 def harmless(text: str) -> str:
@@ -65,11 +27,11 @@ def say(message: str) -> None:
     print(harmless(message), file=sys.stderr, flush=True)
 
 
-def print_json(document: Any) -> None:
+def print_json(document: object) -> None:
     print(json.dumps(document, indent=2))
 
 
-def print_table(rows: Sequence[Row], title: str = "", caption: str = "") -> None:
+def print_table(rows: Sequence[Mapping[str, Cell]], title: str = "", caption: str = "") -> None:
     """Columns are the rows' keys. ``None`` and missing cells are blank."""
     columns = list(dict.fromkeys(key for row in rows for key in row))
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
@@ -90,7 +52,7 @@ def in_one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {(str(error).strip() or 'no message').splitlines()[0][:300]}"
 
 
-def cell(value: Any) -> str:
+def cell(value: Cell) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
     return "" if value is None else harmless(str(value))

@@ -7,7 +7,7 @@ from pathlib import Path
 from jax.sharding import Mesh
 
 from charm_cli._base.flags import Shape, Shapes
-from charm_cli._base.output import Mistake, mistakes
+from charm_cli._base.mistakes import Mistake, mistakes
 from charm_cli.bench.report import Report
 from charm_cli.contenders.attention_case import Case
 from charm_cli.runtime import devices, limits, topologies

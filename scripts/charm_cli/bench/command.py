@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from charm_cli._base import flags
-from charm_cli._base.output import Json, Mistake
+from charm_cli._base.mistakes import Mistake
+from charm_cli._base.output import Json
 from charm_cli.runtime import startup
 from charm_cli.runtime.limits import MOST_TURNS
 from charm_cli.runtime.startup import Where

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 
 from charm_cli._base import flags, output
 from charm_cli._base.flags import Shape, Shapes
-from charm_cli._base.output import Mistake, mistakes
+from charm_cli._base.mistakes import Mistake, mistakes
 from charm_cli.bench.report import Report
 from charm_cli.contenders import kernels
 from charm_cli.contenders.attention_case import TOLERANCES, Case

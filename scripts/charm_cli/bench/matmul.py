@@ -11,7 +11,7 @@ from jax import Array, P
 from jax.sharding import Mesh, NamedSharding
 
 import cais_jax
-from charm_cli._base.output import Mistake, mistakes
+from charm_cli._base.mistakes import Mistake, mistakes
 from charm_cli.bench.report import Report
 from charm_cli.contenders.attention_case import TOLERANCES
 from charm_cli.runtime import devices, limits, timing

@@ -12,6 +12,7 @@ import numpy as np
 import typer
 
 from charm_cli._base import output
+from charm_cli._base.mistakes import mistakes
 from charm_cli.runtime import cluster, timing
 from charm_cli.runtime.timing import Contender, WrongResult
 
@@ -70,7 +71,7 @@ class Report:
             method = f"Medians of {self.iterations} turns; the spread is the interquartile range."
             output.print_table(self.rows, self.hardware, "\n".join([method, *self.notes]))
         if self.plot is not None:
-            with output.mistakes():
+            with mistakes():
                 _draw(self.rows, self.hardware, self.plot)
 
 

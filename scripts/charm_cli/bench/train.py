@@ -7,7 +7,7 @@ from typing import Any
 from charm_models import build_step, preset
 from jax.sharding import Mesh
 
-from charm_cli._base.output import mistakes
+from charm_cli._base.mistakes import mistakes
 from charm_cli.bench.report import Report
 from charm_cli.runtime import devices, limits, timing, topologies
 from charm_cli.runtime.timing import Contender, WrongResult

@@ -9,7 +9,7 @@ from jax.errors import JaxRuntimeError
 from jax.sharding import Mesh
 
 from charm_cli._base.flags import Shapes
-from charm_cli._base.output import Mistake
+from charm_cli._base.mistakes import Mistake
 from charm_cli.bench.kernel import sweep
 from charm_cli.bench.report import Report
 from charm_cli.contenders.attention_case import Case

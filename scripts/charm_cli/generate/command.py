@@ -8,7 +8,8 @@ from typing import Annotated
 
 import typer
 
-from charm_cli._base.output import Json, Mistake, harmless, mistakes, print_json, say
+from charm_cli._base.mistakes import Mistake, mistakes
+from charm_cli._base.output import Json, harmless, print_json, say
 from charm_cli.runtime import devices, limits, startup
 
 

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from charm_cli._base import flags, output
-from charm_cli._base.output import Json, Mistake, mistakes
+from charm_cli._base.mistakes import Mistake, mistakes
+from charm_cli._base.output import Json
 from charm_cli.runtime import topologies
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from charm_cli._base.output import Mistake
+from charm_cli._base.mistakes import Mistake
 
 VARIABLE = "CHARM_JAX_CLUSTER"
 SLOW_INTERFACE = "slow"

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from charm_cli._base.output import Mistake, mistakes
+from charm_cli._base.mistakes import Mistake, mistakes
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh

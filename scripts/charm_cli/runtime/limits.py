@@ -3,7 +3,7 @@
 import os
 from typing import TYPE_CHECKING
 
-from charm_cli._base.output import Mistake
+from charm_cli._base.mistakes import Mistake
 from charm_cli.runtime import devices
 
 if TYPE_CHECKING:

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
-from charm_cli._base.output import Mistake, say
+from charm_cli._base.mistakes import Mistake
+from charm_cli._base.output import say
 from charm_cli.runtime import cluster, devices
 
 if TYPE_CHECKING:

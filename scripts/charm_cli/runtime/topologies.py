@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from charm_cli._base import flags
-from charm_cli._base.output import Mistake, mistakes
+from charm_cli._base.mistakes import Mistake, mistakes
 from charm_cli.runtime import cluster, devices
 
 if TYPE_CHECKING:

@@ -1,39 +1,56 @@
 """``charm-jax switch``: the CAIS simulator."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
+from typer.models import OptionInfo
 
-from charm_cli._base.output import Json, Mistake, mistakes
-
-
-def _option(text: str, *names: str, **more: Any) -> Any:
-    return typer.Option(*names, help=text, show_default=False, **more)
-
-
-def _dimension(text: str, *names: str) -> Any:
-    return _option(text, *names, rich_help_panel="Any model, by changing the workload")
+from charm_cli._base import flags
+from charm_cli._base.mistakes import Mistake, mistakes
+from charm_cli._base.output import Json
 
 
-def switch(
+def _option(
+    text: str, *names: str, metavar: str | None = None, panel: str | None = None
+) -> OptionInfo:
+    return typer.Option(
+        *names, help=text, show_default=False, metavar=metavar, rich_help_panel=panel
+    )
+
+
+def _dimension(text: str) -> OptionInfo:
+    return _option(text, panel="Any model, by changing the workload")
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """The settings that have flags of their own."""
+
     workload: Annotated[
         str | None, _option("llama-7b (the default), mega-gpt-4b or mega-gpt-8b.")
-    ] = None,
+    ] = None
     system: Annotated[
         str | None, _option("cais (the default), several such as cais,tp-nvls,overlap, or all.")
-    ] = None,
-    phase: Annotated[str | None, _option("training (the default), prefill, or L1 to L4.")] = None,
-    gpus: Annotated[int | None, _option("2 to 64; by default 8.")] = None,
-    link_rate: Annotated[float | None, _option("GB/s each way; by default 450.")] = None,
-    entries: Annotated[int | None, _option("Lines in a port's table; by default 320.")] = None,
-    seed: Annotated[int | None, _option("Seeds the thread blocks' timing.")] = None,
-    hidden: Annotated[int | None, _dimension("The model's width.")] = None,
-    ffn: Annotated[int | None, _dimension("The FFN's width.")] = None,
-    heads: Annotated[int | None, _dimension("Query heads.")] = None,
-    length: Annotated[int | None, _dimension("Tokens in a sequence.")] = None,
-    batch: Annotated[int | None, _dimension("Sequences in a step.")] = None,
-    layers: Annotated[int | None, _dimension("By default 1.")] = None,
+    ] = None
+    phase: Annotated[str | None, _option("training (the default), prefill, or L1 to L4.")] = None
+    gpus: Annotated[int | None, _option("2 to 64; by default 8.")] = None
+    link_rate: Annotated[float | None, _option("GB/s each way; by default 450.")] = None
+    entries: Annotated[int | None, _option("Lines in a port's table; by default 320.")] = None
+    seed: Annotated[int | None, _option("Seeds the thread blocks' timing.")] = None
+    hidden: Annotated[int | None, _dimension("The model's width.")] = None
+    ffn: Annotated[int | None, _dimension("The FFN's width.")] = None
+    heads: Annotated[int | None, _dimension("Query heads.")] = None
+    length: Annotated[int | None, _dimension("Tokens in a sequence.")] = None
+    batch: Annotated[int | None, _dimension("Sequences in a step.")] = None
+    layers: Annotated[int | None, _dimension("By default 1.")] = None
+
+
+@flags.grouped
+def switch(
+    scenario: Scenario,
     settings: Annotated[
         list[str] | None,
         _option(
@@ -66,38 +83,25 @@ def switch(
     as_json: Json = False,
 ) -> None:
     """Simulate tensor parallelism with and without a switch that merges (CAIS)."""
-    options = {
-        "workload": workload,
-        "system": system,
-        "phase": phase,
-        "gpus": gpus,
-        "link_rate": link_rate,
-        "entries": entries,
-        "seed": seed,
-        "hidden": hidden,
-        "ffn": ffn,
-        "heads": heads,
-        "length": length,
-        "batch": batch,
-        "layers": layers,
-    }
+    given = {name: value for name, value in vars(scenario).items() if value is not None}
     if paper:
-        others = {**options, "set": settings or None, "sweep": sweep or None}
-        _refuse({**others, "plot": plot, "trace": trace}, "does not apply to --paper; drop one")
+        others = {"set": settings or None, "sweep": sweep or None, "plot": plot, "trace": trace}
+        _refuse(given | others, "does not apply to --paper; drop one")
         from charm_cli.switch import paper as evaluation
 
         with mistakes():
             evaluation.run(study, calibrate_on or "sp-nvls", out or Path("cais-paper"), as_json)
     else:
         _refuse({"study": study, "out": out, "calibrate_on": calibrate_on}, "needs --paper; add it")
+        flags.check_plot(plot)
+        flags.check_output("--trace", trace)
         from charm_cli.switch import runs
 
-        given = {name: str(value) for name, value in options.items() if value is not None}
         with mistakes():
-            runs.run(given, settings or [], sweep or [], plot, trace, as_json)
+            runs.run(given, [*(settings or ()), *(sweep or ())], plot, trace, as_json)
 
 
-def _refuse(options: dict[str, Any], reason: str) -> None:
+def _refuse(options: Mapping[str, object], reason: str) -> None:
     for name, value in options.items():
         if value is not None:
-            raise Mistake(f"--{name.replace('_', '-')} {reason}")
+            raise Mistake(f"{flags.spelled(name)} {reason}")

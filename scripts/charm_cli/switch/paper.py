@@ -4,10 +4,11 @@ import inspect
 import json
 import sys
 from pathlib import Path
-from typing import Any
 
 from cais_jax.simulator.paper.evaluation import STUDIES, Evaluation
-from charm_cli._base.output import Mistake, print_json, print_table, say
+from charm_cli._base import flags
+from charm_cli._base.mistakes import Mistake
+from charm_cli._base.output import print_json, print_table, say
 from charm_cli.switch import plots
 from charm_cli.switch.runs import with_progress
 
@@ -19,11 +20,11 @@ def run(chosen: str | None, calibrate_on: str, folder: Path, as_json: bool) -> N
             raise Mistake(f"unknown study {name!r}; use some of {', '.join(STUDIES)}")
     evaluation = Evaluation(calibrate_on=calibrate_on)
     folder.mkdir(parents=True, exist_ok=True)
-    if not plots.available():
-        print(f"note: tables only, since {plots.MISSING}", file=sys.stderr)
+    if not flags.can_plot():
+        print(f"note: tables only, since {flags.NO_PLOTS}", file=sys.stderr)
 
     pending = [(name, row) for name in names for row in getattr(evaluation, name)()]
-    studies: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
+    studies: dict[str, list[plots.Finding]] = {name: [] for name in names}
     for name, row in with_progress(pending, "Rerunning the paper"):
         if not studies[name]:
             print(f"{name}...", file=sys.stderr)
@@ -37,6 +38,6 @@ def run(chosen: str | None, calibrate_on: str, folder: Path, as_json: bool) -> N
             about = " ".join((inspect.getdoc(getattr(evaluation, name)) or "").split())
             print_table(cells, f"{name}: {about}")
         (folder / f"{name}.json").write_text(json.dumps(rows, indent=2))
-        if plots.available() and name in plots.STUDIES:
+        if flags.can_plot() and name in plots.DRAWINGS:
             plots.study(name, rows, folder / f"{name}.png")
     say(f"All figures but the paper's are modelled. Saved in {folder}")

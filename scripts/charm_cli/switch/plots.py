@@ -1,31 +1,21 @@
 """The simulator's plots. Matplotlib is optional, so it is imported only to draw."""
 
-import importlib.util
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from charm_cli._base.output import Mistake
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
-Rows = Sequence[dict[str, Any]]
-Figure = Any
-Axes = Any
+Finding = dict[str, Any]  # Each study has its own columns: names, numbers and lists of them.
+Rows = Sequence[Finding]
 
-MISSING = 'plots need matplotlib; run pip install ".[plot]" in a clone'
 COLOURS = {"paper": "0.55", "stated": "tab:blue", "calibrated": "tab:orange"}
 MACHINES = ("stated", "calibrated")
-
-
-def available() -> bool:
-    return importlib.util.find_spec("matplotlib") is not None
-
-
-def check(path: Path) -> None:
-    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise Mistake(f"can't draw to {path}; end its name in .png, .svg or .pdf")
-    if not available():
-        raise Mistake(MISSING)
 
 
 def _figure() -> Figure:
@@ -56,7 +46,7 @@ def sweep(points: Rows, seconds: Sequence[float], swept: Sequence[str], path: Pa
 
 def study(name: str, rows: Rows, path: Path) -> None:
     figure = _figure()
-    STUDIES[name](figure, rows)
+    DRAWINGS[name](figure, rows)
     figure.savefig(path)
 
 
@@ -101,7 +91,7 @@ def _table(figure: Figure, rows: Rows) -> None:
             speeds, label = [row[column] for row in rows], column.replace("_", ", ")
             axes.plot(sizes, speeds, style, color=COLOURS[machine], label=label)
     axes.set(xscale="log", xlabel="table (KB a port)", ylabel="speed over CAIS with 40 KB")
-    axes.set_xticks(sizes, sizes)
+    axes.set_xticks(sizes, [str(size) for size in sizes])
     axes.minorticks_off()
     axes.set_ylim(bottom=0)
     axes.legend(loc="lower right")
@@ -133,7 +123,7 @@ def _scaling(figure: Figure, rows: Rows) -> None:
     _legend(figure, axes)
 
 
-STUDIES = {
+DRAWINGS = {
     "speedups": _speedups,
     "coordination": _coordination,
     "table": _table,

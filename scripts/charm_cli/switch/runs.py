@@ -5,7 +5,7 @@ import itertools
 import math
 import sys
 import typing
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,11 +16,13 @@ from cais_jax import Hardware, Simulation, Switch, Workload
 from cais_jax.simulator.run import Job, named, prepare
 from cais_jax.simulator.systems import SYSTEMS
 from cais_jax.simulator.workloads import WORKLOADS
-from charm_cli._base.output import Mistake, print_json, print_table
+from charm_cli._base.mistakes import Mistake
+from charm_cli._base.output import Row, print_json, print_table
 from charm_cli.switch import plots
 
 MAX_RUNS = 256
-Point = dict[str, Any]
+Value = str | bool | int | float
+Point = dict[str, Any]  # One run's settings, each of the type that TYPES gives for its name.
 Item = TypeVar("Item")
 
 
@@ -40,14 +42,14 @@ CAIS_ONLY = (
 
 
 def run(
-    options: dict[str, str],
-    settings: Sequence[str],
-    sweeps: Sequence[str],
+    given: Mapping[str, Value],
+    assignments: Sequence[str],
     plot: Path | None,
     trace: Path | None,
     as_json: bool,
 ) -> None:
-    axes = _axes(options, settings, sweeps)
+    """``given`` has the values of flags, and ``assignments`` the text of --set and --sweep."""
+    axes = _axes(given, assignments)
     count = math.prod(map(len, axes.values()))
     if count > MAX_RUNS:
         raise Mistake(f"that is {count:,} runs and the limit is {MAX_RUNS}; sweep fewer values")
@@ -58,11 +60,6 @@ def run(
     for name in CAIS_ONLY:
         if name in axes and not any(job.system.merges for job in jobs):
             raise Mistake(f"{name} acts only on a merging switch; add cais to --system or drop it")
-    for path in filter(None, (plot, trace)):
-        if path.is_dir() or not path.parent.is_dir():
-            raise Mistake(f"can't write {path}; name a file in a folder that exists")
-    if plot:
-        plots.check(plot)
 
     results = [job.run() for job in with_progress(jobs, "Simulating")]
     swept = [name for name, values in axes.items() if len(values) > 1 and name != "system"]
@@ -82,26 +79,31 @@ def with_progress(items: Sequence[Item], description: str) -> Iterable[Item]:
     return track(items, description, console=console, transient=True, disable=hidden)
 
 
-def _axes(
-    options: dict[str, str], settings: Sequence[str], sweeps: Sequence[str]
-) -> dict[str, list[Any]]:
+def _axes(given: Mapping[str, Value], assignments: Sequence[str]) -> dict[str, list[Value]]:
     """Every name's values, with the systems last so that they stand together in the table."""
-    axes: dict[str, list[Any]] = {}
-    for text in (*(f"{name}={value}" for name, value in options.items()), *settings, *sweeps):
+    axes = {
+        name: _values(name, value) if isinstance(value, str) else [value]
+        for name, value in given.items()
+    }
+    for text in assignments:
         name, equals, values = text.partition("=")
         name = name.strip().replace("-", "_")
         if not equals:
             raise Mistake(f"{text!r} has no value; write NAME=VALUE, as in entries=320")
         if name in axes:
             raise Mistake(f"{name} is given twice; keep one")
-        kind = named("setting", name, TYPES)
-        words = SYSTEMS if (name, values) == ("system", "all") else values.split(",")
-        axes[name] = [_parse(name, kind, word.strip()) for word in words]
+        axes[name] = _values(name, values)
     systems = axes.pop("system", ["cais"])
     return {"workload": ["llama-7b"], "phase": ["training"], "gpus": [8], **axes, "system": systems}
 
 
-def _parse(name: str, kind: type, word: str) -> Any:
+def _values(name: str, text: str) -> list[Value]:
+    kind = named("setting", name, TYPES)
+    words = SYSTEMS if (name, text) == ("system", "all") else text.split(",")
+    return [_parse(name, kind, word.strip()) for word in words]
+
+
+def _parse(name: str, kind: type, word: str) -> Value:
     try:
         return {"true": True, "false": False}[word.lower()] if kind is bool else kind(word)
     except (KeyError, ValueError):
@@ -129,7 +131,7 @@ def _job(point: Point, record: bool) -> Job:
     )
 
 
-def _document(point: Point, result: Simulation) -> Point:
+def _document(point: Point, result: Simulation) -> dict[str, object]:
     figures = {name: value for name, value in vars(result).items() if not name.startswith("_")}
     return {**point, **figures, "counters": result.counters and vars(result.counters)}
 
@@ -139,7 +141,7 @@ def _print(points: list[Point], results: list[Simulation], swept: list[str]) -> 
     for point, result in zip(points, results, strict=True):
         if point["system"] == first["system"]:
             reference = result.seconds
-        row: Point = {name: str(point[name]) for name in (*swept, "system")}
+        row: Row = {name: str(point[name]) for name in (*swept, "system")}
         row["ms"] = f"{result.seconds * 1e3:.3f}"
         if point["system"] != first["system"]:
             row[f"time_over_{first['system']}"] = result.seconds / reference
@@ -153,8 +155,8 @@ def _print(points: list[Point], results: list[Simulation], swept: list[str]) -> 
         print_table([{"part": name, "ms": t * 1e3} for name, t in results[0].parts.items()])
 
 
-def _figures(result: Simulation) -> Point:
-    figures = {
+def _figures(result: Simulation) -> Row:
+    figures: Row = {
         "compute_ms": result.compute_seconds * 1e3,
         "link_ms": result.link_seconds * 1e3,
         "link_use": f"{result.link_utilisation:.1%}",

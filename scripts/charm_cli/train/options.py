@@ -10,7 +10,9 @@ from typing import Annotated, Any
 
 import typer
 
-from charm_cli._base.output import Json, Mistake, mistakes
+from charm_cli._base.flags import spelled
+from charm_cli._base.mistakes import Mistake, mistakes
+from charm_cli._base.output import Json
 from charm_cli.runtime import devices
 from charm_cli.runtime.devices import PEER_TIMEOUT
 from charm_cli.runtime.limits import MOST_SIZE
@@ -151,21 +153,18 @@ class TrainOptions:
             for name in names.split():
                 if getattr(self, name) is not None and not met:
                     raise Mistake(
-                        f"{flag(name)} does nothing without {needed}; add that or drop it"
+                        f"{spelled(name)} does nothing without {needed}; add that or drop it"
                     )
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def read_options(path: Path) -> dict[str, Any]:
     """Keys are flags without their dashes. Paths in the file count from the file's folder."""
     from charm_models.data.readers import read_text
 
+    text = read_text(path).rstrip("\x1a")
     try:
-        document = tomllib.loads(read_text(path).rstrip("\x1a"))
-    except tomllib.TOMLDecodeError as error:
+        document = tomllib.loads(text)
+    except ValueError as error:
         raise Mistake(
             f"{path} is not valid TOML: {error}; write lines such as steps = 100"
         ) from error
@@ -192,6 +191,8 @@ def _convert(value: Any, hint: Any, path: Path, key: str) -> Any:
     kind = typing.get_args(hint)[0] if isinstance(hint, types.UnionType) else hint
     if value in ("", []):
         raise Mistake(f"{path}: {key} is empty; give it a value, or drop the line")
+    if isinstance(value, str) and "\0" in value:
+        raise Mistake(f"{path}: {key} has a null character; remove it")
     if key == "mesh" and isinstance(value, dict):
         return ",".join(f"{axis}={size}" for axis, size in value.items())
     if typing.get_origin(kind) is list:

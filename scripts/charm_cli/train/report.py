@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from charm_cli._base import output
-from charm_cli._base.output import Mistake
+from charm_cli._base.mistakes import Mistake
 
 Metrics = dict[str, float]
 LINES_IN_A_LOG = 10

@@ -18,7 +18,8 @@ from charm_models.training.loop import Metrics, NotFinite, train
 from jax.sharding import Mesh
 
 import charm_jax
-from charm_cli._base.output import mistakes, print_json, print_table
+from charm_cli._base.mistakes import mistakes
+from charm_cli._base.output import print_json, print_table
 from charm_cli.runtime import devices
 from charm_cli.train import report
 from charm_cli.train.options import KEEP, TrainOptions

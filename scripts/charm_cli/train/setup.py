@@ -19,9 +19,10 @@ from charm_models.training.loop import Loop
 from jax.sharding import Mesh
 
 import cais_jax
-from charm_cli._base.output import Mistake
+from charm_cli._base.flags import spelled
+from charm_cli._base.mistakes import Mistake
 from charm_cli.runtime import devices, limits, topologies
-from charm_cli.train.options import CHECKPOINT_EVERY, EVAL_BATCHES, SIZES, TrainOptions, flag
+from charm_cli.train.options import CHECKPOINT_EVERY, EVAL_BATCHES, SIZES, TrainOptions
 from charm_jax.kernels import table
 
 # What a resumed run must share with the saved one, or its data position means nothing.
@@ -99,7 +100,7 @@ def check_same_run(folder: Path, saved: checkpoints.Record, new: checkpoints.Rec
         )
     changed = [name for name in new.settings if saved.settings.get(name) != new.settings[name]]
     for name in (name for name in changed if name in IDENTITY):
-        was = "other --data" if name == "data" else f"{flag(name)} {saved.settings[name]}"
+        was = "other --data" if name == "data" else f"{spelled(name)} {saved.settings[name]}"
         raise Mistake(
             f"{folder} holds a run with {was}; repeat that to resume, or go on from its weights"
             f" with --model {folder} and a new --checkpoint-dir"
@@ -157,7 +158,7 @@ def _model(options: TrainOptions) -> tuple[ModelConfig, Tokenizer]:
         config = dataclasses.replace(config, **sizes)
     else:
         if sizes:
-            raise Mistake(f"{flag(next(iter(sizes)))} can't resize {options.model}; drop it")
+            raise Mistake(f"{spelled(next(iter(sizes)))} can't resize {options.model}; drop it")
         config = pretrained.load_config(options.model)
         tokenizer = pretrained.load_tokenizer(options.tokenizer or options.model)
     if tokenizer.vocab_size > config.vocab_size:
@@ -201,7 +202,7 @@ def _check_data_paths(options: TrainOptions) -> None:
         for source in sources:
             if output and output.resolve().is_relative_to(source.resolve()):
                 raise Mistake(
-                    f"{flag(name)} {output} would become part of {source}; put it elsewhere"
+                    f"{spelled(name)} {output} would become part of {source}; put it elsewhere"
                 )
     if options.field and not any(map(readers.is_json, readers.find_files(sources))):
         raise Mistake(
