@@ -3,7 +3,6 @@
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import typer
 
@@ -58,10 +57,17 @@ def _refuse(message: str) -> int:
 def main() -> None:
     usual = warnings.formatwarning
 
-    def formatted(message: Warning | str, category: type[Warning], *where: Any) -> str:
+    def formatted(
+        message: Warning | str,
+        category: type[Warning],
+        filename: str,
+        lineno: int,
+        line: str | None = None,
+    ) -> str:
         """A slow path is the command's to explain, and no line of its source is to blame."""
         ours = category.__module__.startswith("charm_jax")
-        return harmless(f"warning: {message}\n" if ours else usual(message, category, *where))
+        text = f"warning: {message}\n" if ours else usual(message, category, filename, lineno, line)
+        return harmless(text)
 
-    warnings.formatwarning = formatted  # type: ignore[assignment]
+    warnings.formatwarning = formatted
     sys.exit(run(sys.argv[1:]))

@@ -96,6 +96,7 @@ def test_token_arrays_are_taken_as_they_are(tmp_path):
         ("a.txt.gz", gzip.compress(TEXT.encode() * 9)[:-12], "a.txt.gz is damaged or cut short"),
         ("a.jsonl", LINES + '\n{"text": "cut', "a.jsonl, line 4: not valid JSON"),
         ("a.jsonl", LINES + '{"body": "x"}', "a.jsonl, line 3: no field 'text'; it has 'body'"),
+        ("a.jsonl", b'{"text": [' + b"1" * 5000 + b"]}", "line 1: a number is too long"),
         ("a.jsonl", '{"text": null}', "line 1: 'text' is null"),
         ("a.jsonl", '{"text": "\\ud83d"}', "line 1: 'text' has half of a surrogate pair"),
         ("a.jsonl", '{"text": [1, -100]}', "line 1: token -100 is outside"),

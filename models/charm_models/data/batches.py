@@ -10,7 +10,6 @@ import functools
 import importlib.util
 import sys
 from collections.abc import Callable, Generator
-from typing import Any
 
 import jax
 import numpy as np
@@ -21,25 +20,25 @@ from charm_models.model.batch import LAYOUT, Batch, abstract_batch
 from charm_models.model.loss import NO_TARGET
 from charm_models.model.parallel import Parallelism
 
-Batches = Generator[Batch, None, None]
+Example = Batch[np.ndarray]  # One sequence on the host, in natural order.
+Shapes = Batch[jax.ShapeDtypeStruct]
+Batches = Generator[Batch[jax.Array], None, None]
 
 
-def example(tokens: np.ndarray, starts: np.ndarray, length: int) -> Batch:
+def example(tokens: np.ndarray, starts: np.ndarray, length: int) -> Example:
     """One sequence, padded to ``length``. The last token given is only a target."""
     count = len(tokens) - 1
     slots = np.arange(count)
-    inputs = Batch(
-        tokens[:-1],
-        np.where(starts[1:], NO_TARGET, tokens[1:]),
-        slots - np.maximum.accumulate(np.where(starts[:-1], slots, 0)),
-        np.cumsum(starts[:-1]),
-    )
-    fills = Batch(0, NO_TARGET, 0, inputs.segments[-1] + 1)
+    segments = np.cumsum(starts[:-1])
+
+    def padded(values: np.ndarray, fill: int) -> np.ndarray:
+        return np.pad(values.astype(np.int32), (0, length - count), constant_values=fill)
+
     return Batch(
-        *(
-            np.pad(values.astype(np.int32), (0, length - count), constant_values=fill)
-            for values, fill in zip(inputs, fills, strict=True)
-        )
+        padded(tokens[:-1], 0),
+        padded(np.where(starts[1:], NO_TARGET, tokens[1:]), NO_TARGET),
+        padded(slots - np.maximum.accumulate(np.where(starts[:-1], slots, 0)), 0),
+        padded(segments, segments[-1] + 1),
     )
 
 
@@ -54,7 +53,7 @@ class Sequences:
     def __len__(self) -> int:
         return -(-(len(self.corpus) - 1) // self.length)
 
-    def __getitem__(self, index: int) -> Batch:
+    def __getitem__(self, index: int) -> Example:
         if index >= len(self):
             return example(np.zeros(2, np.int32), np.ones(2, bool), self.padded_length)
         return example(*self.corpus.read(index * self.length, self.length + 1), self.padded_length)
@@ -83,7 +82,7 @@ def evaluation_batches(
     return _batches(source.__getitem__, starts, source, parallel)
 
 
-def _shuffled(source: Sequences, seed: int) -> Callable[[int], Batch]:
+def _shuffled(source: Sequences, seed: int) -> Callable[[int], Example]:
     """Sequence n of a run."""
     if has_grain():
         import grain
@@ -98,12 +97,12 @@ def _shuffled(source: Sequences, seed: int) -> Callable[[int], Batch]:
 
 
 def _batches(
-    sequence: Callable[[int], Batch], starts: range, source: Sequences, parallel: Parallelism
+    sequence: Callable[[int], Example], starts: range, source: Sequences, parallel: Parallelism
 ) -> Batches:
     shapes = abstract_batch(parallel, starts.step, source.length, source.corpus.packed)
     mine = _local_rows(shapes.tokens)
 
-    def load(step: int) -> dict[int, Batch]:
+    def load(step: int) -> dict[int, Example]:
         return {row: sequence(starts[step] + row) for row in mine}
 
     with contextlib.closing(_read_ahead(load, len(starts))) as loaded:
@@ -111,13 +110,18 @@ def _batches(
             yield to_devices(rows, shapes, parallel)
 
 
-def _read_ahead(load: Callable[[int], Any], count: int) -> Any:
+def _read_ahead(
+    load: Callable[[int], dict[int, Example]], count: int
+) -> Generator[dict[int, Example], None, None]:
     if not has_grain():
-        return (load(step) for step in range(count))
+        yield from map(load, range(count))
+        return
     import grain
 
     options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=2)
-    return iter(grain.MapDataset.range(count).map(load).to_iter_dataset(options))
+    dataset = grain.MapDataset.range(count).map(load).to_iter_dataset(options)
+    with contextlib.closing(iter(dataset)) as ahead:
+        yield from ahead
 
 
 def _local_rows(array: jax.ShapeDtypeStruct) -> list[int]:
@@ -126,21 +130,27 @@ def _local_rows(array: jax.ShapeDtypeStruct) -> list[int]:
     return sorted({row for index in indices for row in range(array.shape[0])[index[0]]})
 
 
-def to_devices(rows: dict[int, Batch], shapes: Batch, parallel: Parallelism) -> Batch:
+def to_devices(rows: dict[int, Example], shapes: Shapes, parallel: Parallelism) -> Batch[jax.Array]:
     """Sends each local device its tokens of sequences that are in natural order."""
     size, length = shapes.tokens.shape
     order = np.asarray(charm_jax.positions(length, LAYOUT, parallel.size("seq")))
 
-    def place(field: int, shape: jax.ShapeDtypeStruct) -> jax.Array:
-        def shard(index: Any) -> np.ndarray:
-            return np.stack([rows[row][field][order[index[1]]] for row in range(size)[index[0]]])
+    def place(field: str) -> jax.Array:
+        def shard(index: tuple[slice, ...] | None) -> np.ndarray:
+            assert index is not None
+            mine, columns = range(size)[index[0]], order[index[1]]
+            return np.stack([getattr(rows[row], field)[columns] for row in mine])
 
+        shape = getattr(shapes, field)
         return jax.make_array_from_callback(shape.shape, shape.sharding, shard)
 
-    return Batch(*(None if shape is None else place(i, shape) for i, shape in enumerate(shapes)))
+    segments = None if shapes.segments is None else place("segments")
+    return Batch(place("tokens"), place("targets"), place("positions"), segments)
 
 
-def random_batch(shapes: Batch, parallel: Parallelism, length: int, vocab_size: int) -> Batch:
+def random_batch(
+    shapes: Shapes, parallel: Parallelism, length: int, vocab_size: int
+) -> Batch[jax.Array]:
     """With ``segments``, a sequence has about four documents."""
     (size, padded), random = shapes.tokens.shape, np.random.default_rng(0)
     tokens = random.integers(vocab_size, size=(size, length + 1))

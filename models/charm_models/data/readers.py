@@ -10,15 +10,15 @@ import lzma
 import os
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 
 PIECE = 1 << 16
 JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
-COMPRESSED: dict[bytes, Any] = {
+COMPRESSED: dict[bytes, Callable[[IO[bytes]], io.BufferedIOBase]] = {
     rb"\x1f\x8b": gzip.open,
     rb"\xfd7zXZ": lzma.open,
     rb"BZh\d1AY&SY": bz2.open,
@@ -87,7 +87,7 @@ def _suffix(path: Path) -> str:
 
 
 @contextlib.contextmanager
-def _open_bytes(path: Path) -> Iterator[Any]:
+def _open_bytes(path: Path) -> Iterator[io.BufferedReader]:
     with path.open("rb") as file:
         head = file.peek(10)
         unpack = next(
@@ -101,7 +101,7 @@ def _open_bytes(path: Path) -> Iterator[Any]:
             raise ValueError(f"{path} is damaged ({error}); save it as UTF-8") from error
 
 
-def _decode(file: Any) -> IO[str]:
+def _decode(file: io.BufferedReader) -> IO[str]:
     encoding = _encoding(file.peek(1024)[:1024])
     # Bad bytes come through as lone surrogates, so that the error can name their line.
     errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"

@@ -1,16 +1,16 @@
 """Translates between ``ModelConfig`` and the ``config.json`` of Hugging Face's GPT-2 and Llama."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from charm_jax._base.checks import whole_number
+from charm_models.hf.hub import Document
 from charm_models.model.config import ModelConfig, RotaryScaling
 
 ARCHITECTURES = {"gpt2": "GPT2LMHeadModel", "llama": "LlamaForCausalLM"}
 
 # Fields that change what a model computes, with the values that this one computes. Fields that
 # are neither here nor read below leave the logits as they are.
-ANY_FAMILY: dict[str, tuple] = {
+ANY_FAMILY: dict[str, tuple[object, ...]] = {
     "quantization_config": (None,),
     "auto_map": (None,),
     "sliding_window": (None,),
@@ -20,7 +20,7 @@ ANY_FAMILY: dict[str, tuple] = {
     "is_causal": (True,),
     "tie_word_embeddings": (True, False),
 }
-SUPPORTED: dict[str, dict[str, tuple]] = {
+SUPPORTED: dict[str, dict[str, tuple[object, ...]]] = {
     "gpt2": {
         "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
         "scale_attn_weights": (True,),
@@ -43,7 +43,7 @@ SIZES = {
 DERIVED_IF_NULL = ("n_inner", "num_key_value_heads", "head_dim")
 
 
-def from_hf(fields: Mapping[str, Any]) -> ModelConfig:
+def from_hf(fields: Document) -> ModelConfig:
     family = fields.get("model_type")
     if not isinstance(family, str) or family not in ARCHITECTURES:
         raise ValueError(f"model_type {family!r} is not supported; use a gpt2 or llama model")
@@ -60,7 +60,7 @@ def from_hf(fields: Mapping[str, Any]) -> ModelConfig:
         raise ValueError(f"the field {error} is missing; add it") from error
 
 
-def _refuse_unsupported(fields: Mapping[str, Any], supported: Mapping[str, tuple]) -> None:
+def _refuse_unsupported(fields: Document, supported: Mapping[str, tuple[object, ...]]) -> None:
     for name, values in supported.items():
         if name in fields and fields[name] not in values:
             raise ValueError(
@@ -69,7 +69,7 @@ def _refuse_unsupported(fields: Mapping[str, Any], supported: Mapping[str, tuple
             )
 
 
-def _gpt2(fields: Mapping[str, Any]) -> ModelConfig:
+def _gpt2(fields: Document) -> ModelConfig:
     width, heads = fields["n_embd"], fields["n_head"]
     return ModelConfig(
         family="gpt2",
@@ -86,7 +86,7 @@ def _gpt2(fields: Mapping[str, Any]) -> ModelConfig:
     )
 
 
-def _llama(fields: Mapping[str, Any]) -> ModelConfig:
+def _llama(fields: Document) -> ModelConfig:
     width, heads = fields["hidden_size"], fields["num_attention_heads"]
     # transformers 5 gathers in rope_parameters what version 4 has in rope_theta and rope_scaling.
     rotary = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
@@ -109,7 +109,7 @@ def _llama(fields: Mapping[str, Any]) -> ModelConfig:
     )
 
 
-def _rotary_scaling(rotary: Mapping[str, Any]) -> RotaryScaling | None:
+def _rotary_scaling(rotary: Document) -> RotaryScaling | None:
     _refuse_unsupported(rotary, {"partial_rotary_factor": (1, None)})
     kind = rotary.get("rope_type", rotary.get("type", "default"))
     if kind == "default":
@@ -129,8 +129,8 @@ def _rotary_scaling(rotary: Mapping[str, Any]) -> RotaryScaling | None:
     )
 
 
-def to_hf(config: ModelConfig) -> dict[str, Any]:
-    shared = {
+def to_hf(config: ModelConfig) -> dict[str, object]:
+    shared: dict[str, object] = {
         "model_type": config.family,
         "architectures": [ARCHITECTURES[config.family]],
         "vocab_size": config.vocab_size,
@@ -170,7 +170,7 @@ def to_hf(config: ModelConfig) -> dict[str, Any]:
     }
 
 
-def _scaling_fields(scaling: RotaryScaling | None) -> dict[str, Any] | None:
+def _scaling_fields(scaling: RotaryScaling | None) -> dict[str, object] | None:
     if scaling is None:
         return None
     if scaling.original_length is None:

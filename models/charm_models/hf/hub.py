@@ -3,11 +3,14 @@
 import functools
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from charm_models.model.config import PRESETS
 from charm_models.model.extras import require
+
+Document = Mapping[str, Any]  # A JSON object, as yet unchecked.
 
 
 def fetch(source: str | Path, *patterns: str) -> Path:
@@ -35,14 +38,14 @@ def _download(name: str, patterns: tuple[str, ...]) -> Path:
     from huggingface_hub.utils import tqdm
 
     class Hidden(tqdm):
-        def __init__(self, *arguments: Any, **options: Any) -> None:
+        def __init__(self, *arguments: object, **options: object) -> None:
             super().__init__(*arguments, **options | {"disable": True})
 
     bar = None if any("safetensors" in pattern for pattern in patterns) else Hidden
     return Path(snapshot_download(name, allow_patterns=list(patterns), tqdm_class=bar))
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> Document:
     if not path.is_file():
         raise ValueError(f"{path.parent} has no {path.name}; give a folder that holds a model")
     try:

@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 import jax
 import numpy as np
@@ -97,6 +97,14 @@ def _stored(config: ModelConfig) -> dict[str, Stored]:
     return result
 
 
+class Tensor(Protocol):
+    """A tensor in an open file, of which only the parts asked for are read."""
+
+    def get_shape(self) -> list[int]: ...
+    def get_dtype(self) -> str: ...
+    def __getitem__(self, region: tuple[slice, ...]) -> np.ndarray: ...
+
+
 def read(folder: Path, config: ModelConfig, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> Weights:
     """Each device's shard comes straight from the files, so no host holds the whole model."""
     layout = _stored(config)
@@ -111,12 +119,12 @@ def read(folder: Path, config: ModelConfig, wanted: Mapping[str, jax.ShapeDtypeS
         }
 
 
-def _open(folder: Path, prefix: str, files: contextlib.ExitStack) -> dict[str, Any]:
+def _open(folder: Path, prefix: str, files: contextlib.ExitStack) -> dict[str, Tensor]:
     safetensors = require("safetensors")
     paths = [folder / "model.safetensors"]
     if not paths[0].is_file() and (index := folder / "model.safetensors.index.json").is_file():
         paths = [folder / name for name in set(hub.read_json(index).get("weight_map", {}).values())]
-    tensors: dict[str, Any] = {}
+    tensors: dict[str, Tensor] = {}
     for path in paths:
         if not path.is_file():
             raise ValueError(f"{folder} has no {path.name}; use a model with safetensors weights")
@@ -128,7 +136,7 @@ def _open(folder: Path, prefix: str, files: contextlib.ExitStack) -> dict[str, A
     return tensors
 
 
-def _check(tensors: Mapping[str, Any], layout: Mapping[str, Stored], folder: Path) -> None:
+def _check(tensors: Mapping[str, Tensor], layout: Mapping[str, Stored], folder: Path) -> None:
     shapes = {key: stored.shape for stored in layout.values() for key in stored.keys}
     fix = "use the config.json that belongs to these weights"
     for key, shape in shapes.items():
@@ -143,8 +151,11 @@ def _check(tensors: Mapping[str, Any], layout: Mapping[str, Stored], folder: Pat
             raise ValueError(f"{folder} has a tensor {key} that this model can't use; {fix}")
 
 
-def _shard(tensors: Mapping[str, Any], stored: Stored, index: Any) -> np.ndarray:
+def _shard(
+    tensors: Mapping[str, Tensor], stored: Stored, index: tuple[slice, ...] | None
+) -> np.ndarray:
     """``index`` cuts neither the layers nor a head."""
+    assert index is not None
     cuts, region, shape = iter(index[stored.stacked :]), [], []
     for sizes in stored.merges:
         kept, *whole = [range(size)[next(cuts)] for size in sizes]

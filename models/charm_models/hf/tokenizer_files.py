@@ -1,7 +1,6 @@
 """Reads a Hugging Face tokenizer's files."""
 
 from pathlib import Path
-from typing import Any
 
 from charm_models.hf import hub
 from charm_models.model.extras import require
@@ -29,23 +28,24 @@ def load_hf_tokenizer(source: str | Path) -> Tokenizer:
     present = [folder / name for name in FILES if (folder / name).is_file()]
     try:
         files = {path.name: path.read_text("utf-8-sig") for path in present}
-        backend = Tokenizer(files)._backend
+        tokenizer = Tokenizer(files)
+        _ = tokenizer.vocab_size  # Parses them.
     except Exception as error:  # The tokenizers library raises nothing narrower.
         raise ValueError(
             f"can't read the tokenizer of {source} ({error}); fix or download it again"
         ) from error
-    return Tokenizer(files, _end_tokens(folder, backend))
+    return Tokenizer(files, _end_tokens(folder, tokenizer))
 
 
-def _end_tokens(folder: Path, backend: Any) -> tuple[int, ...]:
+def _end_tokens(folder: Path, tokenizer: Tokenizer) -> tuple[int, ...]:
     name = _settings(folder, "tokenizer_config.json").get("eos_token")
     name = name.get("content") if isinstance(name, dict) else name
-    tokens = [backend.token_to_id(name)] if name else []
+    tokens = [tokenizer._backend.token_to_id(name)] if name else []
     for file in ("generation_config.json", "config.json"):
         listed = _settings(folder, file).get("eos_token_id")
         tokens += listed if isinstance(listed, list) else [listed]
     return tuple(dict.fromkeys(token for token in tokens if token is not None))
 
 
-def _settings(folder: Path, name: str) -> dict[str, Any]:
+def _settings(folder: Path, name: str) -> hub.Document:
     return hub.read_json(folder / name) if (folder / name).is_file() else {}

@@ -1,6 +1,7 @@
 """What a model is: its family and its sizes."""
 
 import dataclasses
+from typing import Any
 
 from charm_jax._base.checks import positive_number, whole_number
 
@@ -101,7 +102,7 @@ def preset(name: str, length: int = 1) -> ModelConfig:
     return dataclasses.replace(config, max_length=max(config.max_length, length))
 
 
-def config_from_dict(fields: dict) -> ModelConfig:
+def config_from_dict(fields: dict[str, Any]) -> ModelConfig:
     """The inverse of ``dataclasses.asdict``."""
     scaling = fields["rotary_scaling"]
     return ModelConfig(**{**fields, "rotary_scaling": scaling and RotaryScaling(**scaling)})

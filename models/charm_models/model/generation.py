@@ -8,7 +8,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,13 +17,15 @@ from jax.sharding import PartitionSpec as P
 
 import charm_jax
 from charm_jax._base.checks import whole_number
+from charm_jax.attention.keywords import ShardKeywords
+from charm_jax.layouts import Layout
 from charm_models.model import layers, weights
 from charm_models.model.config import ModelConfig
 from charm_models.model.gpt import GPT, check_tokens
 from charm_models.model.parallel import Parallelism
 from charm_models.model.weights import Weights
 
-CACHE_LAYOUT = "striped"
+CACHE_LAYOUT: Layout = "striped"
 # Prompts and caches are padded to a multiple, so that similar lengths share a compiled program.
 BUCKET = 64
 
@@ -129,9 +130,12 @@ def prefill(
     heads = weights.local_size(config, parallel, "kv_heads")
     shape = config.layers, 1, capacity // shards, heads, config.head_dim
 
-    def attend(query: Array, key: Array, value: Array, cache: Cache, layer: Array) -> Any:
-        options = {"schedule": parallel.schedule, "layout": CACHE_LAYOUT}
-        mixed = layers.attention(parallel, query, key, value, **options)
+    def attend(
+        query: Array, key: Array, value: Array, cache: Cache, layer: Array
+    ) -> tuple[Array, Cache]:
+        mixed = layers.attention(
+            parallel, query, key, value, schedule=parallel.schedule, layout=CACHE_LAYOUT
+        )
         return mixed, _store(cache, (key, value), layer, 0)
 
     def local(gathered: Weights, tokens: Array, positions: Array) -> Cache:
@@ -163,13 +167,19 @@ def _decode(
         slot, owner = jnp.divmod(position, parallel.size("seq"))
         mine = owner == lax.axis_index(parallel.axes("seq"))
 
-        def attend(query: Array, key: Array, value: Array, cache: Cache, layer: Array) -> Any:
+        def attend(
+            query: Array, key: Array, value: Array, cache: Cache, layer: Array
+        ) -> tuple[Array, Cache]:
             entries = [
                 jnp.where(mine, new, old[layer, :, slot][:, None])
                 for new, old in zip((key, value), cache, strict=True)
             ]
             cache = _store(cache, entries, layer, slot)
-            options = {"layout": CACHE_LAYOUT, "replicated_queries": True, "query_offset": position}
+            options: ShardKeywords = {
+                "layout": CACHE_LAYOUT,
+                "replicated_queries": True,
+                "query_offset": position,
+            }
             keys, values = (part[layer] for part in cache)
             return layers.attention(parallel, query, keys, values, **options), cache
 
@@ -191,7 +201,7 @@ def _decode(
     )(gathered, cache, numbers)
 
 
-def _store(cache: Cache, entries: Sequence[Array], layer: Array, slot: Any) -> Cache:
+def _store(cache: Cache, entries: Sequence[Array], layer: Array, slot: int | Array) -> Cache:
     keys, values = (
         lax.dynamic_update_slice(old, new[None], (layer, 0, slot, 0, 0))
         for old, new in zip(cache, entries, strict=True)

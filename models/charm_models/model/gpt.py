@@ -1,7 +1,8 @@
 """The GPT as a Flax NNX module."""
 
 import functools
-from typing import Any
+from collections.abc import Sequence
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +19,10 @@ from charm_models.model.batch import LAYOUT, Batch, batch_specs
 from charm_models.model.config import ModelConfig
 from charm_models.model.loss import NO_TARGET
 from charm_models.model.objective import loss_total
-from charm_models.model.parallel import Parallelism, parallelism
+from charm_models.model.parallel import Parallelism, ParallelKeywords, parallelism
 from charm_models.model.weights import Weights
+
+Tokens = ArrayLike | Sequence[Sequence[int]]
 
 
 class GPT(nnx.Module):
@@ -42,7 +45,7 @@ class GPT(nnx.Module):
         mesh: Mesh | None = None,
         seed: int | None = None,
         arrays: Weights | None = None,
-        **options: Any,
+        **options: Unpack[ParallelKeywords],
     ) -> None:
         self.config = config
         self.parallel = parallelism(mesh, **options)
@@ -58,11 +61,11 @@ class GPT(nnx.Module):
         """The weights by name. Those of the layers are stacked along their first axis."""
         return {name: weight.get_value() for name, weight in self.weights.items()}
 
-    def __call__(self, tokens: ArrayLike) -> Array:
+    def __call__(self, tokens: Tokens) -> Array:
         """``[B, T]`` tokens of any batch and length give float32 ``[B, T, V]`` logits."""
         return _logits(self.config, self.parallel, self.arrays(), self._checked(tokens))
 
-    def loss(self, tokens: ArrayLike, mask: ArrayLike | None = None) -> Array:
+    def loss(self, tokens: Tokens, mask: Tokens | None = None) -> Array:
         """The mean cross-entropy of each token but the first, given those before it.
 
         It never holds all the logits. With ``mask [B, T]``, only the tokens where it is true count;
@@ -74,7 +77,7 @@ class GPT(nnx.Module):
             raise ValueError(f"mask has shape {mask.shape}; give the tokens' {tokens.shape}")
         return _loss(self.config, self.parallel, self.arrays(), tokens, mask)
 
-    def _checked(self, tokens: Any) -> Any:
+    def _checked(self, tokens: Tokens) -> Array | np.ndarray:
         tokens = _array(tokens)
         if tokens.ndim != 2 or not tokens.size:
             raise ValueError(f"tokens have shape {tokens.shape}; give [batch, length], both from 1")
@@ -83,7 +86,7 @@ class GPT(nnx.Module):
         return tokens
 
 
-def check_tokens(config: ModelConfig, tokens: Any) -> None:
+def check_tokens(config: ModelConfig, tokens: Array | np.ndarray) -> None:
     if not jnp.issubdtype(tokens.dtype, jnp.integer):
         raise ValueError(f"tokens are {tokens.dtype}; give integers")
     if isinstance(tokens, jax.core.Tracer) or not getattr(tokens, "is_fully_addressable", True):
@@ -96,7 +99,7 @@ def check_tokens(config: ModelConfig, tokens: Any) -> None:
             )
 
 
-def _array(x: Any) -> Any:
+def _array(x: Tokens) -> Array | np.ndarray:
     return x if isinstance(x, Array) else np.asarray(x)
 
 
@@ -106,7 +109,7 @@ def _logits(config: ModelConfig, parallel: Parallelism, shards: Weights, tokens:
         return layers.attention(parallel, query, key, value, schedule=parallel.schedule), None
 
     def local(shards: Weights, tokens: Array, positions: Array) -> Array:
-        hidden, table, _ = layers.Decoder(config, parallel)(shards, tokens, positions, attend)
+        hidden, table, _ = layers.Decoder(config, parallel)(shards, tokens, positions, attend, None)
         return layers.logits(hidden, table)
 
     padded = _pad(parallel, parallel.place(tokens, P()), 0)

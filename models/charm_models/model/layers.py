@@ -8,7 +8,7 @@ into ``[B/d, T/s, F/t]``, and the one that follows scatters it back.
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict, TypeVar, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -17,16 +17,21 @@ from jax import Array, lax
 
 import cais_jax
 import charm_jax
+from cais_jax.modes import Mode
 from cais_jax.norms import Norm, normalise
 from charm_jax._base import compat, rotary
+from charm_jax.attention.keywords import ShardKeywords
 from charm_models.model import weights
 from charm_models.model.config import ModelConfig
 from charm_models.model.parallel import Parallelism
 from charm_models.model.weights import Weights
 
 QKV = ("query", "key", "value")
+Kept = TypeVar("Kept")  # What attention carries from layer to layer: a KV cache, or None.
 # (query, key, value, cache, layer number) -> (output, cache)
-Attend = Callable[[Array, Array, Array, Any, Array], tuple[Array, Any]]
+Attend = Callable[[Array, Array, Array, Kept, Array], tuple[Array, Kept]]
+# The residual stream, this layer's projections if the last layer made them, and the cache.
+Carry = tuple[Array, tuple[Array, ...] | None, Kept]
 
 
 class SublayerEntry(NamedTuple):
@@ -45,6 +50,12 @@ class SublayerExit(NamedTuple):
     bias: Array | None
 
 
+class _TensorKeywords(TypedDict):
+    axis_name: str
+    mode: Mode
+    switch: cais_jax.Switch | None
+
+
 @dataclasses.dataclass(frozen=True)
 class Decoder:
     """``gathered`` says how the weights are kept, as in `weights.specs`. When ``decoding``, every
@@ -56,8 +67,8 @@ class Decoder:
     decoding: bool = False
 
     def __call__(
-        self, shards: Weights, tokens: Array, positions: Array, attend: Attend, cache: Any = None
-    ) -> tuple[Array, Array, Any]:
+        self, shards: Weights, tokens: Array, positions: Array, attend: Attend[Kept], cache: Kept
+    ) -> tuple[Array, Array, Kept]:
         """``tokens [B/d, T/(s·t)]`` and ``positions [B/d, T/s]`` give the final hidden states,
         the table that turns them into logits, and what ``attend`` made of the cache."""
         axes = weights.dimensions(self.config)
@@ -73,12 +84,12 @@ class Decoder:
         return hidden, outer.get("unembedding", outer["embedding"]), cache
 
     def _layers(
-        self, stacked: Weights, stream: Array, positions: Array, attend: Attend, cache: Any
-    ) -> tuple[Array, Any]:
+        self, stacked: Weights, stream: Array, positions: Array, attend: Attend[Kept], cache: Kept
+    ) -> tuple[Array, Kept]:
         rotate = _rotation(self.config, positions)
         mlp_inputs = ("up", "gate") if "gate" in stacked else ("up",)
 
-        def layer(carry: Any, inputs: Any) -> tuple[Any, None]:
+        def layer(carry: Carry[Kept], inputs: tuple[Array, Weights]) -> tuple[Carry[Kept], None]:
             (stream, qkv, cache), (number, shards) = carry, inputs
             w = self._assemble(shards)
             entry = _entry(w, "attention", QKV)
@@ -176,25 +187,22 @@ class Decoder:
         return self.parallel.size("tensor") > 1 and not self.decoding
 
     @property
-    def _tensor_options(self) -> dict[str, Any]:
+    def _tensor_options(self) -> _TensorKeywords:
         parallel = self.parallel
         return {"axis_name": "tensor", "mode": parallel.tensor_mode, "switch": parallel.switch}
 
 
 def attention(
-    parallel: Parallelism, query: Array, key: Array, value: Array, **options: Any
+    parallel: Parallelism, query: Array, key: Array, value: Array, **options: Unpack[ShardKeywords]
 ) -> Array:
     """Causal attention over the ``seq`` axis."""
-    return charm_jax.shard_attention(
-        query,
-        key,
-        value,
-        is_causal=True,
-        axis_name=parallel.axes("seq"),
-        topology=parallel.topology,
-        implementation=parallel.implementation,
-        **options,
-    )
+    usual: ShardKeywords = {
+        "is_causal": True,
+        "axis_name": parallel.axes("seq"),
+        "topology": parallel.topology,
+        "implementation": parallel.implementation,
+    }
+    return charm_jax.shard_attention(query, key, value, **usual | options)
 
 
 def logits(hidden: Array, table: Array) -> Array:

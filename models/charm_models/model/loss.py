@@ -1,7 +1,6 @@
 """Cross-entropy that holds the logits of only a few tokens at a time."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +31,7 @@ def _forward(
     matrix = table.astype(hidden.dtype)
     product = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
 
-    def chunk(d_table: Array, inputs: tuple[Array, Array]) -> tuple[Array, Any]:
+    def chunk(d_table: Array, inputs: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
         x, label = inputs
         log_p = jax.nn.log_softmax(product(x, matrix.T))
         hit = label[:, None] == jnp.arange(vocab)
@@ -42,7 +41,8 @@ def _forward(
 
     zeros = compat.vary(jnp.zeros(table.shape, jnp.float32), compat.varying_axes((rows, labels)))
     inputs = rows.reshape(chunks, -1, width), labels.reshape(chunks, -1)
-    d_table, (losses, d_rows) = lax.scan(chunk, zeros, inputs)
+    d_table, each = lax.scan(chunk, zeros, inputs)
+    losses, d_rows = each
     d_hidden = d_rows.reshape(-1, width)[:tokens].reshape(hidden.shape)
     return losses.sum(), (d_hidden, d_table.astype(table.dtype))
 

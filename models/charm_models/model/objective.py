@@ -1,7 +1,8 @@
 """A batch's loss and gradients, over the whole mesh."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,31 +10,40 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 
 from charm_jax._base import compat
+from charm_jax.attention.keywords import ShardKeywords
 from charm_models.model import layers, loss, weights
 from charm_models.model.batch import LAYOUT, Batch, batch_specs
 from charm_models.model.config import ModelConfig
 from charm_models.model.parallel import Parallelism
 from charm_models.model.weights import Weights
 
+Result = TypeVar("Result")
+
 
 def loss_and_gradients(
-    config: ModelConfig, parallel: Parallelism, shards: Weights, batch: Batch, accumulate: int = 1
+    config: ModelConfig,
+    parallel: Parallelism,
+    shards: Weights,
+    batch: Batch[Array],
+    accumulate: int = 1,
 ) -> tuple[Array, Weights]:
     """Of the mean over all the batch's targets, taken in ``accumulate`` parts."""
     check_batch(parallel, len(batch.tokens), accumulate)
     axes = parallel.mesh.axis_names
 
-    def local(shards: Weights, batch: Batch) -> tuple[Array, Weights]:
+    def local(shards: Weights, batch: Batch[Array]) -> tuple[Array, Weights]:
         share = 1 / jnp.maximum(_count_targets(parallel, batch), 1)
 
         @jax.value_and_grad
-        def part(shards: Weights, rows: Batch) -> Array:
+        def part(shards: Weights, rows: Batch[Array]) -> Array:
             return lax.psum(_loss_sum(config, parallel, shards, rows), axes) * share
 
         if accumulate == 1:
             return part(shards, batch)
 
-        def add(total: Any, rows: Batch) -> tuple[Any, None]:
+        def add(
+            total: tuple[Array, Weights], rows: Batch[Array]
+        ) -> tuple[tuple[Array, Weights], None]:
             return jax.tree.map(jnp.add, total, part(shards, rows)), None
 
         parts = jax.tree.map(lambda x: x.reshape(accumulate, -1, x.shape[1]), batch)
@@ -44,11 +54,11 @@ def loss_and_gradients(
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def loss_total(
-    config: ModelConfig, parallel: Parallelism, shards: Weights, batch: Batch
+    config: ModelConfig, parallel: Parallelism, shards: Weights, batch: Batch[Array]
 ) -> tuple[Array, Array]:
     """The loss summed over the batch's targets, and their number."""
 
-    def local(shards: Weights, batch: Batch) -> tuple[Array, Array]:
+    def local(shards: Weights, batch: Batch[Array]) -> tuple[Array, Array]:
         total = lax.psum(_loss_sum(config, parallel, shards, batch), parallel.mesh.axis_names)
         return total, _count_targets(parallel, batch)
 
@@ -64,27 +74,36 @@ def check_batch(parallel: Parallelism, size: int, accumulate: int) -> None:
         )
 
 
-def _loss_sum(config: ModelConfig, parallel: Parallelism, shards: Weights, batch: Batch) -> Array:
+def _loss_sum(
+    config: ModelConfig, parallel: Parallelism, shards: Weights, batch: Batch[Array]
+) -> Array:
     def attend(query: Array, key: Array, value: Array, cache: None, _: Array) -> tuple[Array, None]:
-        options = {"schedule": parallel.schedule, "layout": LAYOUT}
-        return layers.attention(
-            parallel, query, key, value, segment_ids=batch.segments, **options
-        ), None
+        options: ShardKeywords = {
+            "segment_ids": batch.segments,
+            "schedule": parallel.schedule,
+            "layout": LAYOUT,
+        }
+        return layers.attention(parallel, query, key, value, **options), None
 
     hidden, table, _ = layers.Decoder(config, parallel)(
-        shards, batch.tokens, batch.positions, attend
+        shards, batch.tokens, batch.positions, attend, None
     )
     return loss.cross_entropy_sum(hidden, table, batch.targets, loss.LOGITS_AT_ONCE)
 
 
-def _count_targets(parallel: Parallelism, batch: Batch) -> Array:
+def _count_targets(parallel: Parallelism, batch: Batch[Array]) -> Array:
     axes = parallel.mesh.axis_names
     return lax.psum(compat.vary(jnp.sum(batch.targets != loss.NO_TARGET), axes), axes)
 
 
 def _over_mesh(
-    local: Any, config: ModelConfig, parallel: Parallelism, shards: Weights, batch: Batch, out: Any
-) -> Any:
+    local: Callable[[Weights, Batch[Array]], Result],
+    config: ModelConfig,
+    parallel: Parallelism,
+    shards: Weights,
+    batch: Batch[Array],
+    out: P | dict[str, P],
+) -> Result:
     specs = (
         weights.specs(config, parallel),
         batch_specs(parallel, batch.segments is not None),

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import TypedDict, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,22 @@ import cais_jax
 import charm_jax
 from cais_jax.modes import MODES, Mode
 from charm_jax._base import compat
+from charm_jax.attention.keywords import Implementation, ScheduleLike
 
 AXES = ("data", "seq", "tensor")
 DTYPES = ("float32", "bfloat16")
+
+
+class ParallelKeywords(TypedDict, total=False):
+    """The fields of `Parallelism` but its mesh, as the functions that make a model take them."""
+
+    dtype: DTypeLike
+    schedule: ScheduleLike
+    topology: charm_jax.Topology | None
+    implementation: Implementation
+    tensor_mode: Mode
+    switch: cais_jax.Switch | None
+    remat: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,9 +45,9 @@ class Parallelism:
 
     mesh: Mesh
     dtype: DTypeLike = "float32"
-    schedule: Any = "auto"
+    schedule: ScheduleLike = "auto"
     topology: charm_jax.Topology | None = None
-    implementation: str | None = None
+    implementation: Implementation = None
     tensor_mode: Mode = "overlap"
     switch: cais_jax.Switch | None = None
     remat: bool = True
@@ -87,7 +100,7 @@ class Parallelism:
         return -(-length // unit) * unit
 
 
-def parallelism(mesh: Mesh | None = None, **options: Any) -> Parallelism:
+def parallelism(mesh: Mesh | None = None, **options: Unpack[ParallelKeywords]) -> Parallelism:
     """With no mesh given, that of ``jax.set_mesh``, or else one device."""
     if mesh is None:
         mesh = compat.ambient_concrete_mesh()

@@ -74,7 +74,7 @@ class Tokenizer:
         yield text[len(shown) :]
 
     @functools.cached_property
-    def _backend(self) -> Any:
+    def _backend(self) -> Any:  # Its class differs among versions of an optional package.
         tokenizers = require("tokenizers")
         description = json.loads(self.files["tokenizer.json"])
         # Some files ask to cut or pad every text to one length.

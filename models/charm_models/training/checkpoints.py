@@ -11,7 +11,6 @@ import re
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +24,7 @@ from charm_models.model.weights import Weights
 
 FORMAT_VERSION = 1
 TREES = ("weights", "mu", "nu")
+Settings = Mapping[str, str | int | float]
 Warn = Callable[[str], None]
 
 
@@ -41,7 +41,7 @@ class Record:
     position: int
     config: ModelConfig
     tokenizer: Tokenizer
-    settings: Mapping[str, Any]
+    settings: Settings
 
 
 def steps(folder: Path) -> list[int]:
@@ -155,7 +155,10 @@ def _read_record(path: Path) -> tuple[Record, dict[str, dict[str, int]]]:
 
 
 def _read_arrays(
-    path: Path, trees: Sequence[str], wanted: Any, checksums: Mapping[str, Any]
+    path: Path,
+    trees: Sequence[str],
+    wanted: Mapping[str, jax.ShapeDtypeStruct],
+    checksums: Mapping[str, dict[str, int]],
 ) -> dict[str, Weights]:
     import orbax.checkpoint as ocp
     from etils import epath
@@ -190,5 +193,5 @@ def _bit_sums(tree: Weights) -> dict[str, Array]:
     }
 
 
-def _crc(body: Mapping[str, Any]) -> int:
+def _crc(body: Mapping[str, object]) -> int:
     return zlib.crc32(json.dumps(body, sort_keys=True).encode())

@@ -7,13 +7,15 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from types import FrameType
 
 import jax
+from jax import Array
 
 from charm_models.data import batches
 from charm_models.data.corpus import Corpus
 from charm_models.model import processes
+from charm_models.model.batch import Batch
 from charm_models.model.config import ModelConfig
 from charm_models.model.objective import loss_total
 from charm_models.model.parallel import Parallelism
@@ -46,14 +48,14 @@ class Loop:
 
 
 def train(
-    step: Callable[..., Any],
-    state: State,
+    step: Callable[[State[Array], Batch[Array]], tuple[State[Array], dict[str, Array]]],
+    state: State[Array],
     record: checkpoints.Record,
     parallel: Parallelism,
     loop: Loop,
     writer: checkpoints.Writer | None,
     report: Callable[[Metrics], None],
-) -> tuple[State, int]:
+) -> tuple[State[Array], int]:
     """Goes on from ``record``. Returns the last state, and the signal that ended the run or 0."""
     config, stop = record.config, 0
     source = batches.training_batches(
@@ -115,7 +117,7 @@ def _deferred_signals() -> Iterator[list[int]]:
     """Notes SIGINT and SIGTERM for the loop to act on. A second Ctrl-C ends the process at once."""
     received: list[int] = []
 
-    def note(number: int, _: Any) -> None:
+    def note(number: int, _: FrameType | None) -> None:
         received.append(number)
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 from jax.sharding import Mesh
@@ -14,7 +14,7 @@ from charm_models.hf.tokenizer_files import load_hf_tokenizer
 from charm_models.model import weights
 from charm_models.model.config import ModelConfig
 from charm_models.model.gpt import GPT
-from charm_models.model.parallel import Parallelism, parallelism
+from charm_models.model.parallel import Parallelism, ParallelKeywords, parallelism
 from charm_models.model.tokenizer import Tokenizer
 from charm_models.model.weights import Weights
 from charm_models.training import checkpoints
@@ -22,7 +22,9 @@ from charm_models.training import checkpoints
 WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-*.safetensors")
 
 
-def from_pretrained(name_or_folder: str | Path, *, mesh: Mesh | None = None, **options: Any) -> GPT:
+def from_pretrained(
+    name_or_folder: str | Path, *, mesh: Mesh | None = None, **options: Unpack[ParallelKeywords]
+) -> GPT:
     """A GPT-2 or Llama model from the Hugging Face hub or a folder, or the newest checkpoint in a
     folder of ``charm-jax train``. ``mesh`` and ``options`` are those of `GPT`."""
     parallel = parallelism(mesh, **options)

@@ -2,22 +2,23 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import Generic, Literal, NamedTuple, Unpack, overload
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array
-from jax.sharding import Mesh
+from jax import Array, ShapeDtypeStruct
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from jax.stages import Wrapped
 
 import charm_jax
 from charm_models.data import batches
 from charm_models.model import weights
-from charm_models.model.batch import LAYOUT, Batch, abstract_batch
+from charm_models.model.batch import LAYOUT, Batch, Leaf, abstract_batch
 from charm_models.model.config import ModelConfig
 from charm_models.model.objective import check_batch, loss_and_gradients
-from charm_models.model.parallel import Parallelism
+from charm_models.model.parallel import Parallelism, ParallelKeywords
 from charm_models.model.weights import Weights
 
 
@@ -60,22 +61,25 @@ class AdamW:
         return optax.chain(optax.clip_by_global_norm(self.clip or math.inf), adamw)
 
 
-class State(NamedTuple):
+class State(NamedTuple, Generic[Leaf]):
     """Adam's moments are kept as plain trees, so that checkpoints outlive Optax's classes."""
 
-    step: Any
-    weights: dict[str, Any]
-    mu: dict[str, Any]
-    nu: dict[str, Any]
+    step: Leaf
+    weights: dict[str, Leaf]
+    mu: dict[str, Leaf]
+    nu: dict[str, Leaf]
 
 
-def abstract_state(config: ModelConfig, parallel: Parallelism) -> State:
+Built = tuple[Wrapped, State[Leaf], Batch[Leaf]]
+
+
+def abstract_state(config: ModelConfig, parallel: Parallelism) -> State[ShapeDtypeStruct]:
     tree = weights.abstract(config, parallel)
-    step = jax.ShapeDtypeStruct((), jnp.int32, sharding=parallel.sharding(P()))
+    step = ShapeDtypeStruct((), jnp.int32, sharding=parallel.sharding(P()))
     return State(step, tree, tree, tree)
 
 
-def initial_state(config: ModelConfig, parallel: Parallelism, start: Weights) -> State:
+def initial_state(config: ModelConfig, parallel: Parallelism, start: Weights) -> State[Array]:
     shapes = abstract_state(config, parallel)._replace(weights={})
     zeros = jax.jit(
         lambda: jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes),
@@ -86,11 +90,11 @@ def initial_state(config: ModelConfig, parallel: Parallelism, start: Weights) ->
 
 def make_step(
     config: ModelConfig, parallel: Parallelism, optimizer: AdamW, accumulate: int = 1
-) -> Any:
+) -> Wrapped:
     """The jitted ``(state, batch) -> (state, metrics)``. It consumes the state that it is given."""
     transformation = optimizer.transformation()
 
-    def step(state: State, batch: Batch) -> tuple[State, dict[str, Array]]:
+    def step(state: State[Array], batch: Batch[Array]) -> tuple[State[Array], dict[str, Array]]:
         value, gradients = loss_and_gradients(config, parallel, state.weights, batch, accumulate)
         moments = optax.tree_utils.tree_set(
             transformation.init(state.weights), count=state.step, mu=state.mu, nu=state.nu
@@ -129,6 +133,30 @@ def chosen_schedule(config: ModelConfig, parallel: Parallelism, rows: int, lengt
     )
 
 
+@overload
+def build_step(
+    config: ModelConfig,
+    mesh: Mesh,
+    *,
+    batch: int,
+    length: int,
+    accumulate: int = 1,
+    packed: bool = False,
+    abstract: Literal[False] = False,
+    **options: Unpack[ParallelKeywords],
+) -> Built[Array]: ...
+@overload
+def build_step(
+    config: ModelConfig,
+    mesh: Mesh,
+    *,
+    batch: int,
+    length: int,
+    accumulate: int = 1,
+    packed: bool = False,
+    abstract: bool,
+    **options: Unpack[ParallelKeywords],
+) -> Built[Array] | Built[ShapeDtypeStruct]: ...
 def build_step(
     config: ModelConfig,
     mesh: Mesh,
@@ -138,8 +166,8 @@ def build_step(
     accumulate: int = 1,
     packed: bool = False,
     abstract: bool = False,
-    **options: Any,
-) -> tuple[Any, State, Batch]:
+    **options: Unpack[ParallelKeywords],
+) -> Built[Array] | Built[ShapeDtypeStruct]:
     """The jitted step with a fresh state and a batch of random tokens, for benchmarks::
 
         step, state, batch = build_step(config, mesh, batch=8, length=4096, schedule="ring")
@@ -159,5 +187,5 @@ def build_step(
     return step, state, batches.random_batch(shapes, parallel, length, config.vocab_size)
 
 
-def _shardings(tree: Any) -> Any:
+def _shardings(tree: State[ShapeDtypeStruct]) -> State[NamedSharding]:
     return jax.tree.map(lambda x: x.sharding, tree)

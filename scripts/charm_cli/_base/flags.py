@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Annotated, NamedTuple, TypeVar
 
 import typer
 
@@ -22,17 +22,18 @@ Schedules = Annotated[str | None, typer.Option("--schedule", help="Schedules, as
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
     """Shows typer each of a command's dataclass parameters as that dataclass's fields."""
-    groups: dict[str, Any] = {}
+    groups: dict[str, type] = {}
     flat: list[inspect.Parameter] = []
     for name, parameter in inspect.signature(command).parameters.items():
-        if dataclasses.is_dataclass(parameter.annotation):
-            groups[name] = parameter.annotation
-            flat += inspect.signature(parameter.annotation).parameters.values()  # type: ignore[arg-type]
+        kind: type = parameter.annotation
+        if dataclasses.is_dataclass(kind):
+            groups[name] = kind
+            flat += inspect.signature(kind).parameters.values()
         else:
             flat.append(parameter)
 
     @functools.wraps(command)
-    def run(**given: Any) -> None:
+    def run(**given: object) -> None:
         for name, group in groups.items():
             given[name] = group(**{f.name: given.pop(f.name) for f in dataclasses.fields(group)})
         command(**given)
@@ -122,8 +123,8 @@ class Shapes:
     window: Annotated[str | None, typer.Option(help="Keys seen, as LEFT,RIGHT.")] = None
     layout: Annotated[str, typer.Option(help="contiguous, zigzag or striped.")] = "contiguous"
 
-    def sweep(self, **defaults: Any) -> Iterator[Shape]:
-        """Every combination, with ``defaults`` for the sizes and dtype that are not given."""
+    def sweep(self, dtype: str, **defaults: list[int]) -> Iterator[Shape]:
+        """Every combination, with ``dtype`` and ``defaults`` for whatever is not given."""
 
         def given(name: str) -> list[int]:
             text, flag = getattr(self, name), spelled(name)
@@ -135,6 +136,6 @@ class Shapes:
             if len(sides := numbers("--window", self.window, least=0)) > 2:
                 raise Mistake(f"--window {self.window}: give one size, or LEFT,RIGHT")
             window = sides[0], sides[-1]
-        rest = self.dtype or defaults["dtype"], self.causal, window, self.layout
+        rest = self.dtype or dtype, self.causal, window, self.layout
         for batch, length, heads, kv_heads, head_dim in itertools.product(*sizes):
             yield Shape(batch, length, heads, kv_heads or heads, head_dim, *rest)

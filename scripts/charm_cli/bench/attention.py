@@ -12,7 +12,6 @@ from charm_cli.bench.report import Report
 from charm_cli.contenders.attention_case import Case
 from charm_cli.runtime import devices, limits, topologies
 from charm_jax import Estimate, Topology, dot_product_attention, estimate
-from charm_jax.kernels import table
 
 # (batch, length) by GPU count, from Tables 9 to 12 of CHARM+; all have 12 heads of 192.
 PAPER_SHAPES = {
@@ -35,7 +34,7 @@ def sweep(shapes: Shapes, mesh: Mesh) -> list[Shape]:
     tokens = 32 if devices.on_cpu(mesh) else 4096
     defaults = {"batch": [2 * mesh.shape["data"]], "heads": [16], "head_dim": [128]}
     length = [tokens * mesh.shape["seq"]]
-    return list(shapes.sweep(**defaults, length=length, dtype=devices.usual_dtype(mesh)))
+    return list(shapes.sweep(devices.usual_dtype(mesh), **defaults, length=length))
 
 
 def run(
@@ -46,9 +45,7 @@ def run(
     topology_flag: str | None,
     implementation: str | None,
 ) -> None:
-    chip = devices.chip(mesh)
-    if implementation in table.NAMES and (reason := table.refusal(implementation, chip)):
-        raise Mistake(f"--implementation {implementation} can't serve: {reason}; use xla")
+    kernel = devices.kernel(implementation, mesh)
     groups = (topologies.groups_of if topology_flag is None else topologies.bare_groups_of)(mesh)
     for shape in shapes:  # Every mistake shows before anything is measured.
         limits.check_memory(shape.label(), shape.least_bytes(), mesh)
@@ -72,7 +69,7 @@ def run(
                 schedule=name,
                 layout=shape.layout,
                 topology=topology,
-                implementation=implementation,
+                implementation=kernel,
             )
             model = _estimate(name, topology, shape, mesh)
             with mistakes():

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 from charm_cli._base import flags, output
 from charm_cli._base.flags import Shape, Shapes
 from charm_cli._base.mistakes import Mistake, mistakes
-from charm_cli.bench.report import Report
+from charm_cli.bench.report import Report, Result
 from charm_cli.contenders import kernels
 from charm_cli.contenders.attention_case import TOLERANCES, Case
 from charm_cli.contenders.decoding_case import DecodingCase, memory_copy
@@ -23,7 +23,7 @@ from charm_cli.runtime.timing import Contender, WrongResult
 from charm_jax import positions, reference
 from charm_jax._base.options import window
 from charm_jax.kernels import table
-from charm_jax.kernels.interface import Cotangent, Gradients, Rules, Tile, Tokens
+from charm_jax.kernels.interface import Cotangent, Gradients, Partial, Rules, Tile, Tokens
 from charm_jax.planner.estimate import describe
 
 BASELINES = ("cudnn", "jax.nn", "torch")
@@ -36,13 +36,13 @@ class Race(NamedTuple):
     decoding: bool = False  # One query a row, against a full cache of the shape's length.
 
 
-def sweep(shapes: Shapes, mesh: Mesh, decoding: bool = False, **changes: Any) -> list[Shape]:
+def sweep(shapes: Shapes, mesh: Mesh, decoding: bool = False, **changes: list[int]) -> list[Shape]:
     if shapes.layout != "contiguous":
         raise Mistake(f"--layout {shapes.layout} orders shards, and this is one device; drop it")
-    defaults: dict[str, Any] = {"batch": [1], "length": [4096], "heads": [8], "head_dim": [64]}
+    defaults = {"batch": [1], "length": [4096], "heads": [8], "head_dim": [64]}
     if not devices.on_cpu(mesh):
         defaults = {"batch": [2], "length": [4096, 8192, 16384], "heads": [16], "head_dim": [128]}
-    found = list(shapes.sweep(**defaults | changes, dtype=devices.usual_dtype(mesh)))
+    found = list(shapes.sweep(devices.usual_dtype(mesh), **defaults | changes))
     with mistakes():
         for shape in found:
             limits.check_memory(shape.label(), shape.least_bytes(decoding), mesh)
@@ -142,16 +142,16 @@ def _race_decoding(
     copy = memory_copy(mesh, 2**26 if devices.on_cpu(mesh) else 2**30)
     *steps, ceiling = report.race(label, [*_entered(report, label, names, enter), copy])
     for row in steps:
-        row["share_of_copy"] = row["GB/s"] / ceiling["GB/s"]
+        row.figures["share_of_copy"] = row.figures["GB/s"] / ceiling.figures["GB/s"]
     report.note("Decoding's GB/s count the cache's bytes, and the copy's those read and written.")
     _show([*steps, ceiling])
 
 
-def _show(rows: Sequence[dict[str, Any]]) -> None:
+def _show(rows: Sequence[Result]) -> None:
     """As each shape ends, so that a run that is cut short has not been for nothing."""
     if rows:
-        times = (f"{row['contender']} {row['pass']} {row['ms']:.4g}" for row in rows)
-        output.say(f"{rows[0]['shape']}, in ms: {', '.join(times)}")
+        times = (f"{row.contender} {row.phase} {row.figures['ms']:.4g}" for row in rows)
+        output.say(f"{rows[0].shape}, in ms: {', '.join(times)}")
 
 
 def _share_of_a_plan(case: Case, shards: int) -> list[Contender]:
@@ -168,10 +168,13 @@ def _share_of_a_plan(case: Case, shards: int) -> list[Contender]:
 
     kernel = table.choose(None, devices.chip(case.mesh), tiles(1)[0], rules).row.kernel
 
-    def forward(tiles: list[Tile]) -> Any:
-        return functools.reduce(lambda total, tile: kernel.forward(tile, rules, total), tiles, None)  # type: ignore[arg-type, return-value]
+    def forward(tiles: list[Tile]) -> Partial:
+        total = kernel.forward(tiles[0], rules, None)
+        for tile in tiles[1:]:
+            total = kernel.forward(tile, rules, total)
+        return total
 
-    def backward(tiles: list[Tile], cotangent: Cotangent) -> Any:
+    def backward(tiles: list[Tile], cotangent: Cotangent) -> tuple[object, ...]:
         sums = [Gradients()]
         for tile in tiles:
             sums.append(kernel.backward(tile, rules, cotangent, Gradients(sums[-1].query)))

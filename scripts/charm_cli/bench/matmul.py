@@ -3,7 +3,6 @@
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ from jax import Array, P
 from jax.sharding import Mesh, NamedSharding
 
 import cais_jax
+from cais_jax.modes import Mode
 from charm_cli._base.mistakes import Mistake, mistakes
 from charm_cli.bench.report import Report
 from charm_cli.contenders.attention_case import TOLERANCES
@@ -29,7 +29,7 @@ OPERATORS: dict[str, tuple[dict[str, int], P, P, P]] = {
 
 
 def run(
-    report: Report, mesh: Mesh, sizes: Sequence[list[int]], modes: Sequence[str], dtype: str | None
+    report: Report, mesh: Mesh, sizes: Sequence[list[int]], modes: Sequence[Mode], dtype: str | None
 ) -> None:
     with mistakes():
         dtype = checked_dtype("--dtype", dtype or devices.usual_dtype(mesh)).name
@@ -49,7 +49,7 @@ def run(
 
 
 def _contenders(
-    mesh: Mesh, name: str, sizes: tuple[int, int, int], modes: Sequence[str], dtype: str
+    mesh: Mesh, name: str, sizes: tuple[int, int, int], modes: Sequence[Mode], dtype: str
 ) -> list[timing.Contender]:
     (tokens, inner, outer), (options, *specs) = sizes, OPERATORS[name]
 
@@ -82,7 +82,7 @@ def _contenders(
 
 
 @jax.jit
-def _error(x: Array, w: Array, d_out: Array, found: Any) -> Array:
+def _error(x: Array, w: Array, d_out: Array, found: Sequence[Array]) -> Array:
     product = functools.partial(jnp.matmul, precision="highest", preferred_element_type=jnp.float32)
     expected = product(x, w), product(d_out, w.T), product(x.T, d_out)
     pairs = zip(found, expected, strict=True)

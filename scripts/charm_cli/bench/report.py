@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import TracebackType
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -15,6 +15,23 @@ from charm_cli._base import output
 from charm_cli._base.mistakes import mistakes
 from charm_cli.runtime import cluster, timing
 from charm_cli.runtime.timing import Contender, WrongResult
+
+
+class Result(NamedTuple):
+    """Plain numbers, since a contender keeps its arrays on the devices."""
+
+    shape: str
+    phase: str
+    contender: str
+    figures: dict[str, float]
+
+    def row(self) -> output.Row:
+        return {
+            "shape": self.shape,
+            "pass": self.phase,
+            "contender": self.contender,
+            **self.figures,
+        }
 
 
 @dataclass
@@ -27,11 +44,11 @@ class Report:
     as_json: bool
     plot: Path | None
     profile: Path | None
-    rows: list[dict[str, Any]] = field(default_factory=list)
+    rows: list[Result] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     faults: int = 0  # Failures that did not stop the run, and yet decide its exit status.
 
-    def race(self, shape: str, contenders: Sequence[Contender]) -> list[dict[str, Any]]:
+    def race(self, shape: str, contenders: Sequence[Contender]) -> list[Result]:
         """Adds rows, and gives them. Each speedup is over the first contender of the same pass."""
         calls, first = timing.race(contenders, self.warmup, self.iterations), len(self.rows)
         turn = {"calls_a_turn": calls} if calls > 1 else {}
@@ -40,7 +57,10 @@ class Report:
                 timing.race([Contender(c.name, c.phase, c.run) for c in contenders], 0, 2, calls=1)
         for phase in dict.fromkeys(contender.phase for contender in contenders):
             rivals = [contender for contender in contenders if contender.phase == phase]
-            self.rows += [{"shape": shape} | _row(rival, rivals[0]) | turn for rival in rivals]
+            self.rows += [
+                Result(shape, phase, rival.name, _figures(rival, rivals[0]) | turn)
+                for rival in rivals
+            ]
         return self.rows[first:]
 
     def note(self, text: str) -> None:
@@ -50,7 +70,9 @@ class Report:
     def __enter__(self) -> "Report":
         return self
 
-    def __exit__(self, _: Any, error: BaseException | None, __: TracebackType | None) -> None:
+    def __exit__(
+        self, _: type[BaseException] | None, error: BaseException | None, __: TracebackType | None
+    ) -> None:
         if self.rows and jax.process_index() == 0:
             self._show()
         if isinstance(error, WrongResult):
@@ -63,23 +85,22 @@ class Report:
 
     def _show(self) -> None:
         turns = {"warmup": self.warmup, "iterations": self.iterations}
+        rows = [result.row() for result in self.rows]
         if self.as_json:
             output.print_json(
-                {"hardware": self.hardware, **turns, "notes": self.notes, "rows": self.rows}
+                {"hardware": self.hardware, **turns, "notes": self.notes, "rows": rows}
             )
         else:
             method = f"Medians of {self.iterations} turns; the spread is the interquartile range."
-            output.print_table(self.rows, self.hardware, "\n".join([method, *self.notes]))
+            output.print_table(rows, self.hardware, "\n".join([method, *self.notes]))
         if self.plot is not None:
             with mistakes():
                 _draw(self.rows, self.hardware, self.plot)
 
 
-def _row(contender: Contender, baseline: Contender) -> dict[str, Any]:
+def _figures(contender: Contender, baseline: Contender) -> dict[str, float]:
     low, high = np.percentile(contender.seconds, [25, 75]).tolist()
-    row: dict[str, Any] = {
-        "pass": contender.phase,
-        "contender": contender.name,
+    row: dict[str, float] = {
         "ms": 1e3 * contender.median,
         "spread_ms": 1e3 * (high - low),
         "speedup": baseline.median / contender.median,
@@ -94,19 +115,19 @@ def _row(contender: Contender, baseline: Contender) -> dict[str, Any]:
     return row | contender.facts
 
 
-def _draw(rows: list[dict[str, Any]], title: str, path: Path) -> None:
+def _draw(rows: list[Result], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    groups: dict[str, list[dict[str, Any]]] = {}
+    groups: dict[str, list[Result]] = {}
     for row in rows:
-        groups.setdefault(f"{row['shape']}: {row['pass']}", []).append(row)
+        groups.setdefault(f"{row.shape}: {row.phase}", []).append(row)
     heights = [len(group) + 2 for group in groups.values()]
     figure = Figure(figsize=(10, 0.8 + 0.3 * sum(heights)), layout="constrained")
     panels = figure.subplots(len(groups), squeeze=False, height_ratios=heights)[:, 0]
     for panel, (name, group) in zip(panels, groups.items(), strict=True):
-        names, times = ([row[column] for row in group] for column in ("contender", "ms"))
-        bars = panel.barh(names, times, xerr=[row["spread_ms"] / 2 for row in group])
-        panel.bar_label(bars, [f"{row['speedup']:.2f}×" for row in group], padding=4)
+        names, times = [row.contender for row in group], [row.figures["ms"] for row in group]
+        bars = panel.barh(names, times, xerr=[row.figures["spread_ms"] / 2 for row in group])
+        panel.bar_label(bars, [f"{row.figures['speedup']:.2f}×" for row in group], padding=4)
         panel.set_title(name, loc="left", fontsize=10)
         panel.invert_yaxis()
         panel.margins(x=0.1)

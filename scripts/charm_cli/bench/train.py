@@ -2,11 +2,16 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 from charm_models import build_step, preset
+from charm_models.model.batch import Batch
+from charm_models.model.parallel import ParallelKeywords
+from charm_models.training.step import State
+from jax import Array
 from jax.sharding import Mesh
+from jax.stages import Compiled
 
+from cais_jax.modes import Mode
 from charm_cli._base.mistakes import mistakes
 from charm_cli.bench.report import Report
 from charm_cli.runtime import devices, limits, timing, topologies
@@ -20,7 +25,7 @@ def run(
     model: str,
     sizes: Sequence[list[int]],
     names: Sequence[str],
-    modes: Sequence[str],
+    modes: Sequence[Mode],
     topology_flag: str | None,
     dtype: str | None,
 ) -> None:
@@ -34,13 +39,18 @@ def run(
     topology = topologies.of_mesh(topology_flag, mesh)
     for batch, length in itertools.product(*sizes):
         config, contenders = preset(model, length), []
-        states: list[Any] = []  # A step consumes its state, and all contenders share one.
+        states: list[State[Array]] = []  # A step consumes its state, and all contenders share one.
         for name, mode in itertools.product(names, modes):
-            options: dict[str, Any] = {"schedule": name, "tensor_mode": mode, "topology": topology}
+            options: ParallelKeywords = {
+                "dtype": dtype,
+                "schedule": name,
+                "tensor_mode": mode,
+                "topology": topology,
+            }
             states.clear()
             with mistakes():
                 step, state, tokens = build_step(
-                    config, mesh, batch=batch, length=length, dtype=dtype, **options
+                    config, mesh, batch=batch, length=length, **options
                 )
                 compiled, facts = timing.compile_timed(step, state, tokens)
             states.append(state)
@@ -52,9 +62,13 @@ def run(
 
 
 def _contender(
-    name: str, step: Any, states: list[Any], tokens: Any, facts: dict[str, Any]
+    name: str,
+    step: Compiled,
+    states: list[State[Array]],
+    tokens: Batch[Array],
+    facts: dict[str, float],
 ) -> Contender:
-    def run() -> Any:
+    def run() -> tuple[State[Array], dict[str, Array]]:
         state, metrics = step(states.pop(), tokens)
         states.append(state)
         return state, metrics

@@ -63,7 +63,7 @@ def _seconds(
             dot_product_attention,
             **case.options,
             mesh=case.mesh,
-            implementation=candidate,  # type: ignore[arg-type]
+            implementation=candidate,
         )
         try:
             entered[option] = case.contenders(name, attend)[kernel != "forward"]

@@ -1,7 +1,7 @@
 """Random inputs of an attention call, and a check of any implementation's results on them."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,11 @@ def check_error(name: str, error: float, dtype: str) -> None:
         )
 
 
+class Masking(TypedDict):
+    is_causal: bool
+    local_window_size: tuple[int, int] | None
+
+
 class Case:
     """A large case is checked on a sample: some queries of the last batch row and key head.
 
@@ -35,7 +40,7 @@ class Case:
 
     def __init__(self, shape: Shape, mesh: Mesh, shards: int | None = None) -> None:
         self.shape, self.mesh = shape, mesh
-        self.options: dict[str, Any] = {
+        self.options: Masking = {
             "is_causal": shape.is_causal,
             "local_window_size": shape.local_window_size,
         }
@@ -109,7 +114,7 @@ class Case:
         """Of two arrays shaped like the queries, and two shaped like the keys."""
         return [np.asarray(x) for x in self._to_host(*arrays)]
 
-    def _reference(self) -> dict[str, Any]:
+    def _reference(self) -> dict[str, np.ndarray]:
         query, key, value = self.inputs
         query, d_out, key, value = self._sample(query, self.cotangent, key, value)
         where = positions(self.shape.length, self.shape.layout, self.shards)

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import importlib.util
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -66,14 +65,14 @@ def precision(shape: Shape) -> contextlib.AbstractContextManager[None]:
 def _torch(case: Case) -> list[Contender]:
     import torch
 
-    def tensor(x: jax.Array) -> Any:
+    def tensor(x: jax.Array) -> torch.Tensor:
         heads_first = np.asarray(x, np.float32).swapaxes(1, 2).copy()
         return torch.from_numpy(heads_first).to(getattr(torch, case.shape.dtype))
 
     inputs, d_out = [tensor(x).requires_grad_() for x in case.inputs], tensor(case.cotangent)
     query, key, value = inputs
 
-    def attend() -> Any:
+    def attend() -> torch.Tensor:
         causal, grouped = case.shape.is_causal, case.shape.heads != case.shape.kv_heads
         return torch.nn.functional.scaled_dot_product_attention(
             query, key, value, is_causal=causal, enable_gqa=grouped

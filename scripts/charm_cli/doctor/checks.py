@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 
 from charm_cli._base import output
 from charm_cli._base.flags import Shape
+from charm_cli._base.output import Row
 from charm_cli.contenders import kernels
 from charm_cli.contenders.attention_case import Case, check_error
 from charm_cli.contenders.decoding_case import DecodingCase
@@ -20,8 +21,7 @@ from charm_jax import Topology, dot_product_attention, reference, schedules
 from charm_jax.attention.one_device import on_one_device
 from charm_jax.kernels.pallas.tuning import HEAD_SIZES
 
-Row = dict[str, Any]
-Attend = Callable[..., Any]
+Attend = Callable[..., jax.Array]
 EMULATED_SHARDS = 8
 
 
@@ -35,7 +35,7 @@ class Check(NamedTuple):
         if self.skip:
             return {"result": f"skipped: {self.skip}"}
         try:
-            return {"result": "ok"} | self.attempt()
+            return {"result": "ok", **self.attempt()}
         except WrongResult as error:
             return {"result": f"FAILED: {error}"}
         except Exception as error:  # One fault must not hide the other checks' results.
@@ -73,7 +73,7 @@ class _Speed:
     def _time(self, name: str) -> Row:
         passes = kernels.contenders(name, self.case)
         timing.race(self.main + passes, warmup=2, iterations=5)
-        row = {"error": passes[0].facts["error"]}
+        row: Row = {"error": passes[0].facts["error"]}
         for each in passes:
             row[f"{each.phase}_ms"] = 1e3 * each.median
             row[f"{each.phase}_TFLOP/s"] = self.case.flops(each.phase) / each.median / 1e12
@@ -116,7 +116,7 @@ def _verdict(error: float, dtype: str) -> Row:
     return {"error": error}
 
 
-def _both_passes(attend: Attend, d_out: Any, *inputs: Any) -> tuple[jax.Array, ...]:
+def _both_passes(attend: Attend, d_out: jax.Array, *inputs: jax.Array) -> tuple[jax.Array, ...]:
     out, back = jax.vjp(attend, *inputs)
     return out, *back(d_out)
 
@@ -145,10 +145,10 @@ def _decoding(mesh: Mesh, attend: Attend) -> Row:
 
 def _with_options(
     attend: Attend,
-    options: dict[str, Any],
+    options: dict[str, Any],  # Keywords that the reference shares with `attend`.
     shape: Shape,
     spread: float = 1.0,
-    dropout_scale: Any = 1.0,
+    dropout_scale: float | np.ndarray = 1.0,
 ) -> Row:
     """``spread`` is the logits' standard deviation."""
     rng = np.random.default_rng(0)
@@ -179,7 +179,7 @@ def _soft_cap(attend: Attend) -> Row:
 def _features(attend: Attend) -> Row:
     """All that the Pallas kernel does natively, at once."""
     length = 300
-    options: dict[str, Any] = {
+    options = {
         "local_window_size": (200, 20),
         "segment_ids": np.sort(np.random.default_rng(0).integers(0, 2, (2, length))),
         "key_value_seq_lengths": np.array([length, 250]),

@@ -4,7 +4,7 @@ import functools
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -53,15 +53,15 @@ def doctor(
             say(f"{check.group:<8}  {output.harmless(check.what):<{width}}  ", end="")
             found = check.run()
             say(_in_words(found))
-            rows.append({"check": check.group, "what": check.what} | found)
-        failed = sum(row["result"].startswith("FAILED") for row in rows)
+            rows.append({"check": check.group, "what": check.what, **found})
+        failed = sum(str(row["result"]).startswith("FAILED") for row in rows)
         say(f"\n{failed} of {len(rows)} checks FAILED" if failed else "\nNo check failed.")
         if as_json:
             output.print_json({"hardware": startup.hardware(mesh), "rows": rows})
     raise typer.Exit(bool(failed))
 
 
-def _save_topology(mesh: "Mesh", path: Path) -> dict[str, Any]:
+def _save_topology(mesh: "Mesh", path: Path) -> output.Row:
     import jax
 
     topology = topologies.of_mesh("measure", mesh)
@@ -70,6 +70,6 @@ def _save_topology(mesh: "Mesh", path: Path) -> dict[str, Any]:
     return {}
 
 
-def _in_words(found: dict[str, Any]) -> str:
+def _in_words(found: output.Row) -> str:
     figures = (f"{k.replace('_', ' ')} {output.cell(v)}" for k, v in found.items() if k != "result")
-    return ", ".join([found["result"], *figures])
+    return ", ".join([str(found["result"]), *figures])

@@ -1,7 +1,7 @@
 """``charm-jax plan``"""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,7 +13,7 @@ from charm_cli.runtime import topologies
 if TYPE_CHECKING:
     from charm_jax import Estimate, Topology
 
-DEFAULTS = {"batch": [1], "length": [65536], "heads": [12], "head_dim": [192], "dtype": "bfloat16"}
+DEFAULTS = {"batch": [1], "length": [65536], "heads": [12], "head_dim": [192]}
 MOST_RANKED = 2048  # Devices. The time to play all the schedules grows with their square.
 
 
@@ -39,14 +39,14 @@ def plan(
             f"--devices {devices}: ranking every schedule takes minutes above {MOST_RANKED:,};"
             " name a few, as in --schedule ring,charm"
         )
-    sweep = list(shapes.sweep(**DEFAULTS))
+    sweep = list(shapes.sweep("bfloat16", **DEFAULTS))
     if len(sweep) > 1 and (plot or trace):
         raise Mistake("--plot and --trace show one shape; give each size once")
     cluster = topologies.described(topology, max(devices, 1))
     reports = []
     for shape in sweep:
         with mistakes():
-            ranked = _rank(schedules, cluster, memory_limit, devices=devices, **shape._asdict())
+            ranked = _rank(schedules, cluster, memory_limit, devices, shape)
             title = (
                 f"{shape.label()}, {devices} devices in groups of {cluster.group_size} (modelled)"
             )
@@ -65,21 +65,24 @@ def plan(
 
 
 def _rank(
-    wanted: str | None, topology: "Topology", memory_limit: float | None, **shape: Any
+    wanted: str | None,
+    topology: "Topology",
+    memory_limit: float | None,
+    devices: int,
+    shape: flags.Shape,
 ) -> dict[str, "Estimate"]:
     from charm_jax import estimate
     from charm_jax.schedules import NAMED
 
     found = {}
     for name in ["auto", *NAMED] if wanted is None else flags.names(wanted):
-        result = estimate(
-            name, topology, **shape, memory_limit=memory_limit if name == "auto" else None
-        )
+        limit = memory_limit if name == "auto" else None
+        result = estimate(name, topology, devices=devices, **shape._asdict(), memory_limit=limit)
         found[f"auto = {result.schedule}" if name == "auto" else name] = result
     return dict(sorted(found.items(), key=lambda item: item[1].seconds))
 
 
-def _rows(ranked: dict[str, "Estimate"], memory_limit: float | None) -> list[dict[str, Any]]:
+def _rows(ranked: dict[str, "Estimate"], memory_limit: float | None) -> list[output.Row]:
     fastest = min(found.seconds for found in ranked.values())
     return [
         {
@@ -91,7 +94,7 @@ def _rows(ranked: dict[str, "Estimate"], memory_limit: float | None) -> list[dic
             "uplink_MB": (found.forward.uplink_bytes + found.backward.uplink_bytes) / 1e6,
             "inside_MB": (found.forward.inside_bytes + found.backward.inside_bytes) / 1e6,
             "memory_MB": found.peak_bytes / 1e6,
+            **({} if memory_limit is None else {"fits": found.peak_bytes <= memory_limit}),
         }
-        | ({} if memory_limit is None else {"fits": found.peak_bytes <= memory_limit})
         for name, found in ranked.items()
     ]

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from charm_jax import Estimate
 
@@ -69,7 +69,7 @@ def draw(ranked: Mapping[str, Estimate], title: str, path: Path) -> None:
 
 def write_trace(ranked: Mapping[str, Estimate], path: Path) -> None:
     """In the Trace Event format: a process for each schedule, and a thread for each lane."""
-    events: list[dict[str, Any]] = []
+    events: list[dict[str, object]] = []
     for pid, (name, found) in enumerate(ranked.items(), 1):
         events.append({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}})
         threads = {lane: pid * len(LANES) + row for row, lane in enumerate(LANES)}

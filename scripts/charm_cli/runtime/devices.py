@@ -3,15 +3,17 @@
 import math
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, get_args
 
 import typer
 
+from charm_cli._base import flags
 from charm_cli._base.mistakes import Mistake, mistakes
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
 
+    from charm_jax.attention.keywords import KernelName
     from charm_jax.cluster.chips import Chip
 
 AXES = ("data", "seq", "tensor")
@@ -133,6 +135,19 @@ def chip(mesh: "Mesh") -> "Chip":
     from charm_jax.cluster import chips
 
     return chips.describe(mesh.devices.flat[0])
+
+
+def kernel(name: str | None, mesh: "Mesh") -> "KernelName | None":
+    """``--implementation``, if it can serve on these devices."""
+    from charm_jax.attention.keywords import KernelName
+    from charm_jax.kernels import table
+
+    if name is None:
+        return None
+    chosen: KernelName = flags.choice("--implementation", name, get_args(KernelName))
+    if reason := table.refusal(chosen, chip(mesh)):
+        raise Mistake(f"--implementation {name} can't serve: {reason}; use xla")
+    return chosen
 
 
 def on_cpu(mesh: "Mesh") -> bool:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import P
 from jax.sharding import Mesh, NamedSharding
+from jax.typing import DTypeLike
 
 from charm_cli.runtime import timing
 from charm_jax import Topology, shard_attention
@@ -24,7 +25,7 @@ MANY_TRANSFERS = 64
 def measure(mesh: Mesh, topology: Topology) -> Topology:
     """``topology`` gives the groups, and whatever the mesh has no link to measure."""
     probe = _Probe(mesh)
-    found: dict[str, Any] = probe.kernel()
+    found: dict[str, Any] = probe.kernel()  # Fields of a Topology.
     order = Placement(topology, mesh.shape["seq"]).order
     grid = Grid(tuple(order.tolist()), topology.group_size)
     slowest = None
@@ -58,7 +59,7 @@ class _Probe:
         self.most_bytes = 2**23 if on_cpu else 2**29
         self.floor = self.seconds(lambda x: x + 1, self.bytes(4))  # The cost of any call at all.
 
-    def noise(self, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    def noise(self, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
         """``shape`` on each device."""
         whole = (shape[0] * self.mesh.size, *shape[1:])
         return jax.jit(
@@ -72,11 +73,11 @@ class _Probe:
             whole, sharding, lambda _: np.ones(sharding.shard_shape(whole), np.float32)
         )
 
-    def seconds(self, function: Callable[..., Any], *arguments: jax.Array) -> float:
+    def seconds(self, function: Callable[..., object], *arguments: jax.Array) -> float:
         mapped = jax.shard_map(function, mesh=self.mesh, in_specs=self.spec, out_specs=self.spec)
         return timing.seconds_of(mapped, *arguments)
 
-    def net(self, function: Callable[..., Any], *arguments: jax.Array) -> float:
+    def net(self, function: Callable[..., object], *arguments: jax.Array) -> float:
         seconds = self.seconds(function, *arguments)
         return max(seconds - self.floor, seconds / 10)
 

@@ -4,11 +4,12 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils, serialize_executable
+from jax.stages import Compiled, Traced, Wrapped
+from jax.tree_util import PyTreeDef
 
 from charm_cli.runtime import cluster
 from charm_jax._base import compat
@@ -27,8 +28,8 @@ class Contender:
 
     name: str
     phase: str
-    run: Callable[[], Any]
-    facts: dict[str, Any] = field(default_factory=dict)
+    run: Callable[[], object]
+    facts: dict[str, float] = field(default_factory=dict)
     flops: float | None = None
     bytes_moved: float | None = None  # To and from the device's memory, where that is the limit.
     seconds: Sequence[float] = ()
@@ -39,10 +40,12 @@ class Contender:
         return float(np.median(self.seconds))
 
 
-def compile_timed(function: Any, *arguments: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
+def compile_timed(
+    function: Callable[..., object], *arguments: object
+) -> tuple[Compiled, dict[str, float]]:
     """The compiled function, and facts about it."""
     start = time.perf_counter()
-    jitted = function if hasattr(function, "lower") else jax.jit(function)
+    jitted = function if isinstance(function, Wrapped) else jax.jit(function)
     traced = jitted.trace(*arguments)
     compiled = _compile_once(traced) if cluster.current() else traced.lower().compile()
     facts = {"compile_s": time.perf_counter() - start}
@@ -53,7 +56,7 @@ def compile_timed(function: Any, *arguments: Any) -> tuple[Callable[..., Any], d
     return compiled, facts
 
 
-def _compile_once(traced: Any) -> Any:
+def _compile_once(traced: Traced) -> Compiled:
     """The ranks of an emulated cluster share one machine's cores, so the first compiles for all."""
     path = cluster.SCRATCH / "executable"
     if jax.process_index() == 0:
@@ -64,21 +67,22 @@ def _compile_once(traced: Any) -> Any:
 
 
 def passes(
-    name: str, function: Callable[..., Any], inputs: Sequence[jax.Array], cotangent: jax.Array
-) -> tuple[Contender, Contender, Callable[[jax.Array], tuple[Any, ...]]]:
+    name: str, function: Callable[..., jax.Array], inputs: Sequence[jax.Array], cotangent: jax.Array
+) -> tuple[Contender, Contender, Callable[[jax.Array], tuple[jax.Array, ...]]]:
     """The forward and backward passes apart, and a way to get (output, *gradients) from them."""
-    traced: dict[str, Any] = {}
+    traced: list[tuple[PyTreeDef, list[int]]] = []  # The pullback, and where its leaves are.
 
     def forward_pass(*inputs: jax.Array) -> list[jax.Array]:
         # A residual that is an input or the output is not returned again: that would be a copy.
         out, back = jax.vjp(function, *inputs)
-        leaves, traced["tree"] = jax.tree.flatten(back)
+        leaves, tree = jax.tree.flatten(back)
         arrays = {id(x): x for x in (*inputs, out, *leaves)}
-        traced["places"] = [list(arrays).index(id(leaf)) for leaf in leaves]
+        traced.append((tree, [list(arrays).index(id(leaf)) for leaf in leaves]))
         return list(arrays.values())[len(inputs) :]
 
     def backward_pass(arrays: list[jax.Array], d_out: jax.Array) -> tuple[jax.Array, ...]:
-        return jax.tree.unflatten(traced["tree"], [arrays[i] for i in traced["places"]])(d_out)
+        tree, places = traced[-1]
+        return jax.tree.unflatten(tree, [arrays[i] for i in places])(d_out)
 
     forward, forward_facts = compile_timed(forward_pass, *inputs)
     saved = [*inputs, *forward(*inputs)]
@@ -142,7 +146,9 @@ def _calls_a_turn(contenders: Sequence[Contender]) -> int:
     return max(1, min(enough, bearable, MOST_CALLS))
 
 
-def seconds_of(function: Any, *arguments: Any, iterations: int = 3) -> float:
+def seconds_of(
+    function: Callable[..., object], *arguments: jax.Array, iterations: int = 3
+) -> float:
     compiled, _ = compile_timed(function, *arguments)
     contender = Contender("", "", lambda: compiled(*arguments))
     race([contender], 1, iterations, calls=1)

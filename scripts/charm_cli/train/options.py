@@ -6,9 +6,10 @@ import tomllib
 import types
 import typing
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
+from typer.models import OptionInfo
 
 from charm_cli._base.flags import spelled
 from charm_cli._base.mistakes import Mistake, mistakes
@@ -22,11 +23,11 @@ SIZES = ("layers", "width", "hidden", "heads", "kv_heads", "head_dim", "vocab_si
 CHECKPOINT_EVERY, KEEP, EVAL_BATCHES = 100, 3, 16
 
 
-def _flag(panel: str, text: str, **options: Any) -> Any:
-    return typer.Option(help=text, rich_help_panel=panel, **options)
+def _flag(panel: str, text: str, min: int | None = None, max: int | None = None) -> OptionInfo:
+    return typer.Option(help=text, rich_help_panel=panel, min=min, max=max)
 
 
-def _size(text: str) -> Any:
+def _size(text: str) -> OptionInfo:
     return _flag(MODEL, f"{text}, in place of the preset's.", min=1, max=MOST_SIZE)
 
 
@@ -157,7 +158,7 @@ class TrainOptions:
                     )
 
 
-def read_options(path: Path) -> dict[str, Any]:
+def read_options(path: Path) -> dict[str, object]:
     """Keys are flags without their dashes. Paths in the file count from the file's folder."""
     from charm_models.data.readers import read_text
 
@@ -172,7 +173,7 @@ def read_options(path: Path) -> dict[str, Any]:
         raise Mistake(f"{path} has no options; write lines such as steps = 100")
     hints = typing.get_type_hints(TrainOptions)
     del hints["config"]
-    values: dict[str, Any] = {}
+    values: dict[str, object] = {}
     for key, value in document.items():
         name = key.replace("-", "_")
         if name not in hints:
@@ -187,7 +188,7 @@ def read_options(path: Path) -> dict[str, Any]:
     return values
 
 
-def _convert(value: Any, hint: Any, path: Path, key: str) -> Any:
+def _convert(value: object, hint: type, path: Path, key: str) -> object:
     kind = typing.get_args(hint)[0] if isinstance(hint, types.UnionType) else hint
     if value in ("", []):
         raise Mistake(f"{path}: {key} is empty; give it a value, or drop the line")
@@ -207,7 +208,7 @@ def _convert(value: Any, hint: Any, path: Path, key: str) -> Any:
         from charm_jax.cluster.topology import PRESETS
 
         is_name = str(value).isdecimal() or value in (*PRESETS, "measure")
-        return str(value if is_name else path.parent / Path(value).expanduser())
+        return str(value if is_name else path.parent / Path(str(value)).expanduser())
     if type(value) is kind or (kind is float and type(value) is int):
         return value
     wanted = {int: "a whole number", float: "a number", bool: "true or false"}

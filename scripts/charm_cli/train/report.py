@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import jax
+from charm_models.training.loop import Metrics
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from charm_cli._base import output
 from charm_cli._base.mistakes import Mistake
 
-Metrics = dict[str, float]
 LINES_IN_A_LOG = 10
 MOST_STEPS_A_LINE = 100
 

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import signal
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -16,15 +16,25 @@ from charm_models.model.gpt import GPT
 from charm_models.training import checkpoints, pretrained, step
 from charm_models.training.loop import Metrics, NotFinite, train
 from jax.sharding import Mesh
+from jax.stages import Compiled, Wrapped
 
 import charm_jax
+from cais_jax import Counters
 from charm_cli._base.mistakes import mistakes
-from charm_cli._base.output import print_json, print_table
+from charm_cli._base.output import Cell, Row, print_json, print_table
 from charm_cli.runtime import devices
 from charm_cli.train import report
 from charm_cli.train.options import KEEP, TrainOptions
 from charm_cli.train.setup import Setup, check_processes_agree, check_same_run, set_up
 from charm_jax.cluster.chips import JAX_MEMORY_SHARE, Chip
+
+
+class Program(NamedTuple):
+    """The jitted step, and its arguments' shapes."""
+
+    jitted: Wrapped
+    state: step.State[jax.ShapeDtypeStruct]
+    batch: batches.Shapes
 
 
 def run(options: TrainOptions, mesh: Mesh) -> int:
@@ -41,7 +51,9 @@ def run(options: TrainOptions, mesh: Mesh) -> int:
             for change in check_same_run(folder, checkpoints.newest_record(folder), setup.record):
                 report.warn(change)
         program = _program(setup)
-        traced = program[0].trace(*program[1:])  # The libraries check their options here.
+        traced = program.jitted.trace(
+            program.state, program.batch
+        )  # The libraries check their options here.
     if options.dry_run:
         chip = devices.chip(setup.parallel.mesh)
         modelled = chip.is_gpu or options.topology is not None  # The default rates are a GPU's.
@@ -55,7 +67,7 @@ def run(options: TrainOptions, mesh: Mesh) -> int:
         report.warn("grain is not installed, so this seed shuffles the data in another order")
     with mistakes():
         record, state = _resume(options, setup) if resuming else _begin(options, setup)
-    summary: dict[str, Any] = {"step": record.step}
+    summary: Row = {"step": record.step}
     if record.step < options.steps:
         state, summary, status = _train(options, setup, traced.lower().compile(), record, state)
         if status:
@@ -67,21 +79,19 @@ def run(options: TrainOptions, mesh: Mesh) -> int:
         with mistakes():
             save_pretrained(model, options.export, record.tokenizer)
         report.say(f"exported to {options.export}")
-    if (switch := setup.parallel.switch) and switch.meter:
-        summary["switch"] = _all_counters(switch.meter.read())
-    _print(summary, options.json)
+    meter = setup.parallel.switch and setup.parallel.switch.meter
+    _print(summary, options.json, _all_counters(meter.read()) if meter else None)
     return 0
 
 
-def _program(setup: Setup) -> tuple[Any, ...]:
-    """The jitted step, and its arguments' shapes."""
+def _program(setup: Setup) -> Program:
     config, parallel, loop = setup.record.config, setup.parallel, setup.loop
     batch = abstract_batch(parallel, loop.batch, loop.length, loop.corpus.packed)
     jitted = step.make_step(config, parallel, setup.optimizer, loop.accumulate)
-    return jitted, step.abstract_state(config, parallel), batch
+    return Program(jitted, step.abstract_state(config, parallel), batch)
 
 
-def _begin(options: TrainOptions, setup: Setup) -> tuple[checkpoints.Record, step.State]:
+def _begin(options: TrainOptions, setup: Setup) -> tuple[checkpoints.Record, step.State[jax.Array]]:
     config, parallel = setup.record.config, setup.parallel
     if options.model in PRESETS:
         start = weights.initialize(config, parallel, options.seed)
@@ -90,7 +100,9 @@ def _begin(options: TrainOptions, setup: Setup) -> tuple[checkpoints.Record, ste
     return setup.record, step.initial_state(config, parallel, start)
 
 
-def _resume(options: TrainOptions, setup: Setup) -> tuple[checkpoints.Record, step.State]:
+def _resume(
+    options: TrainOptions, setup: Setup
+) -> tuple[checkpoints.Record, step.State[jax.Array]]:
     assert options.checkpoint_dir is not None
     saved, trees = checkpoints.restore(options.checkpoint_dir, setup.parallel, report.warn)
     check_same_run(options.checkpoint_dir, saved, setup.record)
@@ -103,11 +115,12 @@ def _resume(options: TrainOptions, setup: Setup) -> tuple[checkpoints.Record, st
 def _train(
     options: TrainOptions,
     setup: Setup,
-    compiled: Any,
+    compiled: Compiled,
     record: checkpoints.Record,
-    state: step.State,
-) -> tuple[step.State, dict[str, Any], int]:
-    folder, summary = options.checkpoint_dir, {}
+    state: step.State[jax.Array],
+) -> tuple[step.State[jax.Array], Row, int]:
+    folder = options.checkpoint_dir
+    summary: Row = {}
     writer = checkpoints.Writer(folder, options.keep or KEEP, record.step) if folder else None
     processes.wait_for_all()
     with contextlib.ExitStack() as stack:
@@ -139,7 +152,7 @@ def _saved(writer: checkpoints.Writer | None) -> str:
     return f"the checkpoint of step {writer.saved_step} is saved"
 
 
-def _description(setup: Setup) -> dict[str, Any]:
+def _description(setup: Setup) -> Row:
     config, parallel, loop = setup.record.config, setup.parallel, setup.loop
     assert parallel.topology is not None
     return {
@@ -152,7 +165,7 @@ def _description(setup: Setup) -> dict[str, Any]:
             config, parallel, loop.batch // loop.accumulate, loop.length
         ),
         "tensor_mode": parallel.tensor_mode if parallel.size("tensor") > 1 else None,
-        "dtype": parallel.dtype,
+        "dtype": str(parallel.dtype),
         "corpus_tokens": len(loop.corpus),
         "tokens_per_step": loop.batch * loop.length,
     }
@@ -166,7 +179,7 @@ def _headline(setup: Setup) -> str:
     ).format(**facts)
 
 
-def _attention(program: tuple[Any, ...], modelled: bool) -> dict[str, Any]:
+def _attention(program: Program, modelled: bool) -> Row:
     calls = charm_jax.explain(*program)
     seconds = sum(call.repeats * (call.forward_seconds + call.backward_seconds) for call in calls)
     return {
@@ -176,14 +189,16 @@ def _attention(program: tuple[Any, ...], modelled: bool) -> dict[str, Any]:
     }
 
 
-def _memory(compiled: Any, chip: Chip) -> dict[str, Any]:
+def _memory(compiled: Compiled, chip: Chip) -> Row:
     """By the compiler's own account."""
     use = compiled.memory_analysis()
+    assert use is not None
     state = use.argument_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
-    facts = {
+    total = state + use.temp_size_in_bytes
+    facts: Row = {
         "state_bytes_per_device": state,
         "temporary_bytes_per_device": use.temp_size_in_bytes,
-        "memory_bytes_per_device": state + use.temp_size_in_bytes,
+        "memory_bytes_per_device": total,
     }
     if chip.memory is None:
         return facts
@@ -192,31 +207,30 @@ def _memory(compiled: Any, chip: Chip) -> dict[str, Any]:
         "gpu": chip.kind,
         "gpu_bytes_per_device": chip.memory,
         "usable_bytes_per_device": usable,
-        "fits": facts["memory_bytes_per_device"] <= usable,
+        "fits": total <= usable,
     }
 
 
-def _all_counters(counters: Any) -> dict[str, int]:
+def _all_counters(counters: Counters) -> dict[str, int]:
     """Each process has counted its own devices' ports."""
     columns = {name: processes.gather(value) for name, value in vars(counters).items()}
-    each = [type(counters)(*values) for values in zip(*columns.values(), strict=True)]
+    each = [Counters(*values) for values in zip(*columns.values(), strict=True)]
     return dataclasses.asdict(sum(each[1:], each[0]))
 
 
-def _print(facts: dict[str, Any], as_json: bool) -> None:
+def _print(facts: Row, as_json: bool, counters: dict[str, int] | None = None) -> None:
     if not report.is_speaker():
         return
     if as_json:
-        print_json(facts)
+        print_json({**facts, "switch": counters} if counters else facts)
         return
-    counters = facts.pop("switch", None)
     print_table([_row("figure", *item) for item in facts.items() if item[1] is not None])
     if counters:
         print_table([_row("counter", *item) for item in counters.items()], "The emulated switch")
 
 
-def _row(heading: str, name: str, value: Any) -> dict[str, str]:
-    if name.endswith("_bytes_per_device"):
+def _row(heading: str, name: str, value: Cell) -> Row:
+    if name.endswith("_bytes_per_device") and isinstance(value, int):
         name, value = name.replace("_bytes", ""), f"{value / 2**20:,.1f} MiB"
     elif isinstance(value, bool):
         value = "yes" if value else "no"

@@ -4,8 +4,8 @@ import dataclasses
 import importlib
 import os
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from charm_models.data import batches, corpus, readers
 from charm_models.hf.export import check_export
@@ -19,11 +19,11 @@ from charm_models.training.loop import Loop
 from jax.sharding import Mesh
 
 import cais_jax
-from charm_cli._base.flags import spelled
+from cais_jax.modes import MODES
+from charm_cli._base.flags import choice, spelled
 from charm_cli._base.mistakes import Mistake
 from charm_cli.runtime import devices, limits, topologies
 from charm_cli.train.options import CHECKPOINT_EVERY, EVAL_BATCHES, SIZES, TrainOptions
-from charm_jax.kernels import table
 
 # What a resumed run must share with the saved one, or its data position means nothing.
 IDENTITY = ("data", "length", "seed")
@@ -54,14 +54,14 @@ def set_up(options: TrainOptions, mesh: Mesh) -> Setup:
         _check_installed()
         _check_writable(options)
     loop = _loop(options, config, tokenizer)
-    settings = {
+    settings: checkpoints.Settings = {
         "model": options.model,
         "origin": "random" if options.model in PRESETS else pretrained.fingerprint(options.model),
         "data": loop.corpus.fingerprint,
         "length": loop.length,
         "seed": loop.seed,
         "batch": loop.batch,
-        "dtype": parallel.dtype,
+        "dtype": str(parallel.dtype),
         **dataclasses.asdict(optimizer),
     }
     return Setup(checkpoints.Record(0, 0, config, tokenizer, settings), parallel, optimizer, loop)
@@ -108,29 +108,25 @@ def check_same_run(folder: Path, saved: checkpoints.Record, new: checkpoints.Rec
     return [_change(name, saved.settings, new.settings) for name in changed if name != "model"]
 
 
-def _change(name: str, old: Any, new: Any) -> str:
+def _change(name: str, old: Mapping[str, object], new: Mapping[str, object]) -> str:
     return f"{name} was {old.get(name)} and is now {new[name]}"
 
 
 def _parallelism(options: TrainOptions, mesh: Mesh) -> Parallelism:
-    name = options.implementation
-    if name in table.NAMES and (reason := table.refusal(name, devices.chip(mesh))):
-        raise Mistake(f"--implementation {name} can't serve: {reason}; use xla")
     switch = None
     if options.tensor_mode == "switch":
-        given: dict[str, Any] = {
-            "entries": options.switch_entries,
-            "line_bytes": options.switch_line_bytes,
-        }
-        settings = {name: value for name, value in given.items() if value is not None}
-        switch = cais_jax.Switch(seed=options.seed, meter=cais_jax.Meter(), **settings)
+        switch = cais_jax.Switch(seed=options.seed, meter=cais_jax.Meter())
+        if options.switch_entries is not None:
+            switch = dataclasses.replace(switch, entries=options.switch_entries)
+        if options.switch_line_bytes is not None:
+            switch = dataclasses.replace(switch, line_bytes=options.switch_line_bytes)
     return Parallelism(
         mesh,
         dtype=options.dtype or devices.usual_dtype(mesh),
         schedule=options.schedule,
         topology=topologies.of_mesh(options.topology, mesh, options.group_size),
-        implementation=options.implementation,
-        tensor_mode=options.tensor_mode or "overlap",
+        implementation=devices.kernel(options.implementation, mesh),
+        tensor_mode=choice("--tensor-mode", options.tensor_mode or "overlap", MODES),
         switch=switch,
         remat=options.remat,
     )
