@@ -118,7 +118,8 @@ def test_on_an_accelerator_all_make_as_many_calls_as_the_fastest_needs(monkeypat
 def test_the_timed_forward_pass_copies_no_input():
     x = [jax.numpy.ones((1, 8, 1, 4)) * n for n in range(3)]
     forward, *_ = timing.passes("", charm_jax.dot_product_attention, x, x[0])
-    assert [y.shape for y in forward.run()] == [(1, 8, 1, 4), (1, 1, 8)]
+    out, log_sum_exp_parts = (1, 8, 1, 4), [(1, 1, 8)] * 2
+    assert [y.shape for y in forward.run()] == [out, *log_sum_exp_parts]
 
 
 def test_matmul(report):
