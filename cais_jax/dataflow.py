@@ -6,7 +6,9 @@ fused matmuls run it, and the simulator times it.
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
+
+from cais_jax._base import fields
 
 Traffic = Literal["reduce", "load", "local"]
 
@@ -29,25 +31,28 @@ class Operator:
     mixes_rows: bool = False
 
     def __post_init__(self) -> None:
-        if self.traffic not in ("reduce", "load", "local"):
+        if self.traffic not in get_args(Traffic):
             raise ValueError(f"unknown traffic {self.traffic!r}; use 'reduce', 'load' or 'local'")
-        if not isinstance(self.tiles, int) or self.tiles < 1:
-            raise ValueError(f"{self.name} has tiles={self.tiles!r}; use a whole number from 1")
+        fields.whole(self, "tiles")
+        fields.flag(self, "mixes_rows")
 
 
-class Tile(NamedTuple):
+class OperatorTile(NamedTuple):
     """Band ``band`` of the chain's operator number ``operator``."""
 
     operator: int
     band: int
 
 
+Tile = OperatorTile  # The name under which it was released.
+
+
 class Step(NamedTuple):
     """A reduction and a load that share the links, then the local tiles that they make ready."""
 
-    reduce: Tile | None
-    load: Tile | None
-    local: tuple[Tile, ...]
+    reduce: OperatorTile | None
+    load: OperatorTile | None
+    local: tuple[OperatorTile, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +60,7 @@ class Order:
     """The steps that run a chain, and for each tile the tiles whose output it reads."""
 
     chain: tuple[Operator, ...]
-    needs: Mapping[Tile, tuple[Tile, ...]]
+    needs: Mapping[OperatorTile, tuple[OperatorTile, ...]]
     steps: tuple[Step, ...]
 
 
@@ -64,9 +69,9 @@ def optimise(chain: Sequence[Operator]) -> Order:
     needs = dependencies(chain)
     # Later operators first: finishing a band frees its buffers and feeds the other direction.
     pending = sorted(needs, key=lambda tile: (-tile.operator, tile.band))
-    done: set[Tile] = set()
+    done: set[OperatorTile] = set()
 
-    def next_ready(traffic: Traffic) -> Tile | None:
+    def next_ready(traffic: Traffic) -> OperatorTile | None:
         for tile in pending:
             if chain[tile.operator].traffic == traffic and done.issuperset(needs[tile]):
                 pending.remove(tile)
@@ -85,13 +90,15 @@ def optimise(chain: Sequence[Operator]) -> Order:
     return Order(tuple(chain), needs, tuple(steps))
 
 
-def dependencies(chain: Sequence[Operator]) -> dict[Tile, tuple[Tile, ...]]:
+def dependencies(chain: Sequence[Operator]) -> dict[OperatorTile, tuple[OperatorTile, ...]]:
     """For each tile, the tiles of the operator before it whose rows it reads."""
     needs = {}
     for index, operator in enumerate(chain):
         for band in range(operator.tiles):
             inputs = _bands_read(operator, band, chain[index - 1].tiles) if index else ()
-            needs[Tile(index, band)] = tuple(Tile(index - 1, other) for other in inputs)
+            needs[OperatorTile(index, band)] = tuple(
+                OperatorTile(index - 1, other) for other in inputs
+            )
     return needs
 
 

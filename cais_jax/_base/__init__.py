@@ -1,1 +1,1 @@
-"""Mesh axes and dtypes: what the matmuls and the switch both stand on."""
+"""Mesh axes, dtypes and checks of settings: what the rest of the package stands on."""

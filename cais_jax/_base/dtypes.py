@@ -1,5 +1,6 @@
 """The dtypes in which sums are kept."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
@@ -15,3 +16,14 @@ def accumulator(dtype: DTypeLike) -> jnp.dtype:
 
 def widen(x: Array) -> Array:
     return x.astype(accumulator(x.dtype))
+
+
+def common(*values: Array | DTypeLike) -> jnp.dtype:
+    """``jnp.result_type``, for mixtures of our own making, which strict promotion must allow."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*values)
+
+
+def plus(x: Array, y: Array) -> Array:
+    dtype = common(x, y)
+    return x.astype(dtype) + y.astype(dtype)

@@ -1,17 +1,67 @@
-"""Validation that the matmuls share."""
+"""The arguments that the matmuls share, and their checks."""
 
-import operator
-from typing import Any
+import dataclasses
+from collections.abc import Sequence
+from typing import TypedDict
 
 import jax.numpy as jnp
-from jax import Array
-from jax.typing import DTypeLike
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
 
-from cais_jax.modes import MODES
+from cais_jax._base import axes
+from cais_jax.modes import MODES, Mode
 from cais_jax.switch.settings import Switch, or_default
+from charm_jax._base.checks import whole_number
+from charm_jax._base.overlap import AxisName
+
+Arrays = tuple[Array, ...]
+DTypes = tuple[jnp.dtype, ...]
+Weights = ArrayLike | Sequence[ArrayLike]
 
 
-def switch_for(mode: str, switch: Switch | None) -> Switch | None:
+class Keywords(TypedDict, total=False):
+    """Every matmul's optional keywords, for the overloads that say what each returns."""
+
+    mode: Mode
+    switch: Switch | None
+    precision: lax.PrecisionLike
+    preferred_element_type: DTypeLike | None
+    partial_dtype: DTypeLike | None
+
+
+@dataclasses.dataclass(frozen=True)
+class MatmulOptions:
+    """The static arguments of a collective matmul."""
+
+    axis_name: AxisName
+    axis: int
+    mode: Mode
+    switch: Switch | None
+    precision: lax.PrecisionLike
+    partial_dtype: jnp.dtype | None
+
+    @property
+    def devices(self) -> int:
+        return lax.axis_size(self.axis_name)
+
+
+def options_for(
+    axis_name: AxisName,
+    axis: int,
+    mode: Mode,
+    switch: Switch | None,
+    precision: lax.PrecisionLike,
+    partial_dtype: DTypeLike | None,
+) -> MatmulOptions:
+    switch = _switch_for(mode, switch)
+    axis_name = axes.mesh_axis(axis_name)
+    dtype = None if partial_dtype is None else jnp.dtype(partial_dtype)
+    if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
+        raise ValueError(f"partial_dtype={dtype} is not a float; use jnp.bfloat16 or None")
+    return MatmulOptions(axis_name, axis, mode, switch, precision, dtype)
+
+
+def _switch_for(mode: Mode, switch: Switch | None) -> Switch | None:
     if mode not in MODES:
         raise ValueError(f"unknown mode {mode!r}; use 'barrier', 'overlap' or 'switch'")
     settings = or_default(switch)
@@ -24,10 +74,10 @@ def switch_for(mode: str, switch: Switch | None) -> Switch | None:
 
 def leading_axis(name: str, axis: int, x: Array) -> int:
     """``axis`` counted from the front. The last axis is the one that the matmul contracts."""
-    axis = operator.index(axis)
     if x.ndim < 2:
         raise ValueError(f"x has shape {x.shape}, so no axis for {name}; make it [rows, K]")
-    if not -x.ndim <= axis < x.ndim or axis % x.ndim == x.ndim - 1:
+    axis = whole_number(name, axis, -x.ndim)
+    if axis == -1 or axis >= x.ndim - 1:
         raise ValueError(
             f"{name}={axis} is not a leading axis of x, of shape {x.shape}; "
             f"use 0 to {x.ndim - 2}, since the last axis is contracted"
@@ -35,9 +85,9 @@ def leading_axis(name: str, axis: int, x: Array) -> int:
     return axis % x.ndim
 
 
-def weight_tuple(name: str, w: Any, width: int) -> tuple[Array, ...]:
+def weight_tuple(name: str, w: Weights, width: int) -> Arrays:
     """One weight or several as a tuple, each checked to be ``[width, F]``."""
-    weights = tuple(map(jnp.asarray, w if is_many(w) else (w,)))
+    weights = tuple(map(jnp.asarray, w if isinstance(w, tuple | list) else (w,)))
     if not weights:
         raise ValueError(f"{name} is empty; pass at least one weight")
     for weight in weights:
@@ -49,15 +99,15 @@ def weight_tuple(name: str, w: Any, width: int) -> tuple[Array, ...]:
     return weights
 
 
-def is_many(w: Any) -> bool:
+def is_many(w: object) -> bool:
     return isinstance(w, tuple | list)
 
 
-def result_dtype(x: DTypeLike | Array, w: Array, preferred: DTypeLike | None) -> jnp.dtype:
+def result_dtype(x: Array, w: Array, preferred: DTypeLike | None) -> jnp.dtype:
     return jnp.result_type(x, w) if preferred is None else jnp.result_type(preferred)
 
 
-def differentiable(operands: tuple[Array, ...], dtypes: tuple[jnp.dtype, ...]) -> tuple[Array, ...]:
+def differentiable(operands: Arrays, dtypes: DTypes) -> Arrays:
     """Casts integer operands of a floating-point matmul, since they can't take a cotangent."""
     floats = [d for d in (*dtypes, *(a.dtype for a in operands)) if jnp.issubdtype(d, jnp.inexact)]
     return tuple(

@@ -2,39 +2,57 @@
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Unpack, overload
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from cais_jax._base import axes
-from cais_jax._base.dtypes import widen
+from cais_jax._base.dtypes import common, widen
 from cais_jax.matmuls import arguments, steps
-from cais_jax.matmuls.steps import Arrays, Load, Options, Reduce
+from cais_jax.matmuls.arguments import Arrays, DTypes, Keywords, MatmulOptions, Weights
+from cais_jax.modes import Mode
 from cais_jax.switch import instructions
 from cais_jax.switch.settings import Switch
 from charm_jax._base import compat
 from charm_jax._base.overlap import AxisName
 
-Weights = Array | Sequence[Array]
-DTypes = tuple[jnp.dtype, ...]
+_Pair = tuple[Array, Array]
 
 
+@overload
 def all_gather_matmul(
-    x: Array,
+    x: ArrayLike,
+    w: ArrayLike,
+    *,
+    axis_name: AxisName,
+    gather_axis: int,
+    **options: Unpack[Keywords],
+) -> Array: ...
+@overload
+def all_gather_matmul(
+    x: ArrayLike,
+    w: Sequence[ArrayLike],
+    *,
+    axis_name: AxisName,
+    gather_axis: int,
+    **options: Unpack[Keywords],
+) -> Arrays: ...
+def all_gather_matmul(
+    x: ArrayLike,
     w: Weights,
     *,
     axis_name: AxisName,
     gather_axis: int,
-    mode: str = "overlap",
+    mode: Mode = "overlap",
     switch: Switch | None = None,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     partial_dtype: DTypeLike | None = None,
-) -> Any:
+) -> Array | Arrays:
     """``[T/t, K] @ [K, F/t] -> [T, F/t]``: gathers ``x`` over ``t`` devices and multiplies.
 
     Call it inside ``jax.shard_map``, with ``check_vma`` on or off. Values and reverse-mode
@@ -57,24 +75,42 @@ def all_gather_matmul(
     """
     x = jnp.asarray(x)
     axis = arguments.leading_axis("gather_axis", gather_axis, x)
-    options = steps.options_for(axis_name, axis, mode, switch, precision, partial_dtype)
+    options = arguments.options_for(axis_name, axis, mode, switch, precision, partial_dtype)
     x, ws, dtypes = _operands(x, w, axis_name, preferred_element_type)
     products = _gather(options, dtypes, x, ws)
     return products if arguments.is_many(w) else products[0]
 
 
+@overload
 def matmul_reduce_scatter(
-    x: Array,
+    x: ArrayLike,
+    w: ArrayLike,
+    *,
+    axis_name: AxisName,
+    scatter_axis: int,
+    **options: Unpack[Keywords],
+) -> Array: ...
+@overload
+def matmul_reduce_scatter(
+    x: ArrayLike,
+    w: Sequence[ArrayLike],
+    *,
+    axis_name: AxisName,
+    scatter_axis: int,
+    **options: Unpack[Keywords],
+) -> Arrays: ...
+def matmul_reduce_scatter(
+    x: ArrayLike,
     w: Weights,
     *,
     axis_name: AxisName,
     scatter_axis: int,
-    mode: str = "overlap",
+    mode: Mode = "overlap",
     switch: Switch | None = None,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     partial_dtype: DTypeLike | None = None,
-) -> Any:
+) -> Array | Arrays:
     """``[T, K/t] @ [K/t, F] -> [T/t, F]``: multiplies, sums over devices and keeps a share.
 
     Equals ``lax.psum_scatter(x @ w, axis_name, scatter_dimension=scatter_axis, tiled=True)``,
@@ -83,24 +119,32 @@ def matmul_reduce_scatter(
     """
     x = jnp.asarray(x)
     axis = arguments.leading_axis("scatter_axis", scatter_axis, x)
-    options = steps.options_for(axis_name, axis, mode, switch, precision, partial_dtype)
+    options = arguments.options_for(axis_name, axis, mode, switch, precision, partial_dtype)
     axes.check_divides(x, axis, axis_name)
     x, ws, dtypes = _operands(x, w, axis_name, preferred_element_type)
     sums = _side_by_side(functools.partial(_scatter, options), x, ws, dtypes)
     return sums if arguments.is_many(w) else sums[0]
 
 
+@overload
 def matmul_all_reduce(
-    x: Array,
+    x: ArrayLike, w: ArrayLike, *, axis_name: AxisName, **options: Unpack[Keywords]
+) -> Array: ...
+@overload
+def matmul_all_reduce(
+    x: ArrayLike, w: Sequence[ArrayLike], *, axis_name: AxisName, **options: Unpack[Keywords]
+) -> Arrays: ...
+def matmul_all_reduce(
+    x: ArrayLike,
     w: Weights,
     *,
     axis_name: AxisName,
-    mode: str = "overlap",
+    mode: Mode = "overlap",
     switch: Switch | None = None,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     partial_dtype: DTypeLike | None = None,
-) -> Any:
+) -> Array | Arrays:
     """``[..., K/t] @ [K/t, F] -> [..., F]``: multiplies and sums over devices.
 
     Equals ``lax.psum(x @ w, axis_name)``, summed in float32, and like it is typed as equal on all
@@ -110,7 +154,7 @@ def matmul_all_reduce(
     x = jnp.asarray(x)
     if x.ndim == 0:
         raise ValueError("x is a scalar; make it [..., K]")
-    options = steps.options_for(axis_name, 0, mode, switch, precision, partial_dtype)
+    options = arguments.options_for(axis_name, 0, mode, switch, precision, partial_dtype)
     x, ws, dtypes = _operands(x, w, axis_name, preferred_element_type)
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     typed = bool(axes.checked_axes(axis_name))
@@ -129,28 +173,36 @@ def _operands(
     return x, ws, dtypes
 
 
-def _side_by_side(reduction: Any, x: Array, ws: Arrays, dtypes: DTypes) -> Arrays:
+def _side_by_side(
+    reduction: Callable[[jnp.dtype, Array, Array], Array], x: Array, ws: Arrays, dtypes: DTypes
+) -> Arrays:
     """Several weights as one wide one, so that they share their transfers."""
     if len(ws) == 1:
         return (reduction(dtypes[0], x, ws[0]),)
-    wide = reduction(jnp.result_type(*dtypes), x, jnp.concatenate(ws, axis=1))
+    wide = reduction(
+        common(*dtypes), x, jnp.concatenate([w.astype(common(*ws)) for w in ws], axis=1)
+    )
     parts = lax.split(wide, [w.shape[1] for w in ws], axis=wide.ndim - 1)
     return tuple(part.astype(dtype) for part, dtype in zip(parts, dtypes, strict=True))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _gather(options: Options, dtypes: DTypes, x: Array, ws: Arrays) -> Arrays:
-    return steps.run(options, load=Load(x, ws, dtypes, keep=False)).products
+def _gather(options: MatmulOptions, dtypes: DTypes, x: Array, ws: Arrays) -> Arrays:
+    return steps.loaded(options, x, ws, dtypes, keep=False)
 
 
-def _gather_forward(options: Options, dtypes: DTypes, x: Array, ws: Arrays) -> tuple[Arrays, Any]:
-    result = steps.run(options, load=Load(x, ws, dtypes, keep=True))
-    return result.products, (result.gathered, ws)
+def _gather_forward(
+    options: MatmulOptions, dtypes: DTypes, x: Array, ws: Arrays
+) -> tuple[Arrays, tuple[Array, Arrays]]:
+    *products, gathered = steps.loaded(options, x, ws, dtypes, keep=True)
+    return tuple(products), (gathered, ws)
 
 
-def _gather_backward(options: Options, _: DTypes, saved: Any, dys: Arrays) -> tuple[Array, Arrays]:
+def _gather_backward(
+    options: MatmulOptions, _: DTypes, saved: tuple[Array, Arrays], dys: Arrays
+) -> tuple[Array, Arrays]:
     gathered, ws = saved
-    dx = steps.run(options, reduce=Reduce(dys, steps.transposed(ws))).total
+    dx = steps.reduced(options, dys, steps.transposed(ws))
     dws = (steps.weight_gradient(options, gathered, dy, w) for dy, w in zip(dys, ws, strict=True))
     return dx.astype(gathered.dtype), tuple(dws)
 
@@ -159,35 +211,37 @@ _gather.defvjp(_gather_forward, _gather_backward)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _scatter(options: Options, dtype: jnp.dtype, x: Array, w: Array) -> Array:
+def _scatter(options: MatmulOptions, dtype: jnp.dtype, x: Array, w: Array) -> Array:
     return _scatter_forward(options, dtype, x, w)[0]
 
 
-def _scatter_forward(options: Options, dtype: jnp.dtype, x: Array, w: Array) -> tuple[Array, Any]:
-    return steps.run(options, reduce=Reduce((x,), (w,))).total.astype(dtype), (x, w)
+def _scatter_forward(
+    options: MatmulOptions, dtype: jnp.dtype, x: Array, w: Array
+) -> tuple[Array, _Pair]:
+    return steps.reduced(options, (x,), (w,)).astype(dtype), (x, w)
 
 
-def _scatter_backward(options: Options, _: jnp.dtype, saved: Any, dy: Array) -> tuple[Array, Array]:
+def _scatter_backward(options: MatmulOptions, _: jnp.dtype, saved: _Pair, dy: Array) -> _Pair:
     x, w = saved
-    result = steps.run(options, load=Load(dy, (w.T,), (x.dtype,), keep=True))
-    return result.products[0], steps.weight_gradient(options, x, result.gathered, w)
+    dx, gathered = steps.loaded(options, dy, (w.T,), (x.dtype,), keep=True)
+    return dx, steps.weight_gradient(options, x, gathered, w)
 
 
 _scatter.defvjp(_scatter_forward, _scatter_backward)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def _all_reduce(options: Options, typed: bool, dtype: jnp.dtype, x: Array, w: Array) -> Array:
+def _all_reduce(options: MatmulOptions, typed: bool, dtype: jnp.dtype, x: Array, w: Array) -> Array:
     return _all_reduce_forward(options, typed, dtype, x, w)[0]
 
 
 def _all_reduce_forward(
-    options: Options, typed: bool, dtype: jnp.dtype, x: Array, w: Array
-) -> tuple[Array, Any]:
+    options: MatmulOptions, typed: bool, dtype: jnp.dtype, x: Array, w: Array
+) -> tuple[Array, _Pair]:
     name = options.axis_name
     if options.mode == "barrier":
         return lax.psum(steps.partial_sum(options, (x,), (w,)), name).astype(dtype), (x, w)
-    share = steps.run(options, reduce=Reduce((_pad_rows(options, x),), (w,))).total.astype(dtype)
+    share = steps.reduced(options, (_pad_rows(options, x),), (w,)).astype(dtype)
     if options.switch:
         y = instructions.ld_cais(share, axis_name=name, axis=0, switch=options.switch)
         # Every device holds the same rows by now, but only a collective can type them so.
@@ -198,8 +252,8 @@ def _all_reduce_forward(
 
 
 def _all_reduce_backward(
-    options: Options, typed: bool, _: jnp.dtype, saved: Any, dy: Array
-) -> tuple[Array, Array]:
+    options: MatmulOptions, typed: bool, _: jnp.dtype, saved: _Pair, dy: Array
+) -> _Pair:
     x, w = saved
     if typed:
         dy = compat.vary(dy, compat.varying_axes(x))
@@ -213,13 +267,14 @@ def _all_reduce_backward(
         )
     else:
         share = lax.psum_scatter(terms, options.axis_name, tiled=True)
-    result = steps.run(options, load=Load(share.astype(dy.dtype), (w.T,), (x.dtype,), keep=True))
-    dx, dy = result.products[0][: len(x)], result.gathered[: len(x)]
-    return dx, steps.weight_gradient(options, x, dy, w)
+    dx, dy = steps.loaded(options, share.astype(dy.dtype), (w.T,), (x.dtype,), keep=True)
+    return dx[: len(x)], steps.weight_gradient(options, x, dy[: len(x)], w)
 
 
 _all_reduce.defvjp(_all_reduce_forward, _all_reduce_backward)
 
 
-def _pad_rows(options: Options, x: Array) -> Array:
-    return jnp.pad(x, ((0, -len(x) % options.devices), (0, 0)))
+def _pad_rows(options: MatmulOptions, x: Array) -> Array:
+    """To a multiple of the devices, and a row for each at least: XLA gathers no empty axis."""
+    missing = -len(x) % options.devices if len(x) else options.devices
+    return jnp.pad(x, ((0, missing), (0, 0)))

@@ -2,55 +2,17 @@
 
 import dataclasses
 import functools
-import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import DTypeLike
 
-from cais_jax._base import axes
-from cais_jax._base.dtypes import accumulator, widen
-from cais_jax.matmuls import arguments
+from cais_jax._base.dtypes import accumulator, common, plus, widen
+from cais_jax.matmuls.arguments import Arrays, DTypes, MatmulOptions
 from cais_jax.switch import instructions
-from cais_jax.switch.settings import Switch
 from charm_jax._base import compat
-from charm_jax._base.overlap import AxisName, fence, permute_together
-
-Arrays = tuple[Array, ...]
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    """The static arguments of a collective matmul."""
-
-    axis_name: AxisName
-    axis: int
-    mode: str
-    switch: Switch | None
-    precision: Any
-    partial_dtype: jnp.dtype | None
-
-    @property
-    def devices(self) -> int:
-        return lax.axis_size(self.axis_name)
-
-
-def options_for(
-    axis_name: AxisName,
-    axis: int,
-    mode: str,
-    switch: Switch | None,
-    precision: Any,
-    partial_dtype: DTypeLike | None,
-) -> Options:
-    switch = arguments.switch_for(mode, switch)
-    axis_name = axes.mesh_axis(axis_name)
-    dtype = None if partial_dtype is None else jnp.dtype(partial_dtype)
-    if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
-        raise ValueError(f"partial_dtype={dtype} is not a float; use jnp.bfloat16 or None")
-    return Options(axis_name, axis, mode, switch, precision, dtype)
+from charm_jax._base.overlap import fence, permute_together
 
 
 class Reduce(NamedTuple):
@@ -61,39 +23,44 @@ class Reduce(NamedTuple):
 
 
 class Load(NamedTuple):
-    """Every device's ``shard`` times each weight. ``keep`` asks for the gathered rows as well."""
+    """Every device's ``shard`` times each weight. ``keep`` adds the gathered rows, last."""
 
     shard: Array
     ws: Arrays
-    dtypes: tuple[jnp.dtype, ...]
+    dtypes: DTypes
     keep: bool
 
 
-class Result(NamedTuple):
-    """``total`` answers a `Reduce`, in the accumulator's dtype; the rest answer a `Load`."""
-
-    total: Any
-    products: Arrays
-    gathered: Any
-
-
-def run(options: Options, reduce: Reduce | None = None, load: Load | None = None) -> Result:
+def run(
+    options: MatmulOptions, reduce: Reduce | None, load: Load | None
+) -> tuple[Array | None, Arrays]:
+    """The answers to ``reduce``, in the accumulator's dtype, and to ``load``."""
     return (_overlapped if options.mode == "overlap" else _whole)(options, reduce, load)
 
 
-def matmul(options: Options, x: Array, w: Array) -> Array:
-    dtype = accumulator(jnp.result_type(x, w))
+def reduced(options: MatmulOptions, xs: Arrays, ws: Arrays) -> Array:
+    total, _ = run(options, Reduce(xs, ws), None)
+    assert total is not None
+    return total
+
+
+def loaded(options: MatmulOptions, shard: Array, ws: Arrays, dtypes: DTypes, keep: bool) -> Arrays:
+    return run(options, None, Load(shard, ws, dtypes, keep))[1]
+
+
+def matmul(options: MatmulOptions, x: Array, w: Array) -> Array:
+    dtype = accumulator(common(x, w))
     return jnp.matmul(x, w, precision=options.precision, preferred_element_type=dtype)
 
 
-def weight_gradient(options: Options, x: Array, cotangent: Array, w: Array) -> Array:
+def weight_gradient(options: MatmulOptions, x: Array, cotangent: Array, w: Array) -> Array:
     leading = tuple(range(x.ndim - 1))
     return jnp.tensordot(
         x,
         cotangent,
         (leading, leading),
         precision=options.precision,
-        preferred_element_type=accumulator(jnp.result_type(x, cotangent)),
+        preferred_element_type=accumulator(common(x, cotangent)),
     ).astype(w.dtype)
 
 
@@ -101,10 +68,10 @@ def transposed(ws: Sequence[Array]) -> Arrays:
     return tuple(w.T for w in ws)
 
 
-def partial_sum(options: Options, xs: Sequence[Array], ws: Sequence[Array]) -> Array:
+def partial_sum(options: MatmulOptions, xs: Sequence[Array], ws: Sequence[Array]) -> Array:
     """This device's term of a `Reduce`, in the dtype in which it travels."""
     terms = (matmul(options, x, w) for x, w in zip(xs, ws, strict=True))
-    partial = functools.reduce(operator.add, terms)
+    partial = functools.reduce(plus, terms)
     if options.partial_dtype is None:
         return partial
     if not jnp.issubdtype(partial.dtype, jnp.floating):
@@ -112,11 +79,15 @@ def partial_sum(options: Options, xs: Sequence[Array], ws: Sequence[Array]) -> A
     return partial.astype(options.partial_dtype)
 
 
-def _products(options: Options, rows: Array, ws: Arrays, dtypes: Sequence[jnp.dtype]) -> Arrays:
+def _products(
+    options: MatmulOptions, rows: Array, ws: Arrays, dtypes: Sequence[jnp.dtype]
+) -> Arrays:
     return tuple(matmul(options, rows, w).astype(d) for w, d in zip(ws, dtypes, strict=True))
 
 
-def _whole(options: Options, reduce: Reduce | None, load: Load | None) -> Result:
+def _whole(
+    options: MatmulOptions, reduce: Reduce | None, load: Load | None
+) -> tuple[Array | None, Arrays]:
     """Whole matmuls on either side of XLA's collectives, or of the switch's."""
     name, axis = options.axis_name, options.axis
     partial = partial_sum(options, *reduce) if reduce else None
@@ -125,72 +96,80 @@ def _whole(options: Options, reduce: Reduce | None, load: Load | None) -> Result
     if options.switch:
         total, gathered = instructions.exchange(partial, shard, name, axis, options.switch)
     else:
+        # XLA refuses to scatter or gather along an empty axis.
         if partial is not None:
-            total = widen(lax.psum_scatter(partial, name, scatter_dimension=axis, tiled=True))
+            if partial.shape[axis]:
+                partial = lax.psum_scatter(partial, name, scatter_dimension=axis, tiled=True)
+            total = widen(partial)
         if shard is not None:
-            gathered = lax.all_gather(shard, name, axis=axis, tiled=True)
+            empty = not shard.shape[axis]
+            gathered = shard if empty else lax.all_gather(shard, name, axis=axis, tiled=True)
     if load is None or gathered is None:
-        return Result(total, (), None)
+        return total, ()
     products = _products(options, gathered, load.ws, load.dtypes)
-    return Result(total, products, gathered if load.keep else None)
+    return total, (*products, gathered) if load.keep else products
+
+
+class _Live(NamedTuple):
+    """What one side of the overlap passes through each turn's fence."""
+
+    outputs: list[Array]
+    held: dict[str, Array]
+    ws: Arrays
 
 
 @dataclasses.dataclass
 class _Reducer:
     """Computes a peer's rows each turn and sends them during the next; its own rows come last."""
 
-    options: Options
+    options: MatmulOptions
     xs: Arrays
-    live: dict[str, Any]
+    live: _Live
 
     def outgoing(self, turn: int) -> tuple[Array, int] | None:
-        return (self.live.pop("partial"), turn) if turn else None
+        return (self.live.held.pop("partial"), turn) if turn else None
 
     def compute(self, turn: int) -> None:
         axis, devices = self.options.axis, self.options.devices
         rows = self.xs[0].shape[axis] // devices
         start = _peer(self.options, turn + 1) * rows
         tiles = [lax.dynamic_slice_in_dim(x, start, rows, axis) for x in self.xs]
-        self.live["partial"] = partial_sum(self.options, tiles, self.live["ws"])
+        self.live.held["partial"] = partial_sum(self.options, tiles, self.live.ws)
 
     def receive(self, partial: Array) -> None:
-        total = self.live.get("total")
-        self.live["total"] = widen(partial) if total is None else total + widen(partial)
+        total = self.live.held.get("total")
+        self.live.held["total"] = widen(partial) if total is None else total + widen(partial)
 
     def finish(self) -> Array:
-        self.receive(self.live["partial"])
-        return self.live["total"]
+        self.receive(self.live.held["partial"])
+        return self.live.held["total"]
 
 
 @dataclasses.dataclass
 class _Loader:
     """Multiplies its own rows first, and then each peer's while the next peer's arrive."""
 
-    options: Options
+    options: MatmulOptions
     load: Load
-    live: dict[str, Any]
+    live: _Live
 
     def outgoing(self, turn: int) -> tuple[Array, int] | None:
-        return (self.live["shard"], turn + 1) if turn + 1 < self.options.devices else None
+        return (self.live.held["shard"], turn + 1) if turn + 1 < self.options.devices else None
 
     def compute(self, turn: int) -> None:
         axis = self.options.axis
-        rows = self.live.pop("rows") if turn else self.live["shard"]
-        tiles = _products(self.options, rows, self.live["ws"], self.load.dtypes)
+        rows = self.live.held.pop("rows") if turn else self.live.held["shard"]
+        tiles = _products(self.options, rows, self.live.ws, self.load.dtypes)
         tiles += (rows,) if self.load.keep else ()
-        outputs = self.live["outputs"] if turn else map(self._blank, tiles)
+        outputs = self.live.outputs if turn else map(self._blank, tiles)
         start = _peer(self.options, -turn) * rows.shape[axis]
-        self.live["outputs"] = tuple(
+        self.live.outputs[:] = tuple(
             lax.dynamic_update_slice_in_dim(output, tile, start, axis)
             for output, tile in zip(outputs, tiles, strict=True)
         )
 
     def receive(self, rows: Array) -> None:
-        self.live["rows"] = rows
-
-    def finish(self) -> tuple[Arrays, Array | None]:
-        outputs = self.live["outputs"]
-        return (outputs[:-1], outputs[-1]) if self.load.keep else (outputs, None)
+        self.live.held["rows"] = rows
 
     def _blank(self, tile: Array) -> Array:
         shape = list(tile.shape)
@@ -198,18 +177,20 @@ class _Loader:
         return compat.vary(jnp.zeros(shape, tile.dtype), compat.varying_axes(tile))
 
 
-def _peer(options: Options, distance: int) -> Array:
+def _peer(options: MatmulOptions, distance: int) -> Array:
     return (lax.axis_index(options.axis_name) + distance) % options.devices
 
 
-def _overlapped(options: Options, reduce: Reduce | None, load: Load | None) -> Result:
+def _overlapped(
+    options: MatmulOptions, reduce: Reduce | None, load: Load | None
+) -> tuple[Array | None, Arrays]:
     """One turn for each device, whose transfers go straight to a peer behind that turn's matmuls.
 
     Nothing is relayed, so a partial sum is rounded at most once however many devices there are.
     """
     devices = options.devices
-    reducer = _Reducer(options, reduce.xs, {"ws": reduce.ws}) if reduce else None
-    loader = _Loader(options, load, {"ws": load.ws, "shard": load.shard}) if load else None
+    reducer = _Reducer(options, reduce.xs, _Live([], {}, reduce.ws)) if reduce else None
+    loader = _Loader(options, load, _Live([], {"shard": load.shard}, load.ws)) if load else None
     sides = [side for side in (reducer, loader) if side]
     for turn in range(devices):
         sends = [(side, *sent) for side in sides if (sent := side.outgoing(turn))]
@@ -226,5 +207,4 @@ def _overlapped(options: Options, reduce: Reduce | None, load: Load | None) -> R
             side.live = live
         for (side, _, _), value in zip(sends, arrived, strict=True):
             side.receive(value)
-    products, gathered = loader.finish() if loader else ((), None)
-    return Result(reducer.finish() if reducer else None, products, gathered)
+    return reducer.finish() if reducer else None, tuple(loader.live.outputs) if loader else ()

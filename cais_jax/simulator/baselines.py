@@ -1,7 +1,6 @@
 """The systems that CAIS is compared with, as stages with kernel boundaries between them."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from cais_jax import dataflow
 from cais_jax.simulator.collectives import (
@@ -141,7 +140,7 @@ class _Stage:
             for packet in range(piece * self.per_piece, (piece + 1) * self.per_piece):
                 collective.offer(gpu, packet)
 
-    def _done(self, gpu: int, *_: Any) -> None:
+    def _done(self, gpu: int, *_: int) -> None:
         self.ends[gpu] = max(self.ends[gpu], self.machine.clock.now)
 
     def _run(self, name: str, start: Callable[[int], None]) -> None:

@@ -5,12 +5,12 @@ import itertools
 from collections import deque
 from collections.abc import Callable
 from heapq import heappop, heappush
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 TICK = 1e-12
 
 Action = Callable[..., None]
-Arguments = tuple[Any, ...]
+Arguments = tuple[object, ...]
 
 
 def ticks(seconds: float) -> int:
@@ -85,7 +85,7 @@ class ChannelledLink(Link):
 
     def __init__(self, clock: Clock, record: bool) -> None:
         super().__init__(clock, record)
-        self.queues: tuple[deque[Any], ...] = (deque(), deque())
+        self.queues: tuple[deque[tuple[int, int, int, Action, Arguments]], ...] = (deque(), deque())
         self.waiting = 0
         self.lead = 0  # Channel 0's time on the link less channel 1's.
 
@@ -120,7 +120,7 @@ class Sms:
         self.gpu = gpu
         self.idle = list(reversed(range(count)))
         self.spans = spans
-        self._queue: list[Any] = []
+        self._queue: list[tuple[int, int, str, int, Action, Arguments]] = []
         self._order = itertools.count()
 
     def run(

@@ -1,8 +1,8 @@
 """The simulated machine. The switch's own settings are in `Switch`."""
 
 import dataclasses
-import numbers
 
+from cais_jax._base import fields
 from cais_jax.switch import coordination
 
 
@@ -44,14 +44,11 @@ class Hardware:
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            value, (least, most) = getattr(self, field.name), _LIMITS[field.name]
-            whole = field.type is int
-            kind = numbers.Integral if whole else numbers.Real
-            if not isinstance(value, kind) or not least <= float(value) <= most:
-                raise ValueError(
-                    f"Hardware {field.name}={value!r} must be a {'whole ' * whole}number from "
-                    f"{least:g} to {most:g}; the default is {field.default:g}"
-                )
+            least, most = _LIMITS[field.name]
+            if field.type is int:
+                fields.whole(self, field.name, int(least), int(most))
+            else:
+                fields.real(self, field.name, least, most)
         if self.collective_sms >= self.sms:
             raise ValueError(
                 f"collective_sms={self.collective_sms} leaves none of {self.sms} SMs to compute; "

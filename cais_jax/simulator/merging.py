@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from cais_jax import dataflow
-from cais_jax.dataflow import Tile
+from cais_jax.dataflow import OperatorTile
 from cais_jax.simulator.engine import TICK, ticks
 from cais_jax.simulator.machine import Gemm, Machine, Outcome, Problem
 from cais_jax.simulator.ports import Port
@@ -109,7 +109,7 @@ class Pipeline:
         outcome.wasted = max(0.0, outcome.up + outcome.down - needed * TICK)
         return outcome
 
-    def finished(self, home: int, tile: Tile) -> None:
+    def finished(self, home: int, tile: OperatorTile) -> None:
         """One piece of a home's tile is done."""
         unfinished = self.unfinished[home]
         unfinished[tile] -= 1
@@ -118,7 +118,7 @@ class Pipeline:
                 if not any(unfinished[need] for need in self.order.needs[reader]):
                     self._begin(home, reader)
 
-    def _begin(self, home: int, tile: Tile) -> None:
+    def _begin(self, home: int, tile: OperatorTile) -> None:
         machine = self.machine
         # With a single band the three are separate kernels, as they are without the optimiser.
         delay = machine.launch if self.problem.tiles == 1 else 0
@@ -128,7 +128,7 @@ class Pipeline:
             flagged = machine.clock.now + delay + 2 * machine.hop
             machine.clock.at(flagged, self.consumer.unlock, (home, self.rows[tile.band]))
 
-    def _normalise(self, home: int, tile: Tile) -> None:
+    def _normalise(self, home: int, tile: OperatorTile) -> None:
         for row in self.rows[tile.band]:
             time, name = self.norm_times[home][row], self.problem.norm.name
             self.sms[home].run(self.rank[tile], name, time, self.finished, (home, tile))
@@ -145,7 +145,7 @@ class _Kernel:
         self.event, self.name = event, gemm.name
         self.gpus, self.timing = machine.gpus, machine.timing
         gpus, pieces = self.gpus, problem.pieces
-        self.tiles = [Tile(operator, band) for band in pipeline.bands]
+        self.tiles = [OperatorTile(operator, band) for band in pipeline.bands]
         self.ranks = [pipeline.rank[tile] for tile in self.tiles]
         self.times = machine.block_times(gemm, pieces)
         stretches = self.timing.stretches(gpus, pieces, gemm.number)

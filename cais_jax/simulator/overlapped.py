@@ -9,7 +9,7 @@ def overlap(problem: Problem, partial_width: int) -> Outcome:
     machine = Machine(problem)
     reserved, draw = problem.hardware.collective_sms, 0
 
-    def pieces(tile: dataflow.Tile | None) -> int:
+    def pieces(tile: dataflow.OperatorTile | None) -> int:
         if tile is None:
             return 0
         start, stop = dataflow.band_rows(tile.band, problem.tiles, problem.pieces_per_gpu)

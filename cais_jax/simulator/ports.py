@@ -5,7 +5,7 @@ from collections.abc import Callable
 from cais_jax.simulator.engine import Link, ticks
 from cais_jax.simulator.machine import Machine, Packet
 from cais_jax.switch.counters import Counters
-from cais_jax.switch.merge_unit import MergeUnit, Outcome
+from cais_jax.switch.merge_unit import Firing, MergeUnit
 from cais_jax.switch.rules import Event
 
 LOAD, REDUCE = Event.LOAD, Event.REDUCE
@@ -51,9 +51,9 @@ class Port:
         lines = self.packet.lines
         return Counters(**{k: n * lines for k, n in vars(self.unit.counters(line_bytes)).items()})
 
-    def _act(self, outcomes: list[Outcome], row: list[int] | None = None) -> None:
+    def _act(self, firings: list[Firing], row: list[int] | None = None) -> None:
         packet = self.packet
-        for rule, (address, _), sources in outcomes:
+        for rule, (address, _), sources in firings:
             if rule.write:
                 arguments = (address, len(sources))
                 self.down[self.home].send(REDUCE, packet.data, packet.tail, self.summed, arguments)

@@ -2,18 +2,26 @@
 
 import dataclasses
 import functools
-import numbers
-from typing import Any
+from collections.abc import Mapping
+from typing import TypeVar
 
 from cais_jax.modes import DEFAULT_TILES
 from cais_jax.simulator import merging, workloads
 from cais_jax.simulator.hardware import Hardware
 from cais_jax.simulator.machine import EXACT_WAVES, Gemm, Outcome, Problem
 from cais_jax.simulator.result import Simulation
-from cais_jax.simulator.systems import SYSTEMS, System
-from cais_jax.simulator.workloads import ELEMENT_BYTES, PHASES, WORKLOADS, Workload
+from cais_jax.simulator.systems import SYSTEMS, System, SystemName
+from cais_jax.simulator.workloads import (
+    ELEMENT_BYTES,
+    PHASES,
+    WORKLOADS,
+    Phase,
+    Workload,
+    WorkloadName,
+)
 from cais_jax.switch.counters import Counters, Meter
 from cais_jax.switch.settings import Switch
+from charm_jax._base.checks import flag, whole_number
 
 MAX_GPUS = 64
 MAX_TILES = 32
@@ -31,12 +39,14 @@ PARTS = (
     *("FFN-1 weight gradient", "output weight gradient", "attention backward"),
 )
 
+Value = TypeVar("Value")
+
 
 def simulate(
-    workload: str | Workload,
-    system: str,
+    workload: WorkloadName | Workload,
+    system: SystemName,
     *,
-    phase: str = "training",
+    phase: Phase = "training",
     gpus: int = 8,
     hardware: Hardware | None = None,
     switch: Switch | None = None,
@@ -121,35 +131,31 @@ def prepare(
     spellings = {"inference": "prefill", **{name.lower(): name for name in PHASES}}
     phase = spellings.get(str(phase).lower(), phase)
     sublayers = named("phase", phase, PHASES)
-    _check_whole("gpus", gpus, 2, MAX_GPUS)
-    _check_whole("budget", budget, 1, MAX_BUDGET)
+    gpus = whole_number("gpus", gpus, 2, MAX_GPUS)
+    budget = whole_number("budget", budget, 1, MAX_BUDGET)
     machine, given = _settings("hardware", hardware, Hardware), _settings("switch", switch, Switch)
     coordinated = given.coordinated and mechanism.coordinated
     used = dataclasses.replace(given, meter=None, coordinated=coordinated)
-    problems = {name: _problem(model, name, int(gpus), machine, used) for name in sublayers}
+    problems = {name: _problem(model, name, gpus, machine, used) for name in sublayers}
     first = problems[sublayers[0]]
-    shared: dict[str, Any] = {
-        "tiles": _tiles(tiles, system, mechanism, model, first),
-        "packet_lines": _packet_lines(packet_bytes, first),
-        "record": record,
-    }
-    problems = {name: dataclasses.replace(p, **shared) for name, p in problems.items()}
+    completed = functools.partial(
+        dataclasses.replace,
+        tiles=_tiles(tiles, system, mechanism, model, first),
+        packet_lines=_packet_lines(packet_bytes, first),
+        record=flag("record", record),
+    )
+    problems = {name: completed(problem) for name, problem in problems.items()}
     sizes = _sample_sizes(problems[sublayers[0]], mechanism, budget, len(sublayers))
     return Job(model, mechanism, phase, problems, sizes, given.meter)
 
 
-def named(kind: str, name: Any, known: dict[str, Any]) -> Any:
+def named(kind: str, name: object, known: Mapping[str, Value]) -> Value:
     if not isinstance(name, str) or name not in known:
         raise ValueError(f"unknown {kind} {name!r}; use one of {', '.join(known)}")
     return known[name]
 
 
-def _check_whole(name: str, value: Any, least: int, most: int) -> None:
-    if not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
-        raise ValueError(f"{name}={value!r} must be a whole number from {least} to {most:,}")
-
-
-def _settings(name: str, value: Any, kind: type) -> Any:
+def _settings(name: str, value: Value | None, kind: type[Value]) -> Value:
     if value is not None and not isinstance(value, kind):
         raise TypeError(f"{name}={value!r} must be a cais_jax.{kind.__name__} or None")
     return value or kind()
@@ -195,13 +201,13 @@ def _tiles(tiles: int | None, name: str, system: System, model: Workload, proble
         return min(most, {"none": 1, "library": DEFAULT_TILES, "blocks": by_blocks}[system.bands])
     if system.bands == "none":
         raise ValueError(f"{name} does not cut its rows into bands; pass tiles=None")
-    _check_whole("tiles", tiles, 1, most)
-    return tiles
+    return whole_number("tiles", tiles, 1, most)
 
 
 def _packet_lines(packet_bytes: int | None, problem: Problem) -> int | None:
     if packet_bytes is None:
         return None
+    packet_bytes = whole_number("packet_bytes", packet_bytes)
     line, lines = problem.switch.line_bytes, problem.piece_lines
     most = min(lines, problem.switch.entries)
     sizes = [n * line for n in range(1, most + 1) if lines % n == 0]
@@ -278,7 +284,10 @@ def _scaled(outcome: Outcome, factor: float) -> Outcome:
 
 
 def _summarise(
-    parts: dict[str, Outcome], total_rate: float, sampled: float, timeline: Any
+    parts: dict[str, Outcome],
+    total_rate: float,
+    sampled: float,
+    timeline: list[tuple[str, Outcome]] | None,
 ) -> Simulation:
     outcomes = parts.values()
     sublayers = [parts[name] for name in workloads.SUBLAYERS if name in parts]

@@ -17,6 +17,21 @@ class System(NamedTuple):
     coordinated: bool = False
 
 
+SystemName = Literal[
+    "tp-nvls",
+    "sp-nvls",
+    "coconet",
+    "fuselib",
+    "t3",
+    "coconet-nvls",
+    "fuselib-nvls",
+    "t3-nvls",
+    "overlap",
+    "overlap-f32",
+    "cais-base",
+    "cais-partial",
+    "cais",
+]
 _software, _hardware = baselines.software_overlap, baselines.hardware_overlap
 SYSTEMS = {
     "tp-nvls": System(baselines.tensor_parallel),

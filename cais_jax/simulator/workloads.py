@@ -1,12 +1,14 @@
 """Transformer layers by their dimensions, and the work in each phase."""
 
 import dataclasses
-import numbers
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+from cais_jax._base import fields
 
 ELEMENT_BYTES = 2
 MAX_DIMENSION = 1 << 24
 SUBLAYERS = ("L1", "L2", "L3", "L4")
+Phase = Literal["training", "prefill", "inference", "L1", "L2", "L3", "L4"]
 PHASES = {"training": SUBLAYERS, "prefill": SUBLAYERS[:2], **{name: (name,) for name in SUBLAYERS}}
 
 
@@ -28,13 +30,11 @@ class Workload:
     gated: bool = False
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if name == "gated" or (name == "kv_heads" and value is None):
-                continue
-            if not isinstance(value, numbers.Integral) or not 1 <= int(value) <= MAX_DIMENSION:
-                raise ValueError(
-                    f"Workload {name}={value!r} must be a whole number from 1 to {MAX_DIMENSION:,}"
-                )
+        for name in ("hidden", "ffn", "heads", "length", "batch", "layers"):
+            fields.whole(self, name, 1, MAX_DIMENSION)
+        if self.kv_heads is not None:
+            fields.whole(self, "kv_heads", 1, MAX_DIMENSION)
+        fields.flag(self, "gated")
         if self.kv_heads and self.heads % self.kv_heads:
             raise ValueError(f"kv_heads={self.kv_heads} must divide heads={self.heads}")
 
@@ -43,6 +43,7 @@ class Workload:
         return self.batch * self.length
 
 
+WorkloadName = Literal["mega-gpt-4b", "mega-gpt-8b", "llama-7b"]
 WORKLOADS = {
     "mega-gpt-4b": Workload(2048, 8192, 24, 1024, 16),
     "mega-gpt-8b": Workload(3072, 12288, 32, 1024, 12),

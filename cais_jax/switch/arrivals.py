@@ -10,15 +10,16 @@ from cais_jax.switch.coordination import BLOCK_BYTES, HEADER_BYTES, HOP_SECONDS,
 from cais_jax.switch.rules import Event
 from cais_jax.switch.settings import Switch
 
-TICK = 1e-9
-LAST_TICK = 2**30
+NANOSECOND = 1e-9
+# The kernel counts nanoseconds in an int32, which must also hold a timeout after the last request.
+MAX_SECONDS = 2**29 * NANOSECOND
 # Assumed: a block's GEMM, which follows its loads or precedes its reductions, and its set-up.
 BLOCK_SECONDS = 10e-6
 SETUP_SECONDS = 0.5e-6
 
 
 class Requests(NamedTuple):
-    """Requests to one home device, in any order. Times are whole ticks.
+    """Requests to one home device, in any order. Times are whole nanoseconds.
 
     ``returns`` is when the line would be back from its home if this request had to fetch it.
     """
@@ -47,10 +48,10 @@ def port_queues(
     paired = len(kernels) == 2
     times = {event: _line_times(switch, devices, event, n, paired) for event, n in kernels}
     latest = max(t.max() for t in times.values())
-    if latest / TICK >= LAST_TICK // 2:
+    if latest >= MAX_SECONDS:
         raise ValueError(
             f"this transfer would last {latest:.2f} s and the emulation's clock stops at "
-            f"{LAST_TICK // 2 * TICK:.2f} s; lower the switch's skew or use smaller tensors"
+            f"{MAX_SECONDS:.2f} s; lower the switch's skew or use smaller tensors"
         )
     queues = [queued(_requests_to(home, times), switch.switches) for home in range(devices)]
     return np.stack([rows for rows, _ in queues]), np.stack([ends for _, ends in queues])
@@ -60,9 +61,9 @@ def _requests_to(home: int, times: dict[Event, np.ndarray]) -> Requests:
     columns = []
     for event, seconds in times.items():
         source, address = np.indices(seconds[:, home].shape)
-        ticks = np.rint(seconds[:, home] / TICK).astype(np.int64)
-        returns = ticks + round(2 * HOP_SECONDS / TICK)
-        fields = np.stack([ticks, np.full_like(ticks, event), source, address, returns])
+        time = np.rint(seconds[:, home] / NANOSECOND).astype(np.int64)
+        returns = time + round(2 * HOP_SECONDS / NANOSECOND)
+        fields = np.stack([time, np.full_like(time, event), source, address, returns])
         columns.append(fields[:, source != home])
     return Requests(*np.concatenate(columns, axis=1))
 

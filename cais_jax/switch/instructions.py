@@ -7,7 +7,6 @@ every term to its home's port unsummed, and every answer from the port to whoeve
 import dataclasses
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,11 +18,18 @@ from cais_jax._base.dtypes import widen
 from cais_jax.switch import arrivals, merge_kernel, rules
 from cais_jax.switch.counters import Meter
 from cais_jax.switch.settings import Switch, or_default
+from charm_jax._base.checks import whole_number
 from charm_jax._base.compat.unchecked import call_unchecked
 from charm_jax._base.overlap import AxisName
 
 # Every port's requests are a constant of the compiled program, at 20 bytes each.
 MAX_REQUESTS = 1 << 24
+
+# What is reduced and what is loaded, or their results. Either may be absent.
+Pair = tuple[Array | None, Array | None]
+_PairDTypes = tuple[jnp.dtype | None, ...]
+# The same, and if any request was made, how often each rule fired and the fullest table.
+_Counted = tuple[Array | None, Array | None, tuple[Array, Array] | None]
 
 
 def ld_cais(x: Array, *, axis_name: AxisName, axis: int = 0, switch: Switch | None = None) -> Array:
@@ -32,7 +38,9 @@ def ld_cais(x: Array, *, axis_name: AxisName, axis: int = 0, switch: Switch | No
     Equals ``lax.all_gather(x, axis_name, axis=axis, tiled=True)``. Its gradient is `red_cais`.
     """
     x, axis_name, axis, switch = _arguments(x, axis_name, axis, switch)
-    return exchange(None, x, axis_name, axis, switch)[1]
+    _, gathered = exchange(None, x, axis_name, axis, switch)
+    assert gathered is not None
+    return gathered
 
 
 def red_cais(
@@ -45,20 +53,25 @@ def red_cais(
     """
     x, axis_name, axis, switch = _arguments(x, axis_name, axis, switch)
     axes.check_divides(x, axis, axis_name)
-    return exchange(x, None, axis_name, axis, switch)[0].astype(x.dtype)
+    total, _ = exchange(x, None, axis_name, axis, switch)
+    assert total is not None
+    return total.astype(x.dtype)
 
 
-def _arguments(x: Array, axis_name: AxisName, axis: int, switch: Switch | None) -> Any:
+def _arguments(
+    x: Array, axis_name: AxisName, axis: int, switch: Switch | None
+) -> tuple[Array, AxisName, int, Switch]:
     x, axis_name = jnp.asarray(x), axes.mesh_axis(axis_name)
-    if not -x.ndim <= axis < x.ndim:
-        raise ValueError(f"x has shape {x.shape}, so no axis {axis}; use one that it has")
+    if x.ndim == 0:
+        raise ValueError("x is a scalar, so it has no axis to join or cut; make it [1]")
+    axis = whole_number("axis", axis, -x.ndim, x.ndim - 1)
     x = axes.vary_together(x, axis_name)
     return x, axis_name, axis % x.ndim, or_default(switch)
 
 
 def exchange(
     terms: Array | None, shard: Array | None, axis_name: AxisName, axis: int, switch: Switch
-) -> tuple[Any, Any]:
+) -> Pair:
     """Reduces ``terms`` and loads ``shard`` at once, through the same tables. Either may be None.
 
     Gives the sum, in the accumulator's dtype, and the gathered shards.
@@ -99,7 +112,7 @@ def _from_lines(lines: Array, shape: tuple[int, ...]) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _transfer(route: _Route, terms: Any, shard: Any) -> tuple[Any, Any, Any]:
+def _transfer(route: _Route, terms: Array | None, shard: Array | None) -> _Counted:
     axis, devices = route.axis, lax.axis_size(route.axis_name)
     me = lax.axis_index(route.axis_name)
     total = gathered = arrived = memory = counts = None
@@ -116,9 +129,9 @@ def _transfer(route: _Route, terms: Any, shard: Any) -> tuple[Any, Any, Any]:
     if arrived is not None or memory is not None:
         served = _serve(route, arrived, memory)
         counts = served.fired, served.peak
-        if total is not None and arrived is not None:
+        if total is not None and served.sums is not None:
             total += _from_lines(served.sums, total.shape)
-        if memory is not None:
+        if shard is not None and served.answers is not None:
             answers = route.deal(served.answers.swapaxes(0, 1))
             gathered = _from_lines(answers, shard.shape).at[me].set(shard)
     if gathered is not None:
@@ -140,7 +153,7 @@ def _serve(route: _Route, terms: Array | None, memory: Array | None) -> merge_ke
     # A table with room for every line behaves like any larger one, and is searched faster.
     room = -(-reduced // switch.switches) + -(-loaded // switch.switches)
     ports = merge_kernel.Ports(
-        devices, min(switch.entries, room), round(switch.timeout / arrivals.TICK)
+        devices, min(switch.entries, room), round(switch.timeout / arrivals.NANOSECOND)
     )
     return call_unchecked(ports, queue, ends, terms, memory)
 
@@ -150,16 +163,20 @@ def _report(meter: Meter, line_bytes: int, fired: Array, peak: Array) -> None:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _exchange(route: _Route, dtypes: Any, terms: Any, shard: Any) -> tuple[Any, Any, Any]:
+def _exchange(
+    route: _Route, dtypes: _PairDTypes, terms: Array | None, shard: Array | None
+) -> _Counted:
     return _transfer(route, terms, shard)
 
 
-def _exchange_forward(route: _Route, dtypes: Any, terms: Any, shard: Any) -> tuple[Any, None]:
+def _exchange_forward(
+    route: _Route, dtypes: _PairDTypes, terms: Array | None, shard: Array | None
+) -> tuple[_Counted, None]:
     return _exchange(route, dtypes, terms, shard), None
 
 
-def _exchange_backward(route: _Route, dtypes: Any, _: None, cotangents: Any) -> tuple[Any, Any]:
-    dtotal, dgathered, _ = cotangents
+def _exchange_backward(route: _Route, dtypes: _PairDTypes, _: None, cotangents: _Counted) -> Pair:
+    dtotal, dgathered = cotangents[:2]
     dtotal = None if dtotal is None else dtotal.astype(dtypes[0])
     dshard, dterms = exchange(dgathered, dtotal, route.axis_name, route.axis, route.switch)
     return dterms, None if dshard is None else dshard.astype(dtypes[1])

@@ -5,33 +5,36 @@ writes a buffer before reading it back, since XLA would otherwise copy the buffe
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array, Ref, lax
 from jax.experimental import pallas as pl
 
 from cais_jax._base.dtypes import accumulator
 from cais_jax.switch import rules
 from cais_jax.switch.rules import RULES, Event, State
 
-Ref = Any
 NEVER = np.iinfo(np.int32).max
 
 
-class Entry(NamedTuple):
+class EntryFields(NamedTuple):
     """The fields of an entry besides its data."""
 
-    state: Any
-    key: Any  # 2 * address + (0 for loads, 1 for reductions); -1 when free.
-    count_: Any
-    used: Any  # The number of its last request; -1 when free, so that free entries go first.
-    due: Any  # When its data returns, or when it times out.
+    state: Array
+    key: Array  # 2 * address + (0 for loads, 1 for reductions); -1 when free.
+    count_: Array
+    used: Array  # The number of its last request; -1 when free, so that free entries go first.
+    due: Array  # When its data returns, or when it times out.
 
 
-EMPTY = Entry(int(State.FREE), -1, 0, -1, NEVER)
+# The fields of a free entry, and of the bypass path.
+EMPTY = (int(State.FREE), -1, 0, -1, NEVER)
+BYPASS = (int(State.BLOCKED), *EMPTY[1:])
+# The next request, the end of the switch's requests, the entries held, and the most ever held.
+_Progress = tuple[Array, Array, Array, Array]
 
 
 class Loads(NamedTuple):
@@ -50,8 +53,8 @@ class Reductions(NamedTuple):
 class Served(NamedTuple):
     """``sums`` is ``[lines, width]`` and ``answers`` is ``[lines, devices, width]``."""
 
-    sums: Any
-    answers: Any
+    sums: Array | None
+    answers: Array | None
     fired: Array
     peak: Array
 
@@ -61,7 +64,7 @@ class _Turn(NamedTuple):
 
     event: Array
     slot: Array
-    entry: Entry
+    entry: EntryFields
     time: Array
 
 
@@ -73,7 +76,9 @@ class Ports:
     entries: int
     timeout: int
 
-    def __call__(self, queue: Array, ends: Array, terms: Any, memory: Any) -> Served:
+    def __call__(
+        self, queue: Array, ends: Array, terms: Array | None, memory: Array | None
+    ) -> Served:
         """``terms`` is every device's lines to reduce, ``memory`` the lines to load; or None."""
         slots, shape = self.entries + 1, jax.ShapeDtypeStruct
         inputs = {"queue": queue, "ends": ends, "rules": _rule_memory()}
@@ -108,20 +113,20 @@ class Ports:
             reductions = Reductions(inputs["terms"], outputs["sums"], outputs["totals"])
         queue, ends = inputs["queue"], inputs["ends"]
 
-        def turn(carry: Any) -> Any:
+        def turn(carry: _Progress) -> _Progress:
             position, end, held, peak = carry
             time, event, source, address, returns = queue[jnp.minimum(position, len(queue) - 1)]
             key = 2 * address + event
             now = self._next(table[...], jnp.where(position < end, time, NEVER), event, key)
             is_request = now.event <= Event.REDUCE
             key = jnp.where(is_request, key, now.entry.key)
-            count = now.entry.count_ + is_request
+            count = now.entry.count_ + is_request.astype(jnp.int32)
             last = (count == self.devices - 1).astype(jnp.int32)
             number, becomes, fetch, answer, write = inputs["rules"][
                 now.event, now.entry.state, last
             ]
-            waits_until = jnp.where(fetch, returns, now.entry.due)
-            entry = Entry(
+            waits_until = jnp.where(fetch != 0, returns, now.entry.due)
+            entry = EntryFields(
                 state=becomes,
                 key=key,
                 count_=count,
@@ -136,8 +141,10 @@ class Ports:
                 _move_loads(loads, now, source, key // 2, answer != 0)
             if reductions:
                 _move_reductions(reductions, now, source, key // 2, write != 0)
-            held += (becomes != State.FREE).astype(jnp.int32) - (now.entry.key >= 0)
-            return position + is_request, end, held, jnp.maximum(peak, held)
+            held += (becomes != State.FREE).astype(jnp.int32) - (now.entry.key >= 0).astype(
+                jnp.int32
+            )
+            return position + is_request.astype(jnp.int32), end, held, jnp.maximum(peak, held)
 
         def serve_switch(switch: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             # Timeouts empty the table after the last request, which leaves it for the next switch.
@@ -152,23 +159,22 @@ class Ports:
 
     def _next(self, table: Array, time: Array, event: Array, key: Array) -> _Turn:
         """What happens next, if the next request is for ``key`` at ``time``."""
-        entries = Entry(*table[:, : self.entries])
+        entries = EntryFields(*table[:, : self.entries])
         soonest = lax.argmin(entries.due, 0, jnp.int32)
         # One search finds the line's own entry, else a free one, else the least recently used.
         found = lax.argmin(jnp.where(entries.key == key, -2, entries.used), 0, jnp.int32)
         is_due = entries.due[soonest] <= jnp.minimum(time, NEVER - 1)
         slot = jnp.where(is_due, soonest, found)
-        entry = Entry(*table[:, slot])
+        entry = EntryFields(*table[:, slot])
         waits = entry.state == State.LOAD_WAIT
         full = ~is_due & (entry.state != State.FREE) & (entry.key != key)
         event = jnp.where(full & ~waits, Event.EVICT, event)
         event = jnp.where(is_due, jnp.where(waits, Event.DATA, Event.TIMEOUT), event)
         blocked = full & waits
-        bypass = EMPTY._replace(state=int(State.BLOCKED))
         return _Turn(
             event,
             jnp.where(blocked, self.entries, slot),
-            Entry(*(jnp.where(blocked, a, b) for a, b in zip(bypass, entry, strict=True))),
+            EntryFields(*(jnp.where(blocked, a, b) for a, b in zip(BYPASS, entry, strict=True))),
             jnp.where(is_due, entry.due, time),
         )
 

@@ -16,7 +16,7 @@ Key = tuple[int, int]  # The address, and Event.LOAD or Event.REDUCE.
 
 
 @dataclasses.dataclass(slots=True)
-class Entry:
+class TableEntry:
     """``sources`` have asked and not been answered, or have contributed to the sum."""
 
     key: Key
@@ -27,7 +27,7 @@ class Entry:
 
 
 # What the port must now do: the rule, the entry's key and the sources that it concerns.
-Outcome = tuple[Rule, Key, list[int]]
+Firing = tuple[Rule, Key, list[int]]
 
 
 class MergeUnit:
@@ -37,45 +37,45 @@ class MergeUnit:
         self.remote = devices - 1
         self.entries = entries
         self.timeout = timeout
-        self.table: OrderedDict[Key, Entry] = OrderedDict()  # Least recently requested first.
-        self.idle: OrderedDict[Key, Entry] = OrderedDict()  # Next to time out first.
+        self.table: OrderedDict[Key, TableEntry] = OrderedDict()  # Least recently requested first.
+        self.idle: OrderedDict[Key, TableEntry] = OrderedDict()  # Next to time out first.
         self.fired = [0] * len(RULES)
         self.peak = 0
 
-    def request(self, time: int, event: Event, source: int, address: int) -> list[Outcome]:
-        key, outcomes = (address, event), []
+    def request(self, time: int, event: Event, source: int, address: int) -> list[Firing]:
+        key, firings = (address, event), []
         entry = self.table.get(key)
         if entry is not None:
             self.table.move_to_end(key)
         else:
-            entry = Entry(key, State.FREE, [])
+            entry = TableEntry(key, State.FREE, [])
             if len(self.table) == self.entries:
                 victim = next(iter(self.table.values()), None)
                 if victim is None or victim.state == State.LOAD_WAIT:
                     entry.state = State.BLOCKED
                 else:
-                    outcomes.append(self._fire(time, Event.EVICT, victim))
+                    firings.append(self._fire(time, Event.EVICT, victim))
         entry.count += 1
         entry.sources.append(source)
-        outcomes.append(self._fire(time, event, entry))
-        return outcomes
+        firings.append(self._fire(time, event, entry))
+        return firings
 
-    def data(self, time: int, address: int) -> Outcome:
+    def data(self, time: int, address: int) -> Firing:
         return self._fire(time, Event.DATA, self.table[address, Event.LOAD])
 
     def next_timeout(self) -> int | None:
         return next(iter(self.idle.values())).touched + self.timeout if self.idle else None
 
-    def expire(self, time: float) -> list[Outcome]:
-        outcomes = []
+    def expire(self, time: float) -> list[Firing]:
+        firings = []
         while (due := self.next_timeout()) is not None and due <= time:
-            outcomes.append(self._fire(due, Event.TIMEOUT, next(iter(self.idle.values()))))
-        return outcomes
+            firings.append(self._fire(due, Event.TIMEOUT, next(iter(self.idle.values()))))
+        return firings
 
     def counters(self, line_bytes: int) -> Counters:
         return rules.tally(self.fired, self.peak, line_bytes)
 
-    def _fire(self, time: int, event: Event, entry: Entry) -> Outcome:
+    def _fire(self, time: int, event: Event, entry: TableEntry) -> Firing:
         number = _NUMBERS[event][entry.state][entry.count == self.remote]
         self.fired[number] += 1
         rule, key, sources = RULES[number], entry.key, entry.sources

@@ -1,9 +1,8 @@
 """The settings of the emulated and the simulated switch."""
 
 import dataclasses
-import math
-import numbers
 
+from cais_jax._base import fields
 from cais_jax.switch.counters import Meter
 
 MAX_ENTRIES = 1 << 24
@@ -49,16 +48,17 @@ class Switch:
     meter: Meter | None = None
 
     def __post_init__(self) -> None:
-        for name, least, most, usual in [
-            ("entries", 1, MAX_ENTRIES, 320),
-            ("seed", 0, math.inf, 0),
-            ("line_bytes", 16, 1 << 20, 128),
-            ("switches", 1, 64, 4),
-        ]:
-            self._check_range(name, numbers.Integral, "a whole number", least, most, usual)
-        self._check_range("timeout", numbers.Real, "seconds", 1e-9, 0.5, 50e-6)
-        self._check_range("skew", numbers.Real, "seconds", 0, 0.5, 20e-6)
-        self._check_range("jitter", numbers.Real, "a fraction", 0, 0.9, 0.1)
+        fields.whole(self, "entries", 1, MAX_ENTRIES)
+        fields.whole(self, "seed", 0)
+        fields.whole(self, "line_bytes", 16, 1 << 20)
+        fields.whole(self, "switches", 1, 64)
+        fields.real(self, "timeout", 1e-9, 0.5, "seconds")
+        fields.real(self, "skew", 0, 0.5, "seconds")
+        fields.real(self, "jitter", 0, 0.9, "a fraction")
+        fields.flag(self, "coordinated")
+        for name in ("groups", "launch_sync", "access_sync", "throttle"):
+            if getattr(self, name) is not None:
+                fields.flag(self, name)
         if self.line_bytes % 16:
             raise ValueError(
                 f"line_bytes={self.line_bytes} would split an element; use a multiple of 16"
@@ -68,14 +68,6 @@ class Switch:
         for name in ("launch_sync", "access_sync", "throttle"):
             if getattr(self, name) and self.groups is False:
                 raise ValueError(f"{name}=True acts on groups; drop it or groups=False")
-
-    def _check_range(
-        self, name: str, kind: type, what: str, least: float, most: float, usual: float
-    ) -> None:
-        value = getattr(self, name)
-        if isinstance(value, bool) or not isinstance(value, kind) or not least <= value <= most:  # type: ignore[operator]
-            limits = f"from {least} to {most}" if most < math.inf else f"of at least {least}"
-            raise ValueError(f"Switch {name}={value!r} must be {what} {limits}; try {name}={usual}")
 
 
 def or_default(switch: Switch | None) -> Switch:

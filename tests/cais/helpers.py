@@ -5,8 +5,6 @@ import numpy as np
 
 import cais_jax
 
-MODES = ["barrier", "overlap", "switch"]
-
 
 def mesh_of(**sizes):
     devices = np.array(jax.devices()[: math.prod(sizes.values())])

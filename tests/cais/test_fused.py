@@ -103,7 +103,8 @@ def test_a_float32_stream_between_bfloat16_matmuls():
         ({"scale": (4,)}, {}, r"scale has shape \(4,\).*make it \(5,\)"),
         ({"w_out": (4, 6)}, {}, r"w_out .* make it \[5, F\]"),
         ({}, {"norm": "batch"}, "use 'layer' or 'rms'"),
-        ({}, {"tiles": 4}, "use 1 to 3"),
+        ({}, {"tiles": 4}, "from 1 to 3"),
+        ({}, {"epsilon": -1}, "epsilon is -1"),
         ({}, {"tiles": 2, "mode": "barrier"}, "pass tiles=None"),
     ],
 )

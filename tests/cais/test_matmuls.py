@@ -4,11 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cais.helpers import MODES, integers, mesh_of, settings, value_and_cotangents
+from cais.helpers import integers, mesh_of, settings, value_and_cotangents
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import cais_jax
+from cais_jax.modes import MODES
 
 # Operator, its axis argument, then the specs of x, w and the result.
 OPERATORS = {

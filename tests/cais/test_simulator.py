@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from typing import get_args
 
 import jax
 import numpy as np
@@ -17,7 +18,8 @@ from cais_jax.simulator.engine import TICK
 from cais_jax.simulator.machine import Machine
 from cais_jax.simulator.paper import evaluation
 from cais_jax.simulator.run import prepare
-from cais_jax.simulator.systems import SYSTEMS
+from cais_jax.simulator.systems import SYSTEMS, SystemName
+from cais_jax.simulator.workloads import PHASES, WORKLOADS, Phase, WorkloadName
 from cais_jax.switch import arrivals, merge_kernel, rules
 
 SMALL = Workload(hidden=1024, ffn=4096, heads=16, length=1024, batch=2)
@@ -266,10 +268,16 @@ def test_refusals_give_the_limit(options, message):
         simulate(**{"workload": "llama-7b", "system": "cais", **options})
 
 
+def test_the_types_offer_every_name():
+    assert get_args(SystemName) == tuple(SYSTEMS)
+    assert get_args(WorkloadName) == tuple(WORKLOADS)
+    assert set(get_args(Phase)) == {*PHASES, "inference"}
+
+
 def test_impossible_machines_and_models():
-    with pytest.raises(ValueError, match=r"link_rate=0 must be a number from 1e\+06"):
+    with pytest.raises(ValueError, match=r"link_rate is 0; give a number from 1e\+06"):
         Hardware(link_rate=0)
     with pytest.raises(ValueError, match="use at most 3"):
         Hardware(sms=4)
-    with pytest.raises(ValueError, match="batch=0 must be a whole number from 1"):
+    with pytest.raises(ValueError, match="batch is 0; give a whole number from 1"):
         dataclasses.replace(SMALL, batch=0)

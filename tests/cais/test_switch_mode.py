@@ -163,18 +163,23 @@ def test_the_meter_counts_scans_backward_passes_and_recomputation():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"entries": 0}, "entries=0 must be a whole number from 1.*try entries=320"),
+        ({"entries": 0}, "entries is 0; give a whole number from 1.*try entries=320"),
         ({"entries": 2.5}, "whole number"),
         ({"line_bytes": 100}, "multiple of 16"),
         ({"switches": 0}, "try switches=4"),
-        ({"timeout": 0}, "must be seconds"),
-        ({"skew": float("nan")}, "must be seconds"),
+        ({"timeout": 0}, "give seconds from"),
+        ({"skew": float("nan")}, "skew is nan"),
+        ({"throttle": "no"}, "give True or False"),
         ({"groups": False, "throttle": True}, "acts on groups"),
     ],
 )
 def test_bad_settings_name_the_fix(settings, message):
     with pytest.raises(ValueError, match=message):
         Switch(**settings)
+
+
+def test_settings_from_arrays_stay_hashable():
+    assert {Switch(np.array(8), np.array(False), skew=np.array(0.0))} == {Switch(8, False, skew=0)}
 
 
 def test_complex_numbers_are_refused():

@@ -7,21 +7,22 @@ import dataclasses
 import functools
 import itertools
 import statistics
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from cais_jax.simulator.hardware import Hardware
 from cais_jax.simulator.paper import published
 from cais_jax.simulator.result import Simulation
-from cais_jax.simulator.run import MAX_BUDGET, simulate
+from cais_jax.simulator.run import MAX_BUDGET, prepare
 from cais_jax.simulator.systems import SYSTEMS
 from cais_jax.simulator.workloads import SUBLAYERS, WORKLOADS, Workload
 from cais_jax.switch.settings import MAX_ENTRIES, Switch
 
+# A row holds names, figures, gaps and series, and each reader knows its study's columns.
 Row = dict[str, Any]
 Study = list[Callable[[], Row]]
 
-PHASES = {"inference": ("prefill",), "training": ("training",), "sub-layer": SUBLAYERS}
+REPORTED_PHASES = {"inference": ("prefill",), "training": ("training",), "sub-layer": SUBLAYERS}
 CAIS_SYSTEMS = ("cais-base", "cais-partial", "cais")
 # Each step adds one mechanism.
 MECHANISMS = {
@@ -61,7 +62,7 @@ def calibrate(model: Workload, system: str) -> float:
     """The link rate at which ``model`` has the paper's ratio of communication to compute."""
     rate = Hardware().link_rate
     for _ in range(5):
-        result = simulate(model, system, phase="prefill", hardware=Hardware(link_rate=rate))
+        result = prepare(model, system, "prefill", hardware=Hardware(link_rate=rate)).run()
         rate *= communication_ratio(result) / published.COMMUNICATION_RATIO
     return float(f"{rate:.3g}")
 
@@ -89,11 +90,25 @@ class Evaluation:
         rate = calibrate(self.model, self.calibrate_on)
         return {"stated": Hardware(), "calibrated": Hardware(link_rate=rate)}
 
-    def _both(self, figure: Callable[[Hardware], Any], suffix: str = "") -> Row:
+    def _both(self, figure: Callable[[Hardware], float], suffix: str = "") -> Row:
         return {name + suffix: figure(hardware) for name, hardware in self.machines.items()}
 
-    def _run(self, model: Workload, system: str, phase: str, hw: Hardware, **more: Any) -> Any:
-        return simulate(model, system, phase=phase, hardware=hw, budget=MAX_BUDGET, **more)
+    def _run(
+        self,
+        model: Workload,
+        system: str,
+        phase: str,
+        hardware: Hardware,
+        *,
+        gpus: int = 8,
+        switch: Switch | None = None,
+        tiles: int | None = None,
+        record: bool = False,
+    ) -> Simulation:
+        job = prepare(
+            model, system, phase, gpus, hardware, switch, tiles, budget=MAX_BUDGET, record=record
+        )
+        return job.run()
 
     def calibration(self) -> Study:
         """LLaMA-7B's communication time over its compute time, in prefill."""
@@ -120,16 +135,18 @@ class Evaluation:
             return statistics.geometric_mean(
                 self._run(model, system, part, hardware).seconds
                 / self._run(model, "cais", part, hardware).seconds
-                for model, part in itertools.product(self.models, PHASES[phase])
+                for model, part in itertools.product(self.models, REPORTED_PHASES[phase])
             )
 
         def row(system: str, phase: str) -> Row:
-            paper = dict(zip(PHASES, published.SPEEDUPS.get(system, ()), strict=False)).get(phase)
+            paper = dict(
+                zip(REPORTED_PHASES, published.SPEEDUPS.get(system, ()), strict=False)
+            ).get(phase)
             ours = self._both(functools.partial(speedup, system, phase))
             error = 100 * (ours["calibrated"] / paper - 1) if paper else None
             return {"over": system, "phase": phase, "paper": paper, **ours, "error_percent": error}
 
-        return _study(row, (*published.SPEEDUPS, "overlap", "overlap-f32"), PHASES)
+        return _study(row, (*published.SPEEDUPS, "overlap", "overlap-f32"), REPORTED_PHASES)
 
     def coordination(self) -> Study:
         """The table that merges everything, and the gap between a line's first and last request.
@@ -142,8 +159,8 @@ class Evaluation:
             flags: Row = dict.fromkeys(list(MECHANISMS.values())[:count], True)
             switch = Switch(coordinated=False, **UNLIMITED, **flags)
             runs = [self._run(m, "cais", "prefill", hardware, switch=switch) for m in self.models]
-            table = max(run.counters.peak_bytes for run in runs) / 1024
-            return table, max(run.request_gap for run in runs) * 1e6
+            table = max(map(_table_kb, runs))
+            return table, max(run.request_gap or 0 for run in runs) * 1e6
 
         def row(step: str) -> Row:
             return {
@@ -233,20 +250,21 @@ class Evaluation:
         Then the table that merges everything, with coordination and without.
         """
 
-        def row(name: str, value: Any) -> Row:
+        def row(name: str, value: float | None) -> Row:
             hardware, switch = self.machines["calibrated"], Switch()
+            change: Row = {name: value}
             if hasattr(hardware, name):
-                hardware = dataclasses.replace(hardware, **{name: value})
+                hardware = dataclasses.replace(hardware, **change)
             elif hasattr(switch, name):
-                switch = dataclasses.replace(switch, **{name: value})
+                switch = dataclasses.replace(switch, **change)
 
-            def run(system: str, **changes: Any) -> Any:
-                tiles = value if name == "tiles" and SYSTEMS[system].bands == "blocks" else None
-                options = {"switch": dataclasses.replace(switch, **changes), "tiles": tiles}
-                return self._run(self.model, system, "L1", hardware, **options)
+            def run(system: str, switch: Switch = switch) -> Simulation:
+                tiles = change.get("tiles") if SYSTEMS[system].bands == "blocks" else None
+                return self._run(self.model, system, "L1", hardware, switch=switch, tiles=tiles)
 
             def table(coordinated: bool) -> float:
-                return run("cais", coordinated=coordinated, **UNLIMITED).counters.peak_bytes / 1024
+                roomy = dataclasses.replace(switch, coordinated=coordinated, **UNLIMITED)
+                return _table_kb(run("cais", roomy))
 
             return {
                 "parameter": name,
@@ -259,13 +277,18 @@ class Evaluation:
         return [functools.partial(row, name, value) for name, value in _variations()]
 
 
-def _variations() -> Iterator[tuple[str, Any]]:
+def _table_kb(run: Simulation) -> float:
+    assert run.counters is not None
+    return run.counters.peak_bytes / 1024
+
+
+def _variations() -> Iterator[tuple[str, float | None]]:
     yield "defaults", None
     for name, values in ASSUMED.items():
         yield from ((name, value) for value in values)
 
 
-def _study(row: Callable[..., Row], *axes: Any) -> Study:
+def _study(row: Callable[..., Row], *axes: Iterable[str | int]) -> Study:
     return [functools.partial(row, *point) for point in itertools.product(*axes)]
 
 
