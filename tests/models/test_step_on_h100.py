@@ -6,9 +6,10 @@ import sass
 from charm_models import ModelConfig, build_step, preset
 
 pytestmark = pytest.mark.h100
+DOCUMENTED_GIB = 3.6  # The figure in docs/training.md.
 
 
-def test_the_papers_step_runs_on_the_kernel_and_fits_two_nodes():
+def test_the_papers_step_runs_on_the_kernel_and_takes_the_documented_memory():
     step, state, batch = build_step(
         preset("gpt3-350m", 16_384),
         h100.mesh(2, 8),
@@ -21,7 +22,7 @@ def test_the_papers_step_runs_on_the_kernel_and_fits_two_nodes():
     compiled, kernels = sass.compile(step.lower(state, batch))
     print(f"{h100.memory(compiled) / 2**30:.2f} GiB a device")
     sass.assert_at_full_speed(kernels)
-    assert h100.memory(compiled) < h100.USABLE_BYTES
+    assert h100.memory(compiled) / 2**30 == pytest.approx(DOCUMENTED_GIB, rel=0.05)
     assert not re.search(r"\[16,16384[,\]]", compiled.as_text()), "a device holds whole sequences"
 
 
