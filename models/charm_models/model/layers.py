@@ -128,7 +128,7 @@ class Decoder:
                 normed, entry.matrices, gather_axis=1, **self._tensor_options
             )
         else:
-            products = [normed @ matrix for matrix in entry.matrices]
+            products = tuple(normed @ matrix for matrix in entry.matrices)
         return tuple(_add(x, bias) for x, bias in zip(products, entry.biases, strict=True))
 
     def _leave(self, x: Array, exit: SublayerExit, stream: Array) -> Array:
