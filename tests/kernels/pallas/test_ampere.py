@@ -12,8 +12,8 @@ pytestmark = pytest.mark.h100
 
 @pytest.mark.parametrize("arguments", ["A100 64+ 128", "Ada 192 256"])
 def test_compiles_without_spills(arguments):
-    command = [sys.executable, "-m", "pallas.ampere_gpus", *arguments.split()]
-    run = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    command = [sys.executable, "-m", "kernels.pallas.ampere_gpus", *arguments.split()]
+    run = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
 
 

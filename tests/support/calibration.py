@@ -17,7 +17,7 @@ from scipy.optimize import lsq_linear
 from charm_jax import Topology, estimate
 
 PASSES = ("forward", "backward")
-with Path(__file__).with_name("data").joinpath("charm_h100.csv").open() as file:
+with Path(__file__).parents[1].joinpath("data", "charm_h100.csv").open() as file:
     ROWS = [{name: float(cell) for name, cell in row.items()} for row in csv.DictReader(file)]
 
 
