@@ -1,34 +1,28 @@
 """The manual's Python examples run, and its links lead somewhere."""
 
 import re
-import subprocess
-import sys
-from pathlib import Path
 
+import manual
 import pytest
 
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = manual.pages()
 
 
-def examples(page):
-    return "\n".join(re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text()))
+def name(page):
+    return page.relative_to(manual.ROOT).as_posix()
 
 
 def marked(page):
-    downloads = "from_pretrained" in examples(page)
-    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] * downloads)
+    downloads = "from_pretrained" in manual.examples(page)
+    return pytest.param(page, id=name(page), marks=[pytest.mark.slow] * downloads)
 
 
-@pytest.mark.parametrize("page", [marked(page) for page in PAGES if examples(page)])
+@pytest.mark.parametrize("page", [marked(page) for page in PAGES if manual.examples(page)])
 def test_examples(page, tmp_path):
-    script = tmp_path / "examples.py"
-    script.write_text(examples(page))
-    run = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
+    manual.assert_runs(manual.examples(page), tmp_path)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name)
 def test_links(page):
     prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text())
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
