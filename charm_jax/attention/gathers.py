@@ -36,8 +36,8 @@ def find(call: Call, setting: Setting, mesh: AnyMesh, all_named: bool) -> Iterat
     if hidden and not all_named and isinstance(call.operands.query, jax.core.Tracer):
         yield Gather(
             "unnamed axes",
-            f"attention gathers whatever the Auto axes {hidden} shard, which jit hides; pass both"
-            " batch_axis_name and head_axis_name, with () for replicated",
+            f"attention gathers whatever the Auto axes {hidden} shard, which jit hides;"
+            f" {meshes.NAME_THE_AXES}",
         )
 
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, P
 
+from charm_jax._base.compat.vmaps import ShardMap
 from charm_jax.attention import dimensions
 from charm_jax.attention.arguments import Static
 from charm_jax.attention.dimensions import BATCH, COLUMNS, HEADS, KEYS, QUERIES
@@ -21,15 +22,20 @@ def is_decoding(queries: int, keys: int, shards: int) -> bool:
 
 
 def check_divisible(operands: Operands, mesh: AnyMesh, axes: Axes) -> None:
-    for what, count, names, argument in (
-        ("batch", operands.query.shape[0], axes.batch, "batch_axis_name"),
-        ("query head count", operands.query.shape[2], axes.heads, "head_axis_name"),
-        ("key head count", _key_heads(operands, meshes.size(mesh, axes.heads)), axes.heads, ""),
+    heads = "use a multiple, or pass head_axis_name=()"
+    batch = (
+        "use a multiple, or pass batch_axis_name=(); for a batch that jax.vmap maps, give vmap"
+        f" spmd_axis_name={axes.batch}"
+    )
+    for what, count, names, fix in (
+        ("batch", operands.query.shape[0], axes.batch, batch),
+        ("query head count", operands.query.shape[2], axes.heads, heads),
+        ("key head count", _key_heads(operands, meshes.size(mesh, axes.heads)), axes.heads, heads),
     ):
         if count % meshes.size(mesh, names):
             raise ValueError(
                 f"the {what} {count} does not divide over the {meshes.size(mesh, names)} devices"
-                f" of {names}; use a multiple, or pass {argument or 'head_axis_name'}=()"
+                f" of {names}; {fix}"
             )
 
 
@@ -58,19 +64,20 @@ def attend_global(
         key, value = (_repeat_heads(x, copies) for x in operands[1:3])
         operands = operands._replace(key=key, value=value)
 
-    in_specs = dimensions.map_arrays(functools.partial(spec_of, setting), operands, context)
-    inputs = jax.tree.map(
-        lambda x, spec: meshes.reshard(x, mesh, spec), (operands, context), in_specs
+    arrays = dimensions.by_name(operands, context)
+    specs = {name: spec_of(setting, name, x) for name, x in arrays.items()}
+
+    def on_shards(*shards: Array) -> list[Array]:
+        inputs = jax.tree.unflatten(structure, shards)
+        return jax.tree.leaves(attend_shards(*inputs, static, setting))
+
+    structure = jax.tree.structure((operands, context))
+    out_specs = (specs["query"],) * (1 + static.return_residual)
+    # Kernels are opaque to the partitioner, so no axis may be left to it.
+    out, *residual = ShardMap(on_shards, mesh, tuple(specs.values()), out_specs)(
+        *(meshes.reshard(x, mesh, specs[name]) for name, x in arrays.items())
     )
-    manual = jax.sharding.get_abstract_mesh().manual_axes
-    outputs = jax.shard_map(
-        functools.partial(attend_shards, static=static, setting=setting),
-        mesh=None if manual else mesh,
-        in_specs=in_specs,
-        out_specs=spec_of(setting, "query", operands.query),
-        # Kernels are opaque to the partitioner, so no axis may be left to it.
-        axis_names=set(mesh.axis_names) - set(manual),
-    )(*inputs)
+    outputs = out, residual[0] if residual else None
     if outputs[0].shape[1] == queries:
         return outputs
     return jax.tree.map(lambda x: meshes.unshard(x, [1])[:, :queries], outputs)

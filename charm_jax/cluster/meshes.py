@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
+import numpy as np
 from jax import Array, lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from charm_jax._base import compat
+from charm_jax._base.compat import vmaps
 from charm_jax._base.overlap import AxisName, axis_tuple
 from charm_jax.cluster import chips
 from charm_jax.cluster.chips import Chip
@@ -18,6 +20,10 @@ AnyMesh = Mesh | AbstractMesh
 Names = tuple[str, ...]
 DEFAULT_AXIS = "seq"
 AXIS_ARGUMENTS = ("axis_name", "batch_axis_name", "head_axis_name")
+NAME_THE_AXES = (
+    "pass batch_axis_name and head_axis_name, with () for replicated; if jax.vmap maps the batch,"
+    " name its axes in vmap's spmd_axis_name"
+)
 
 
 class Axes(NamedTuple):
@@ -75,35 +81,26 @@ def resolve_axes(
     heads: AxisName | None,
 ) -> Axes:
     """The axes that shard batch, tokens and heads of ``[B, T, N, H]`` arrays."""
-    manual = jax.sharding.get_abstract_mesh().manual_axes
+    mapped = vmaps.sharded_axes(mesh)
     named: dict[str, Names] = {}
     values = DEFAULT_AXIS if seq is None else seq, batch, heads
     arguments = dict(zip(AXIS_ARGUMENTS, values, strict=True))
     for argument, value in arguments.items():
         named[argument] = names = () if value is None else checked_names(argument, value)
         for name in names:
-            if name not in mesh.axis_names:
-                raise ValueError(
-                    f"{argument} {name!r} is not an axis of the mesh; use one of {mesh.axis_names},"
-                    " or () for none"
-                )
-            if name in manual:
-                raise ValueError(
-                    f"{argument} {name!r} is already mapped by a shard_map; call shard_attention"
-                )
+            _check_free(argument, name, mesh, "call shard_attention")
     taken = [name for names in named.values() for name in names]
     if len(set(taken)) < len(taken):
         raise ValueError(f"an axis is named twice in {arguments}; give each axis one job")
     hidden = unnamed_auto_axes(mesh, taken)
     if hidden and batch is None and heads is None:
         raise ValueError(
-            f"the mesh has the Auto axes {hidden}, and jit hides what they shard;"
-            " pass batch_axis_name and head_axis_name, with () for replicated"
+            f"the mesh has the Auto axes {hidden}, and jit hides what they shard; {NAME_THE_AXES}"
         )
 
     def inferred(given: AxisName | None, dimension: int) -> Names:
         if given is not None:
-            return axis_tuple(given)
+            return tuple(name for name in axis_tuple(given) if name not in mapped)
         found = next(filter(None, (visible_axes(jax.typeof(x), dimension) for x in arrays)), ())
         free = tuple(name for name in found if name not in taken)
         taken.extend(free)
@@ -113,8 +110,8 @@ def resolve_axes(
 
 
 def unnamed_auto_axes(mesh: AnyMesh, named: Sequence[str]) -> Names:
-    manual = jax.sharding.get_abstract_mesh().manual_axes
-    return tuple(n for n in mesh.auto_axes if mesh.shape[n] > 1 and n not in (*named, *manual))
+    taken = {*named, *jax.sharding.get_abstract_mesh().manual_axes, *vmaps.sharded_axes(mesh)}
+    return tuple(n for n in mesh.auto_axes if mesh.shape[n] > 1 and n not in taken)
 
 
 def bound_axes(seq: AxisName | None, batch: AxisName | None, heads: AxisName | None) -> Axes:
@@ -176,17 +173,51 @@ def unshard(x: Array, dimensions: Sequence[int]) -> Array:
     return jax.sharding.reshard(x, NamedSharding(sharding.mesh, PartitionSpec(*spec)))
 
 
-def sharded_over(x: Array, dimension: int, shards: int) -> tuple[AnyMesh, Names] | None:
-    """The axes that shard a dimension. ``jit`` hides Auto ones: there, a ``seq`` of that size."""
-    mesh = find(None, [x])
-    if mesh is None:
-        return None
-    ambient = jax.sharding.get_abstract_mesh()
+def token_axes(
+    mesh: AnyMesh | None, x: Array | np.ndarray, dimension: int, shards: int, given: AxisName | None
+) -> Names:
+    """The axes that shard a dimension: those given, else those that show, else a guess at the Auto
+    one that ``jit`` hides. A wrong guess costs transfers, and changes no value."""
     traced = isinstance(x, jax.core.Tracer)
-    names = visible_axes(jax.typeof(x) if traced else x, dimension)
-    if not names and traced and DEFAULT_AXIS in set(mesh.auto_axes) - set(ambient.manual_axes):
-        names = (DEFAULT_AXIS,) if mesh.shape[DEFAULT_AXIS] == shards else ()
-    return (ambient if ambient.manual_axes else mesh, names) if names else None
+    visible = visible_axes(x, dimension)
+    if given is not None:
+        names = checked_names("axis_name", given)
+        if mesh is None:
+            if names and traced:
+                raise ValueError(f"axis_name is {given!r} and there is no mesh; use jax.set_mesh")
+            return ()
+        for name in names:
+            _check_free("axis_name", name, mesh, "reorder outside it")
+        if names and size(mesh, names) != shards:
+            raise ValueError(
+                f"shards is {shards}, and axis_name {given!r} has {size(mesh, names)} devices;"
+                " make them equal"
+            )
+        if visible and visible != names:
+            raise ValueError(
+                f"axis_name is {given!r}, and {visible} shard the tokens; name those, or none"
+            )
+        return names
+    if visible or mesh is None or not traced:
+        return visible
+    fitting = tuple(name for name in unnamed_auto_axes(mesh, []) if mesh.shape[name] == shards)
+    if DEFAULT_AXIS in mesh.axis_names:
+        return (DEFAULT_AXIS,) if DEFAULT_AXIS in fitting else ()
+    return fitting if len(fitting) == 1 else ()
+
+
+def _check_free(argument: str, name: str, mesh: AnyMesh, if_manual: str) -> None:
+    if name not in mesh.axis_names:
+        raise ValueError(
+            f"{argument} {name!r} is not an axis of the mesh; use one of {mesh.axis_names},"
+            " or () for none"
+        )
+    if name in jax.sharding.get_abstract_mesh().manual_axes:
+        raise ValueError(f"{argument} {name!r} is already mapped by a shard_map; {if_manual}")
+    if name in vmaps.sharded_axes(mesh) and argument != "batch_axis_name":
+        raise ValueError(
+            f"{argument} {name!r} already shards the axis that a vmap maps; give each axis one job"
+        )
 
 
 def _sharding(x: object) -> NamedSharding | None:

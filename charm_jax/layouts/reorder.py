@@ -1,7 +1,7 @@
 """Moves tokens between layouts, with permutes where indexing would gather the sequence."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,21 +10,31 @@ from jax import Array, lax
 
 from charm_jax import layouts
 from charm_jax._base import overlap, performance
+from charm_jax._base.compat.vmaps import ShardMap
 from charm_jax._base.overlap import AxisName
 from charm_jax.cluster import meshes
+from charm_jax.layouts import Layout
 from charm_jax.plans.plan import invert, pairs
 
 AnyArray = TypeVar("AnyArray", Array, np.ndarray)
 
 
-def to_layout(x: AnyArray, layout: str, shards: int, axis: int = 1) -> AnyArray:
-    """Reorders ``axis`` from natural order to ``layout``. A sharded array stays sharded."""
-    return _reorder(x, layout, shards, axis, back=False)
+def to_layout(
+    x: AnyArray, layout: Layout, shards: int, axis: int = 1, *, axis_name: AxisName | None = None
+) -> AnyArray:
+    """Reorders ``axis`` from natural order to ``layout``. A sharded array stays sharded.
+
+    ``axis_name`` gives the mesh axes that shard it, for Auto ones, which ``jit`` hides. By default
+    they are taken to be ``"seq"``, or else the mesh's only Auto axis of ``shards`` devices.
+    """
+    return _reorder(x, layout, shards, axis, axis_name, back=False)
 
 
-def from_layout(x: AnyArray, layout: str, shards: int, axis: int = 1) -> AnyArray:
-    """Reorders ``axis`` from ``layout`` to natural order. A sharded array stays sharded."""
-    return _reorder(x, layout, shards, axis, back=True)
+def from_layout(
+    x: AnyArray, layout: Layout, shards: int, axis: int = 1, *, axis_name: AxisName | None = None
+) -> AnyArray:
+    """Reorders ``axis`` from ``layout`` to natural order: the inverse of `to_layout`."""
+    return _reorder(x, layout, shards, axis, axis_name, back=True)
 
 
 def zigzag_shards(
@@ -72,7 +82,9 @@ def _warn(x: Array, mesh: meshes.AnyMesh, why: str) -> None:
         performance.warn(f"changing the layout gathers the whole sequence, {why}")
 
 
-def _reorder(x: Any, layout: str, shards: int, axis: int, back: bool) -> Any:
+def _reorder(
+    x: AnyArray, layout: Layout, shards: int, axis: int, axis_name: AxisName | None, back: bool
+) -> AnyArray:
     if not isinstance(x, Array):
         x = np.asarray(x)
     if not -x.ndim <= axis < x.ndim:
@@ -80,17 +92,35 @@ def _reorder(x: Any, layout: str, shards: int, axis: int, back: bool) -> Any:
     axis %= x.ndim
     order = layouts.positions(x.shape[axis], layout, shards)
     order = invert(order) if back else order
-    if layout == "contiguous" or shards == 1:
+    mesh = meshes.find(None, [x])
+    names = meshes.token_axes(mesh, x, axis, shards, axis_name)
+    if layout == "contiguous" or shards == 1 or x.size == 0:
         return x
-    found = meshes.sharded_over(x, axis, shards) if isinstance(x, Array) else None
-    if found is None:
-        if isinstance(x, jax.core.Tracer) and (mesh := meshes.find(None, [x])) is not None:
-            hidden = meshes.unnamed_auto_axes(mesh, [])
-            if likely := [name for name in hidden if mesh.shape[name] == shards]:
-                fix = f'make it Explicit, or name it "{meshes.DEFAULT_AXIS}"'
-                _warn(x, mesh, f"if the Auto axis {likely[0]!r} shards it, which jit hides; {fix}")
-        return x.take(order, axis)
-    mesh, names = found
+    if isinstance(x, Array) and mesh is not None:
+        if names:
+            return _reorder_shards(x, layout, shards, axis, back, order, mesh, names)
+        hidden = meshes.unnamed_auto_axes(mesh, [])
+        if (
+            hidden
+            and axis_name is None
+            and meshes.DEFAULT_AXIS not in mesh.axis_names
+            and isinstance(x, jax.core.Tracer)
+        ):
+            fix = "pass axis_name, with () for none"
+            _warn(x, mesh, f"if one of the Auto axes {hidden} shards it, which jit hides; {fix}")
+    return x.take(order, axis)
+
+
+def _reorder_shards(
+    x: Array,
+    layout: Layout,
+    shards: int,
+    axis: int,
+    back: bool,
+    order: np.ndarray,
+    mesh: meshes.AnyMesh,
+    names: meshes.Names,
+) -> Array:
     shards_match = meshes.size(mesh, names) == shards
     stripes_fit = x.shape[axis] % shards**2 == 0
     if not shards_match and meshes.size(mesh, names) > 1:
@@ -113,7 +143,6 @@ def _reorder(x: Any, layout: str, shards: int, axis: int, back: bool) -> Any:
     spec = jax.P(
         *(names if i == axis else each for i, each in enumerate(jax.typeof(x).sharding.spec))
     )
-    mapped = {*names, *mesh.explicit_axes}
-    return jax.jit(
-        jax.shard_map(on_shard, mesh=mesh, in_specs=spec, out_specs=spec, axis_names=mapped)
-    )(x)
+    left = frozenset(mesh.auto_axes) - set(names)
+    permute = ShardMap(lambda shard: [on_shard(shard)], mesh, (spec,), (spec,), left)
+    return jax.jit(lambda x: permute(meshes.reshard(x, mesh, spec))[0])(x)
