@@ -7,13 +7,15 @@ from typing import NoReturn, Unpack
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
 from charm_jax import layouts, schedules
 from charm_jax._base.checks import positive_number
+from charm_jax._base.promotion import standard_promotion
 from charm_jax._base.rotary import frequencies, rotation
-from charm_jax.attention import dispatch
+from charm_jax.attention import dispatch, integers
 from charm_jax.attention.arguments import Arguments
 from charm_jax.attention.keywords import FlaxKeywords, SegmentIds
 from charm_jax.cluster import meshes
@@ -92,13 +94,15 @@ def attention_fn(
         if input_positions is not None and rotary is None:
             raise ValueError("input_positions would have no effect; pass rotary= to attention_fn")
         batch_shape = query.shape[:-3]
-        dtype = dtype or jnp.result_type(query, key, value)
+        with standard_promotion():
+            dtype = dtype or jnp.result_type(query, key, value)
         query, key, value = (
             _one_batch_axis(x.astype(dtype), batch_shape, 3) for x in (query, key, value)
         )
         if bias is not None:
             bias = _one_batch_axis(bias, batch_shape, 3)
-            bias = bias if fixed.bias is None else bias + fixed.bias
+            with standard_promotion():
+                bias = bias if fixed.bias is None else bias + fixed.bias
         given = replace(
             _masked(fixed, mask, query, key, batch_shape),
             bias=fixed.bias if bias is None else bias,
@@ -137,9 +141,10 @@ def _one_batch_axis(x: Array, batch_shape: tuple[int, ...], rank: int) -> Array:
     rest = ((1,) * rank + x.shape)[-rank:]
     if math.prod(x.shape[:-rank]) == 1:
         return x.reshape(1, *rest)
-    return jnp.broadcast_to(x, batch_shape + rest).reshape(-1, *rest)
+    return jnp.broadcast_to(x, batch_shape + rest).reshape(math.prod(batch_shape), *rest)
 
 
+@standard_promotion()
 def _masked(
     given: Arguments,
     mask: Array | Segments | None,
@@ -160,10 +165,11 @@ def _masked(
         return replace(given, mask=mask)
     if isinstance(offset, int) and offset == 0:
         last = jnp.where(mask, jnp.arange(keys), 0).max((1, 2, 3))
-        offset = last if len(last) > 1 else last[0]
+        offset = last if len(last) != 1 else last[0]
     return replace(given, mask=mask, layout="contiguous", query_offset=offset)
 
 
+@standard_promotion()
 def _positions(
     query: Array, key: Array, given: Arguments, of_queries: Array | None
 ) -> tuple[Array, Array]:
@@ -174,7 +180,11 @@ def _positions(
     rows, columns = (
         jnp.asarray(layouts.positions(x.shape[1], given.layout, shards))[None] for x in (query, key)
     )
-    rows = rows + jnp.reshape(given.query_offset, (-1, 1))
+    offset = integers.checked("query_offset", given.query_offset)
+    within = integers.offset(offset, integers.Reach(None, None, query.shape[1] + key.shape[1]))
+    if isinstance(offset, np.ndarray) and (within != offset).any():
+        raise ValueError(f"query_offset is {offset}, too far for rotary positions, which are int32")
+    rows = rows + within.reshape(within.size, 1)
     if of_queries is None:
         return rows, columns
     if query.shape[1] == key.shape[1]:

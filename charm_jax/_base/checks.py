@@ -2,13 +2,12 @@
 
 import math
 import numbers
-from typing import Any
 
 import jax
 import numpy as np
 
 
-def _concrete(name: str, value: Any) -> Any:
+def _concrete(name: str, value: object) -> object:
     if isinstance(value, jax.core.Tracer):
         raise ValueError(f"{name} is traced; pass a Python number, or mark it static under jit")
     if isinstance(value, np.ndarray | np.generic | jax.Array) and value.ndim == 0:
@@ -16,30 +15,31 @@ def _concrete(name: str, value: Any) -> Any:
     return value
 
 
-def whole_number(name: str, value: Any, least: int = 1, most: int | None = None) -> int:
+def whole_number(name: str, value: object, least: int = 1, most: int | None = None) -> int:
     value = _concrete(name, value)
-    is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    if not is_whole or value < least or (most is not None and value > most):
-        bounds = f"of at least {least}" if most is None else f"from {least} to {most:,}"
-        raise ValueError(f"{name} is {value!r}; give a whole number {bounds}")
-    return int(value)
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        number = int(value)
+        if number >= least and (most is None or number <= most):
+            return number
+    bounds = f"of at least {least:,}" if most is None else f"from {least:,} to {most:,}"
+    raise ValueError(f"{name} is {value!r}; give a whole number {bounds}")
 
 
-def real_number(name: str, value: Any) -> float:
+def real_number(name: str, value: object) -> float:
     value = _concrete(name, value)
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
         raise ValueError(f"{name} is {value!r}; give a finite number")
     return float(value)
 
 
-def positive_number(name: str, value: Any, or_zero: bool = False) -> float:
+def positive_number(name: str, value: object, or_zero: bool = False) -> float:
     number = real_number(name, value)
     if number < 0 or (number == 0 and not or_zero):
         raise ValueError(f"{name} is {value!r}; give {'zero or ' * or_zero}a positive number")
     return number
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     value = _concrete(name, value)
     if value not in (True, False):
         raise ValueError(f"{name} is {value!r}; give True or False")

@@ -1,27 +1,34 @@
 """Checks of the options that an attention call and its estimate share."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from charm_jax._base.checks import flag, whole_number
 
 DTYPES = ("float32", "bfloat16", "float16")
-FARTHEST = 2**30  # No window need reach further, and positions are int32.
+# Positions are int32. A window is cut to FARTHEST, and an offset that is as large moves with it.
+FARTHEST = 2**30
+MOST_SKIPPED = 2**28  # By a negative side.
 
 
-def window(is_causal: Any, size: Any) -> tuple[int | None, int | None]:
-    """How far a query sees to its left and right."""
+def window(is_causal: object, size: object) -> tuple[int | None, int | None]:
+    """How far a query sees to its left and right, up to `FARTHEST`."""
+    left, right = (None if n is None else min(n, FARTHEST) for n in uncut_window(is_causal, size))
+    return left, right
+
+
+def uncut_window(is_causal: object, size: object) -> tuple[int | None, int | None]:
+    """A negative side leaves the query's own position out, as in ``jax.nn``."""
     causal = flag("is_causal", is_causal)
     if size is None:
         return None, 0 if causal else None
     sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
     if len(sides) != 2:
         raise ValueError(f"local_window_size is {size!r}; give one size, or (left, right)")
-    left, right = (min(whole_number("local_window_size", n, least=0), FARTHEST) for n in sides)
-    return left, 0 if causal else right
+    left, right = (whole_number("local_window_size", n, least=-MOST_SKIPPED) for n in sides)
+    return left, min(right, 0) if causal else right
 
 
 def check_head_groups(heads: int, kv_heads: int) -> None:
@@ -32,7 +39,7 @@ def check_head_groups(heads: int, kv_heads: int) -> None:
         )
 
 
-def checked_dtype(name: str, dtype: Any) -> np.dtype:
+def checked_dtype(name: str, dtype: DTypeLike) -> np.dtype:
     try:
         found = jnp.dtype(dtype)
     except TypeError:

@@ -11,7 +11,6 @@ from charm_jax.attention.arguments import Arguments
 from charm_jax.attention.keywords import (
     GlobalKeywords,
     Implementation,
-    ScheduleLike,
     SegmentIds,
     ShardKeywords,
     WindowSize,
@@ -19,6 +18,7 @@ from charm_jax.attention.keywords import (
 from charm_jax.cluster.meshes import AnyMesh
 from charm_jax.cluster.topology import Topology
 from charm_jax.layouts import Layout
+from charm_jax.schedules import ScheduleLike
 
 
 @overload

@@ -11,17 +11,18 @@ from jax.typing import ArrayLike
 
 from charm_jax import schedules
 from charm_jax._base.checks import flag, positive_number, real_number
-from charm_jax._base.options import check_head_groups, checked_dtype, window
+from charm_jax._base.options import check_head_groups, checked_dtype, uncut_window, window
 from charm_jax._base.overlap import AxisName
 from charm_jax._base.promotion import wide
-from charm_jax.attention.keywords import Implementation, ScheduleLike, SegmentIds, WindowSize
+from charm_jax.attention import integers
+from charm_jax.attention.keywords import Implementation, SegmentIds, WindowSize
 from charm_jax.cluster.meshes import AnyMesh
 from charm_jax.cluster.topology import Topology
 from charm_jax.executor.job import Context, Operands
 from charm_jax.kernels import table
 from charm_jax.kernels.interface import Rules
 from charm_jax.layouts import Layout
-from charm_jax.schedules import Schedule
+from charm_jax.schedules import Schedule, ScheduleLike
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -80,9 +81,14 @@ class Call(NamedTuple):
 
 
 def check(
-    query: ArrayLike, key: ArrayLike, value: ArrayLike, given: Arguments, key_shards: int = 1
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    given: Arguments,
+    shards: int = 1,
+    key_shards: int = 1,
 ) -> Call:
-    """A bias or mask spans the keys of ``key_shards`` shards."""
+    """The arrays are one of ``shards``. A bias or mask spans the keys of ``key_shards`` shards."""
     query, key, value = _array("query", query), _array("key", key), _array("value", value)
     _check_main_arrays(query, key, value)
     unbatched = query.ndim == 3
@@ -112,14 +118,14 @@ def check(
         _per_head("sinks", given.sinks, heads, sums),
         traced_scale,
     )
-    offset = given.query_offset
-    static_offset = int(offset) if isinstance(offset, int | np.integer) else None
+    offset = _offset(given, batch, (queries + keys) * shards)
+    static_offset = int(offset) if isinstance(given.query_offset, int | np.integer) else None
     context = Context(
         _dense("mask", given.mask, scores),
         *_segments(given.segment_ids, batch, queries, keys),
-        _per_row("query_seq_lengths", given.query_seq_lengths, batch),
-        _per_row("key_value_seq_lengths", given.key_value_seq_lengths, batch),
-        offset=None if static_offset == 0 else _per_row("query_offset", offset, batch),
+        _lengths("query_seq_lengths", given.query_seq_lengths, batch),
+        _lengths("key_value_seq_lengths", given.key_value_seq_lengths, batch),
+        offset=None if static_offset == 0 else _for_each_row(jnp.asarray(offset), batch),
         seeds=_dropout_seeds(rate, given.dropout_rng),
     )
     static = Static(
@@ -148,8 +154,8 @@ def _check_main_arrays(query: Array, key: Array, value: Array) -> None:
                 f"{name} has shape {x.shape}; give query, key and value all as"
                 " [batch, length, heads, head size], or all without batch"
             )
-        if 0 in x.shape:
-            raise ValueError(f"{name} has shape {x.shape}, with an empty axis; give each size ≥ 1")
+        if 0 in x.shape[-2:]:
+            raise ValueError(f"{name} has shape {x.shape}; give at least one head, of size ≥ 1")
         checked_dtype(f"{name}'s dtype", x.dtype)
         if x.dtype != query.dtype:
             raise ValueError(f"{name} is {x.dtype} and query is {query.dtype}; cast them to one")
@@ -194,27 +200,33 @@ def _per_head(name: str, given: ArrayLike | None, heads: int, dtype: np.dtype) -
     return x.astype(dtype)
 
 
-def _integers(name: str, given: ArrayLike) -> Array:
-    if (
-        isinstance(given, np.ndarray)
-        and given.dtype.kind in "iu"
-        and given.size
-        and (given.min() < -(2**31) or given.max() >= 2**32)
-    ):
-        raise ValueError(f"{name} holds {np.abs(given).max()}; give values that fit 32 bits")
-    x = _array(name, given)
-    if not jnp.issubdtype(x.dtype, jnp.integer):
-        raise ValueError(f"{name} is {x.dtype}; give integers")
-    return x.astype(jnp.int32)
-
-
-def _per_row(name: str, given: ArrayLike | None, batch: int) -> Array | None:
-    if given is None:
-        return None
-    x = _integers(name, given)
+def _per_row(name: str, given: ArrayLike, batch: int) -> integers.Integers:
+    x = integers.checked(name, given)
     if x.shape not in ((), (batch,)):
         raise ValueError(f"{name} has shape {x.shape}; give one for each batch row, ({batch},)")
+    return x
+
+
+def _for_each_row(x: Array, batch: int) -> Array:
     return x if x.ndim else jnp.broadcast_to(x, (batch,))
+
+
+def _lengths(name: str, given: ArrayLike | None, batch: int) -> Array | None:
+    if given is None:
+        return None
+    return _for_each_row(integers.lengths(_per_row(name, given, batch)), batch)
+
+
+def _offset(given: Arguments, batch: int, tokens: int) -> integers.Integers:
+    x = _per_row("query_offset", given.query_offset, batch)
+    reach = integers.Reach(*uncut_window(given.is_causal, given.local_window_size), tokens)
+    moved = integers.offset(x, reach)
+    if given.alibi_slopes is not None and isinstance(x, np.ndarray) and (moved != x).any():
+        raise ValueError(
+            f"query_offset is {x}, too far for ALiBi's distances, which are int32;"
+            " count positions from nearer the keys"
+        )
+    return moved
 
 
 def _segments(
@@ -232,16 +244,17 @@ def _segments(
     if isinstance(given, tuple) and len(given) != 2:
         raise ValueError(f"segment_ids has {len(given)} parts; give a (query ids, key ids) pair")
 
-    def side(ids: ArrayLike, tokens: int) -> Array:
-        x = _integers("segment_ids", ids)
+    def side(ids: ArrayLike, tokens: int) -> integers.Integers:
+        x = integers.checked("segment_ids", ids)
         if x.shape not in ((batch, tokens), (1, tokens), (tokens,)):
             raise ValueError(
                 f"segment_ids has shape {x.shape}; give [batch, length] = {(batch, tokens)}"
             )
-        return x if x.shape == (batch, tokens) else jnp.broadcast_to(x, (batch, tokens))
+        return x
 
     of_queries, of_keys = given if isinstance(given, tuple) else (given, given)
-    return side(of_queries, queries), side(of_keys, keys)
+    rows, columns = integers.segment_ids((side(of_queries, queries), side(of_keys, keys)))
+    return jnp.broadcast_to(rows, (batch, queries)), jnp.broadcast_to(columns, (batch, keys))
 
 
 def _dropout_seeds(rate: float, rng: Array | None) -> Array | None:

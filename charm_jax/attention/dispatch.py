@@ -3,12 +3,14 @@
 from dataclasses import replace
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
 from charm_jax import layouts
 from charm_jax._base import compat, performance
 from charm_jax._base.checks import flag
+from charm_jax._base.promotion import wide
 from charm_jax.attention import arguments, gathers, global_arrays
 from charm_jax.attention.arguments import Arguments, Call
 from charm_jax.attention.per_shard import Outputs, Setting, attend_shards
@@ -31,7 +33,7 @@ def on_shards(
     if replicated_queries is None:
         replicated_queries = meshes.varies(key, axes.seq) and not meshes.varies(query, axes.seq)
     decoding = flag("replicated_queries", replicated_queries) and bool(axes.seq)
-    call = arguments.check(query, key, value, given, key_shards=1 if decoding else shards)
+    call = arguments.check(query, key, value, given, shards, key_shards=1 if decoding else shards)
     operands, context, static, _ = call
 
     unnamed = compat.varying_axes(operands.query) - {name for names in axes for name in names}
@@ -50,6 +52,8 @@ def on_shards(
         mesh, chip, axes, shards, given.topology, decoding, static.layout, queries, keys
     )
     _check_device(call, chip)
+    if _has_no_pairs(call):
+        return _result(_unattended(call), call)
     return _result(attend_shards(operands, context, static, setting), call)
 
 
@@ -78,6 +82,8 @@ def on_global_arrays(
         mesh, chip, axes, shards, given.topology, decoding, static.layout, queries, keys
     )
     _check_device(call, chip)
+    if _has_no_pairs(call):
+        return _result(_unattended(call), call)
     if mesh is None:
         return _result(attend_shards(operands, context, static, setting), call)
     if mesh.size > 1:
@@ -88,9 +94,9 @@ def on_global_arrays(
 
 def _with_gathers(call: Call, setting: Setting, mesh: AnyMesh, all_named: bool) -> Setting:
     found: dict[str, str] = {}
-    for cause, message in gathers.find(call, setting, mesh, all_named):
+    for cause, message, unasked in gathers.find(call, setting, mesh, all_named):
         found.setdefault(cause, message)
-        if setting.chip.is_gpu and call.static.implementation != "xla":
+        if unasked or (setting.chip.is_gpu and call.static.implementation != "xla"):
             performance.warn(message, cause)
     return replace(setting, gathers=tuple(found.values()))
 
@@ -121,6 +127,20 @@ def _check_device(call: Call, chip: Chip) -> None:
     eager = not isinstance(call.operands.query, jax.core.Tracer)
     if eager and isinstance(name, str) and (reason := table.refusal(name, chip)):
         raise ValueError(f'implementation="{name}" can\'t serve: {reason}; use "xla" or None')
+
+
+def _has_no_pairs(call: Call) -> bool:
+    return call.operands.query.size == 0 or call.operands.key.size == 0
+
+
+def _unattended(call: Call) -> Outputs:
+    """The results where no query sees a key, sharded as the queries are."""
+    query, sinks = call.operands.query, call.operands.sinks
+    rows = jnp.zeros_like(meshes.unshard(query, [3])[..., 0])
+    out = jnp.broadcast_to(rows[..., None], (*rows.shape, call.operands.value.shape[3]))
+    if not call.static.return_residual:
+        return out, None
+    return out, rows.astype(wide(query.dtype)) + (-jnp.inf if sinks is None else sinks[None, None])
 
 
 def _result(outputs: Outputs, call: Call) -> Outputs:

@@ -26,23 +26,26 @@ ARGUMENT = {
 class Gather(NamedTuple):
     cause: str  # The same for every size.
     message: str
+    unasked: bool = False  # It comes of an argument left out, which is worth a warning anywhere.
 
 
 def find(call: Call, setting: Setting, mesh: AnyMesh, all_named: bool) -> Iterator[Gather]:
     """``all_named``: the caller gave both ``batch_axis_name`` and ``head_axis_name``."""
     yield from _padding(call, setting, mesh)
-    yield from _dropped_axes(call, setting, mesh)
     hidden = meshes.unnamed_auto_axes(mesh, [name for names in setting.axes for name in names])
-    if hidden and not all_named and isinstance(call.operands.query, jax.core.Tracer):
+    unnamed = () if all_named else hidden
+    yield from _dropped_axes(call, setting, mesh, unnamed)
+    if unnamed and isinstance(call.operands.query, jax.core.Tracer):
         yield Gather(
-            "unnamed axes",
+            f"unnamed axes {unnamed}",
             f"attention gathers whatever the Auto axes {hidden} shard, which jit hides;"
             f" {meshes.NAME_THE_AXES}",
+            unasked=True,
         )
 
 
 def _padding(call: Call, setting: Setting, mesh: AnyMesh) -> Iterator[Gather]:
-    multiples = global_arrays.length_multiples(call.static, setting, mesh)
+    multiples = global_arrays.length_multiples(call.operands, call.static, setting, mesh)
     for side, x, multiple in zip(("query", "key"), call.operands[:2], multiples, strict=True):
         if more := -x.shape[1] % multiple:
             yield Gather(
@@ -54,7 +57,9 @@ def _padding(call: Call, setting: Setting, mesh: AnyMesh) -> Iterator[Gather]:
             return
 
 
-def _dropped_axes(call: Call, setting: Setting, mesh: AnyMesh) -> Iterator[Gather]:
+def _dropped_axes(
+    call: Call, setting: Setting, mesh: AnyMesh, unnamed: meshes.Names
+) -> Iterator[Gather]:
     """The axes that visibly shard an array, and that the call does not keep on it."""
     for name, x in dimensions.by_name(call.operands, call.context).items():
         if x.ndim < 4:  # The others are small.
@@ -86,4 +91,5 @@ def _dropped_axes(call: Call, setting: Setting, mesh: AnyMesh) -> Iterator[Gathe
                 why = ", which splits each head; shard the heads instead"
             else:
                 why = f", and then repeats its work there; add that to {ARGUMENT[dimension]}"
-            yield Gather(f"{lost}{why}", f"attention gathers the {name} over {lost}{why}")
+            message = f"attention gathers the {name} over {lost}{why}"
+            yield Gather(f"{lost}{why}", message, unasked=any(a in unnamed for a in lost))

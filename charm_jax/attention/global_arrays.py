@@ -1,11 +1,13 @@
 """Attention on global arrays: pads them, and maps `attend_shards` over the mesh."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
-from jax import Array, P
+from jax import Array, P, lax
 
+from charm_jax import layouts
 from charm_jax._base.compat.vmaps import ShardMap
 from charm_jax.attention import dimensions
 from charm_jax.attention.arguments import Static
@@ -39,12 +41,18 @@ def check_divisible(operands: Operands, mesh: AnyMesh, axes: Axes) -> None:
             )
 
 
-def length_multiples(static: Static, setting: Setting, mesh: AnyMesh) -> tuple[int, int]:
+def length_multiples(
+    operands: Operands, static: Static, setting: Setting, mesh: AnyMesh
+) -> tuple[int, int]:
     """What the queries' and the keys' lengths are padded to."""
     shards = meshes.size(mesh, setting.axes.seq)
     rebalancing = static.schedule is not None and static.schedule.rebalance
-    multiple = 2 * shards if rebalancing and static.layout == "contiguous" else shards
-    return 1 if setting.decoding else multiple, multiple
+
+    def multiple(x: Array) -> int:
+        too_short = not layouts.halves_or_grows(math.ceil(x.shape[1] / shards), shards)
+        return 2 * shards if rebalancing and static.layout == "contiguous" and too_short else shards
+
+    return 1 if setting.decoding else multiple(operands.query), multiple(operands.key)
 
 
 def _key_heads(operands: Operands, head_shards: int) -> int:
@@ -57,8 +65,8 @@ def _key_heads(operands: Operands, head_shards: int) -> int:
 def attend_global(
     operands: Operands, context: Context, static: Static, setting: Setting, mesh: AnyMesh
 ) -> Outputs:
-    axes, queries = setting.axes, operands.query.shape[1]
-    operands, context = _pad(operands, context, *length_multiples(static, setting, mesh))
+    axes, query = setting.axes, operands.query
+    operands, context = _pad(operands, context, *length_multiples(operands, static, setting, mesh))
     copies = _key_heads(operands, meshes.size(mesh, axes.heads)) // operands.key.shape[2]
     if copies > 1:
         key, value = (_repeat_heads(x, copies) for x in operands[1:3])
@@ -78,9 +86,26 @@ def attend_global(
         *(meshes.reshard(x, mesh, specs[name]) for name, x in arrays.items())
     )
     outputs = out, residual[0] if residual else None
-    if outputs[0].shape[1] == queries:
-        return outputs
-    return jax.tree.map(lambda x: meshes.unshard(x, [1])[:, :queries], outputs)
+    return jax.tree.map(lambda x: _like_the_queries(x, query, setting, mesh), outputs)
+
+
+def _like_the_queries(x: Array, query: Array, setting: Setting, mesh: AnyMesh) -> Array:
+    """Without padding, and with its tokens sharded as they came, whichever way the call took."""
+    queries, seq = query.shape[1], setting.axes.seq
+    if x.shape[1] != queries:
+        x = meshes.unshard(x, [1])[:, :queries]
+    if queries % meshes.size(mesh, seq):
+        return x
+    came = jax.typeof(query)
+    if not came.sharding.mesh.empty and set(mesh.explicit_axes) & set(seq):
+        rows = tuple(name for name in meshes.visible_axes(came, 1) if name in seq)
+        x = meshes.reshard(x, mesh, P(setting.axes.batch or None, rows, setting.axes.heads or None))
+    if setting.decoding and set(mesh.auto_axes) & set(seq):
+        # Nothing shows how Auto axes shard the queries, but XLA shards a select's operands alike.
+        column = lax.stop_gradient(meshes.unshard(query, [0, 2, 3])[:, :, :1, 0])
+        tie = column.reshape(*column.shape, *[1] * (x.ndim - 3)).astype(x.dtype)
+        x = jnp.where(True, x, tie)
+    return x
 
 
 def _repeat_heads(x: Array, copies: int) -> Array:

@@ -10,14 +10,10 @@ from charm_jax.cluster.meshes import AnyMesh
 from charm_jax.cluster.topology import Topology
 from charm_jax.kernels.interface import Kernel
 from charm_jax.layouts import Layout
-from charm_jax.schedules import Schedule
+from charm_jax.schedules import ScheduleLike
 
 KernelName = Literal["xla", "pallas", "pallas_deterministic"]
 Implementation = KernelName | Kernel | None
-ScheduleName = Literal[
-    "auto", "ring", "merge", "remerge", "charm", "all_gather", "double_ring", "tasp", "all_to_all"
-]
-ScheduleLike = ScheduleName | str | Schedule  # Compositions and blocks are too many to list.
 SegmentIds = ArrayLike | tuple[ArrayLike, ArrayLike]
 WindowSize = int | tuple[int, int]
 

@@ -7,10 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from charm_jax import layouts
 from charm_jax._base import compat, overlap, performance
 from charm_jax._base.promotion import standard_promotion
-from charm_jax.attention import dimensions, marker
+from charm_jax.attention import marker, rebalance
 from charm_jax.attention.arguments import Static
 from charm_jax.cluster.chips import Chip
 from charm_jax.cluster.meshes import Axes
@@ -20,7 +19,6 @@ from charm_jax.executor.job import Context, Job, Operands
 from charm_jax.executor.vjp import attend
 from charm_jax.kernels import dropout, table
 from charm_jax.kernels.interface import Partial, Tile, Tokens, finite_base, normalised, per_token
-from charm_jax.layouts.reorder import zigzag_shards
 from charm_jax.planner.choose import choose, planned
 from charm_jax.planner.plans import Planned
 from charm_jax.planner.problem import Problem
@@ -69,13 +67,14 @@ def attend_shards(
         axes |= set(job.axis_name)
     operands, context = compat.vary((operands, context), axes)
 
+    queries = operands.query.shape[1]
     if plans.schedule.rebalance:
-        operands, context = _to_zigzag(operands, context, job)
+        operands, context = rebalance.to_zigzag(operands, context, job)
     found = (_decode if job.decoding else _attend)(job, operands, context)
     out = found.out
     outputs = [out, found.residual.swapaxes(1, 2)] if static.return_residual else [out]
     if plans.schedule.rebalance:
-        outputs = zigzag_shards(outputs, [1] * len(outputs), job.axis_name, back=True)
+        outputs = rebalance.from_zigzag(outputs, queries, job)
     outputs = marker.mark(outputs, Note(plans, job, setting, out.dtype.name))
     return outputs[0], outputs[1] if static.return_residual else None
 
@@ -194,17 +193,3 @@ def _decode(job: Job, operands: Operands, context: Context) -> Partial:
     out, mass = lax.psum((own.out * per_token(mass), mass), job.axis_name)
     merged = normalised(out, peak, mass, split=False)
     return merged._replace(out=merged.out.astype(operands.query.dtype))
-
-
-def _to_zigzag(operands: Operands, context: Context, job: Job) -> tuple[Operands, Context]:
-    order = layouts.positions(job.sizes.key_tokens * job.shards, "zigzag", job.shards)
-    arrays, token_axes = dimensions.by_name(operands, context), {}
-    for name, x in arrays.items():
-        for dimension, axis in dimensions.of(name, x).items():
-            if dimension is dimensions.COLUMNS:
-                arrays[name] = x.take(order, axis)
-            elif dimension in (dimensions.QUERIES, dimensions.KEYS):
-                token_axes[name] = axis
-    moved = zigzag_shards([arrays[n] for n in token_axes], [*token_axes.values()], job.axis_name)
-    arrays.update(zip(token_axes, moved, strict=True))
-    return dimensions.map_arrays(lambda name, _: arrays[name], operands, context)

@@ -154,10 +154,12 @@ def reshard(x: Array, mesh: AnyMesh, spec: PartitionSpec) -> Array:
     """Gives ``x`` the Explicit part of ``spec``; XLA sees to the Auto part."""
     if not mesh.explicit_axes:
         return x
-    explicit = (
+    explicit = [
         tuple(name for name in axis_tuple(names or ()) if name in mesh.explicit_axes) or None
         for names in spec
-    )
+    ]
+    if not any(explicit) and not any(jax.typeof(x).sharding.spec):
+        return x  # It may be on no mesh, and then `vmap` fails on the gradient of its resharding.
     ambient = jax.sharding.get_abstract_mesh()
     return jax.sharding.reshard(
         x, NamedSharding(mesh if ambient.empty else ambient, PartitionSpec(*explicit))

@@ -71,7 +71,13 @@ def visible_pairs(
     for gap in (row - column for row in rows.starts for column in columns.starts):
         count += rows.length * columns.length if left is None else within(left, gap)
         count -= 0 if right is None else within(-right - 1, gap)
-    return count
+    return np.maximum(count, 0)  # A window whose sides have crossed is empty.
+
+
+def halves_or_grows(tokens: int, shards: int) -> bool:
+    """Whether contiguous shards of that length can become zigzag ones. Odd ones first grow by a
+    token, which each must be able to take from the next alone."""
+    return tokens % 2 == 0 or tokens >= shards
 
 
 def zigzag_routes(shards: int) -> tuple[np.ndarray, np.ndarray]:

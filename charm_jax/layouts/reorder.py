@@ -72,9 +72,8 @@ def _stripe_shard(x: Array, axis: int, axis_name: AxisName, back: bool) -> Array
     )
     routes = [pairs(np.roll(np.arange(shards), shift)) for shift in range(1, shards)]
     by_shift = jnp.stack([own, *overlap.permute_together(leaving, routes, axis_name)], by_source)
-    return by_shift.take((me - jnp.arange(shards)) % shards, by_source, mode="clip").reshape(
-        x.shape
-    )
+    shifts = (me - jnp.arange(shards, dtype=me.dtype)) % shards
+    return by_shift.take(shifts, by_source, mode="clip").reshape(x.shape)
 
 
 def _warn(x: Array, mesh: meshes.AnyMesh, why: str) -> None:

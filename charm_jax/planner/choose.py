@@ -49,10 +49,11 @@ def planned(problem: Problem, schedule: Schedule) -> Problem:
     if not problem.may_rebalance:
         raise ValueError(
             f"schedule {str(schedule)!r} rebalances, which needs the contiguous layout and several"
-            f" shards of even length, not {problem.devices} {problem.layout} shards of"
+            " shards, each of even length or no shorter than their number, not"
+            f" {problem.devices} {problem.layout} shards of"
             f" {problem.query_tokens} queries and {problem.key_tokens} keys; drop the rebalancing"
         )
-    return replace(problem, layout="zigzag")
+    return replace(problem.evened(), layout="zigzag")
 
 
 def evaluate(

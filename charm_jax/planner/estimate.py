@@ -11,13 +11,12 @@ from charm_jax._base.options import check_head_groups, checked_dtype, window
 from charm_jax.cluster.topology import MOST_DEVICES, Placement, Topology, checked_topology
 from charm_jax.planner.choose import Estimate, choose, evaluate
 from charm_jax.planner.problem import Problem
-from charm_jax.schedules import Schedule
 
 LONGEST = 2**31 - 1  # Positions are int32.
 
 
 def estimate(
-    schedule: str | Schedule,
+    schedule: schedules.ScheduleLike,
     topology: Topology,
     *,
     devices: int,
@@ -29,7 +28,7 @@ def estimate(
     dtype: DTypeLike = jnp.bfloat16,
     is_causal: bool = False,
     local_window_size: int | tuple[int, int] | None = None,
-    layout: str = "contiguous",
+    layout: layouts.Layout = "contiguous",
     memory_limit: float | None = None,
 ) -> Estimate:
     """Models self-attention over ``length`` tokens on ``devices`` devices, without any device.
@@ -51,6 +50,8 @@ def estimate(
         layout,
     )
     Placement(checked_topology(topology), problem.devices)
+    if pinned and pinned.rebalance:  # As the call pads it, however short.
+        problem = problem.evened()
     if memory_limit is not None:
         memory_limit = positive_number("memory_limit", memory_limit)
     result = evaluate(pinned or choose(problem, topology, memory_limit), problem, topology)
@@ -72,7 +73,7 @@ def describe(
     dtype: DTypeLike,
     is_causal: bool,
     local_window_size: int | tuple[int, int] | None,
-    layout: str,
+    layout: layouts.Layout,
 ) -> Problem:
     devices = whole_number("devices", devices, most=MOST_DEVICES)
     length = whole_number("length", length, most=LONGEST)

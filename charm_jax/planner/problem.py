@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -32,8 +32,13 @@ class Problem(Sizes):
 
     @property
     def may_rebalance(self) -> bool:
-        even = self.query_tokens % 2 == 0 and self.key_tokens % 2 == 0
-        return self.layout == "contiguous" and self.devices > 1 and even
+        sides = all(layouts.halves_or_grows(self.tokens(side), self.devices) for side in Side)
+        return self.layout == "contiguous" and self.devices > 1 and sides
+
+    def evened(self) -> "Problem":
+        """With odd shards padded by a token."""
+        queries, keys = (self.tokens(side) + self.tokens(side) % 2 for side in Side)
+        return replace(self, query_tokens=queries, key_tokens=keys)
 
     def pairs(self, margin: int = 0) -> np.ndarray:
         """The (query, key) pairs of each tile within the mask, widened by ``margin`` tokens."""

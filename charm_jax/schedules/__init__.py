@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 from charm_jax.plans.plan import Plan, Side, home
 from charm_jax.schedules.all_gather import all_gather
@@ -60,7 +61,13 @@ class Schedule:
         return ":".join(dict.fromkeys((self.forward, self.backward))) + REBALANCE * self.rebalance
 
 
-def parse(schedule: "str | Schedule") -> Schedule | None:
+ScheduleName = Literal[
+    "auto", "ring", "merge", "remerge", "charm", "all_gather", "double_ring", "tasp", "all_to_all"
+]
+ScheduleLike = ScheduleName | str | Schedule  # Compositions and blocks are too many to list.
+
+
+def parse(schedule: ScheduleLike) -> Schedule | None:
     """Reads ``FORWARD[:BACKWARD][+rebalance]``. ``None`` stands for ``"auto"``."""
     if isinstance(schedule, Schedule):
         return schedule

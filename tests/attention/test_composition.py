@@ -1,5 +1,6 @@
 """Attention under JAX's transformations, and on the meshes that users have."""
 
+import dataclasses
 import functools
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from jax import P
 
 from charm_jax import Topology, dot_product_attention, reference, shard_attention, to_layout
 from charm_jax.attention.one_device import on_one_device
+from charm_jax.kernels.xla import XlaKernel
 
 CHARM = {"schedule": "charm", "topology": Topology(2)}
 RNG = np.random.default_rng(2)
@@ -155,20 +157,34 @@ def test_one_query_suits_any_layout_of_the_cache():
     assert reference.error(out, expected) < 1e-5
 
 
-def test_decoding_compiles_once():
-    arrays, traces = cases.qkv(16), []
-    expected = reference.attention(**arrays, is_causal=True, local_window_size=(6, 0))["out"]
+@pytest.mark.parametrize("wrap", [jax.jit, lambda f: f])
+def test_new_offsets_lengths_and_ids_trace_nothing_again(wrap):
+    """The library asks a kernel whether it serves once each time that it traces a call."""
+    arrays, asked = cases.qkv(16), []
+    options = {"is_causal": True, "local_window_size": (6, 0)}
+    expected = reference.attention(**arrays, **options)["out"]
 
-    @jax.jit
+    @dataclasses.dataclass(frozen=True)
+    class Counting(XlaKernel):
+        def refusal(self, tile, rules):
+            asked.append(tile.query.shape)
+
+    options |= {"mesh": cases.mesh(seq=4), "implementation": Counting()}
+
+    @wrap
     def step(query, offset):
-        traces.append(offset)
-        options = {"is_causal": True, "local_window_size": (6, 0), "query_offset": offset}
         return dot_product_attention(
-            query, arrays["key"], arrays["value"], mesh=cases.mesh(seq=4), **options
+            query,
+            arrays["key"],
+            arrays["value"],
+            query_offset=offset,
+            key_value_seq_lengths=offset + 2,
+            segment_ids=(jnp.full(2, offset), jnp.full(16, offset)),
+            **options,
         )
 
-    found = np.concatenate([step(arrays["query"][:, t : t + 2], t) for t in range(0, 16, 2)], 1)
-    assert len(traces) == 1 and reference.error(found, expected) < 1e-5
+    steps = [step(arrays["query"][:, t : t + 2], jnp.int32(t)) for t in range(0, 16, 2)]
+    assert len(asked) == 1 and reference.error(np.concatenate(steps, 1), expected) < 1e-5
 
 
 def test_importing_starts_no_backend_and_changes_no_setting():

@@ -20,7 +20,7 @@ def zeros(*shape, dtype=np.float32):
         ({"query": "text"}, "query is a str; give an array"),
         ({"key": zeros(2, 8, 2, 4)}, "key has shape .* same batch and head size"),
         ({"value": zeros(2, 4, 2, 8)}, "value has shape .* same batch, length and heads"),
-        ({"query": zeros(2, 0, 4, 8)}, "query has shape .* empty axis"),
+        ({"query": zeros(2, 8, 0, 8)}, "query has shape .* at least one head"),
         ({"query": zeros(2, 8, 3, 8)}, "3 heads don't group over the key's 2"),
         (
             {"query": zeros(2, 8, 4, 8, dtype=np.int32)},
@@ -33,10 +33,15 @@ def zeros(*shape, dtype=np.float32):
         ({"segment_ids": zeros(2, 7, dtype=int)}, r"segment_ids has shape \(2, 7\)"),
         ({"segment_ids": zeros(2, 8)}, "segment_ids is float32; give integers"),
         ({"segment_ids": np.full((2, 8), 2**40)}, "fit 32 bits"),
+        ({"segment_ids": np.array([-1, 2**32 - 1] * 4)}, "fit 32 bits"),
+        ({"segment_ids": [2**40] * 8}, "fit 32 bits"),
+        ({"query_offset": 2**70}, "at most 64 bits"),
+        ({"query_offset": 2**31 - 4, "alibi_slopes": zeros(4)}, "too far for ALiBi"),
+        ({"local_window_size": (-(2**31), 0)}, "at least -268,435,456"),
         ({"query_seq_lengths": zeros(3, dtype=int)}, "query_seq_lengths has shape"),
-        ({"query_offset": 0.5}, "query_offset is float32"),
+        ({"query_offset": 0.5}, "query_offset is float64"),
         ({"sinks": zeros(2)}, r"sinks has shape \(2,\); give one for each query head"),
-        ({"local_window_size": (-1, 0)}, "local_window_size is -1; give a whole number"),
+        ({"local_window_size": (0.5, 0)}, "local_window_size is 0.5; give a whole number"),
         ({"local_window_size": (1, 2, 3)}, r"give one size, or \(left, right\)"),
         ({"logits_soft_cap": 0}, "logits_soft_cap is 0; give a positive"),
         ({"dropout_rate": 0.1}, "dropout_rng is missing; pass a key"),
@@ -113,3 +118,11 @@ def test_reordering():
         to_layout(np.arange(8), "zigzag", 2)
     with pytest.raises(ValueError, match="shards is 0"):
         to_layout(np.arange(8), "zigzag", 0, axis=0)
+    x = jax.device_put(np.arange(8), jax.NamedSharding(cases.mesh(a=2, b=2), jax.P("a")))
+    for shards, name, message in (
+        (2, "c", "'c' is not an axis"),
+        (4, "a", "axis_name 'a' has 2 devices"),
+        (2, "b", r"\('a',\) shard the tokens"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            to_layout(x, "zigzag", shards, axis=0, axis_name=name)

@@ -34,5 +34,5 @@ def test_every_argument_is_typed_and_passed_on(entry, typed, inner, monkeypatch)
 
 def test_the_literals_and_the_axes_follow_their_tables():
     assert set(get_args(keywords.KernelName)) == set(table.NAMES)
-    assert set(get_args(keywords.ScheduleName)) <= {"auto", *schedules.NAMED}
+    assert set(get_args(schedules.ScheduleName)) <= {"auto", *schedules.NAMED}
     assert set(dimensions.TABLE) == {*Operands._fields, *Context._fields}

@@ -104,7 +104,8 @@ ALL = ("data", "seq", "tensor")
         (ALL, 256, {"axis_name": ()}, "add that to axis_name"),
         (("data", "seq", None, "tensor"), 256, {}, "shard the heads instead"),
         (("data",), 255, {}, "length 255 is no multiple of 2; pad to 256"),
-        (ALL, 258, {"schedule": charm_jax.Schedule("ring", "ring", True)}, "pad to 260"),
+        (ALL, 258, {"schedule": charm_jax.Schedule("ring", "ring", True)}, None),
+        (ALL, 2, {"schedule": charm_jax.Schedule("ring", "ring", True)}, "pad to 4"),
     ],
 )
 def test_a_gather_warns(told, spec, length, options, said):
@@ -148,11 +149,12 @@ def test_an_auto_axis_left_unnamed_warns(told):
         (partial(explicit, seq=4), "striped", 4, 16, None),
         (partial(explicit, seq=4), "striped", 4, 8, "a length that 16 divides"),
         (partial(explicit, seq=4), "zigzag", 2, 8, "shards is not the size of ('seq',)"),
-        (partial(cases.mesh, context=4), "zigzag", 4, 8, "Auto axis 'context'"),
+        (partial(cases.mesh, context=4), "zigzag", 4, 8, None),
+        (partial(cases.mesh, a=2, b=2), "zigzag", 2, 8, "pass axis_name"),
     ],
 )
 def test_reordering_warns_where_it_gathers(told, make_mesh, layout, shards, length, said):
     mesh = make_mesh()
-    x = array(1, length, mesh=mesh, spec=(None, *mesh.axis_names))
+    x = array(1, length, mesh=mesh, spec=(None, mesh.axis_names[0]))
     messages = told(lambda x: charm_jax.to_layout(x, layout, shards), x)
     assert [said in message for message in messages] == [True] * bool(said)
