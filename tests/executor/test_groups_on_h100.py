@@ -81,7 +81,7 @@ def test_a_group_that_also_computes_is_noticed():
     mesh = h100.mesh(1, 4)
 
     def send(x):
-        return lax.ppermute(x, "seq", [(0, 1)]), lax.ppermute(jnp.sin(x), "seq", [(2, 3)])
+        return lax.ppermute(x, "seq", [(0, 1)]), lax.ppermute(jax.jit(lax.sin)(x), "seq", [(2, 3)])
 
     mapped = jax.shard_map(
         compat.one_launch(send), mesh=mesh, in_specs=P("seq"), out_specs=P("seq")
