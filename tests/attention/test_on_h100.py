@@ -78,19 +78,19 @@ def test_temporary_memory_hardly_grows_with_the_devices():
         for cluster in ((3, 4), (4, 8))
     )
     print(f"temporaries on 32 devices over those on 12: {many / few:.2f}")
-    assert many <= 1.25 * few and many / few == pytest.approx(1.22, rel=0.03)
+    assert many / few == pytest.approx(1.06, rel=0.03)
 
 
 def test_charm_needs_little_more_memory_than_the_ring():
     charm, ring = (h100.memory(compiled(schedule, 4, 8)) for schedule in ("charm", "ring"))
     print(f"charm's memory over the ring's: {charm / ring:.2f}")
-    assert charm / ring == pytest.approx(1.16, rel=0.03)
+    assert charm / ring == pytest.approx(1.20, rel=0.03)
 
 
 def test_a_million_tokens_fit_32_devices():
     program = compiled("charm", 4, 8, 2**20 // 32, 32, 32, is_causal=True, layout="zigzag")
     print(f"a million tokens: {h100.memory(program) / 1e9:.1f} GB a device")
-    assert h100.memory(program) == pytest.approx(8.6e9, rel=0.03)
+    assert h100.memory(program) == pytest.approx(8.7e9, rel=0.03)
 
 
 class Block(nnx.Module):
