@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array
+from jax.experimental import pallas as pl
 
 from charm_jax._base.compat.mosaic import Ref, gpu_load
 from charm_jax.kernels import blocks as masks
@@ -93,7 +94,11 @@ def _merge_splits(out: Array, lse: Array) -> Partial:
 
 def clear_unseen_values(block: Block, values: Ref) -> None:
     """In shared memory. Slots past a cache's end may hold NaN, which a zero weight would keep."""
-    if values.shape[0] >= WARPGROUP_ROWS:
-        places = spread(gpu_load(block.columns["place"], PER_ROW), values.shape)
-        matrix = gpu_load(values, MATRIX)
-        values[...] = jnp.where(places != HIGHEST, matrix, jnp.zeros_like(matrix))
+    keys, size = values.shape
+    if keys < WARPGROUP_ROWS:
+        return
+    seen = spread(gpu_load(block.columns["place"], PER_ROW), (keys, 64)) != HIGHEST
+    for start in range(0, size, 64):  # in strips, for the registers' sake
+        strip = values.at[:, pl.ds(start, 64)]
+        matrix = gpu_load(strip, MATRIX)
+        strip[...] = jnp.where(seen, matrix, jnp.zeros_like(matrix))

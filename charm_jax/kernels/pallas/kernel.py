@@ -11,7 +11,15 @@ import jax
 import jax.numpy as jnp
 
 from charm_jax._base.compat import JAX_VERSION
-from charm_jax.kernels.interface import NO_GRADIENTS, Cotangent, Gradients, Partial, Rules, Tile
+from charm_jax.kernels.interface import (
+    NO_GRADIENTS,
+    Cotangent,
+    Gradients,
+    Partial,
+    Rules,
+    Tile,
+    merge,
+)
 from charm_jax.kernels.pallas import operands
 from charm_jax.kernels.pallas.tuning import (
     ARCHITECTURES,
@@ -28,6 +36,7 @@ if TYPE_CHECKING:
 
 
 MOST_DECODED_QUERIES = 64
+WIDEST_MERGED = 192  # Two partials of wider heads don't fit the registers.
 
 
 @dataclass(frozen=True)
@@ -172,6 +181,8 @@ def _forward(
 
     assert kernel.tuning is not None
     blocks = kernel.tuning.forward
+    if len(earlier) > 1 and tile.value.shape[-1] > WIDEST_MERGED:
+        earlier = [merge(*earlier)]
     confined = operands.confine_forward(operands.without_mask(tile))
     padded = operands.pad_tile(confined, blocks.rows, blocks.columns)
     out, lse, _ = forward(

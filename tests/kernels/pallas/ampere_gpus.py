@@ -18,6 +18,7 @@ from jax.experimental import topologies
 from kernels.pallas.problems import EVERY_FEATURE, Problem, both_passes
 
 from charm_jax.kernels.pallas import PallasKernel
+from charm_jax.kernels.pallas.kernel import DecodingKernel
 
 # Compute capability, and the description in the CUDA plugin. It describes no Ada chip, but an
 # A6000 has Ada's shared memory and registers.
@@ -54,7 +55,10 @@ def main(chip, *head_sizes):
             problem = replace(causal, head_size=int(size.rstrip("+")), **features)
             run, arguments = both_passes(PallasKernel(architecture="ampere"), problem, sharding)
             _, kernels = sass.compile(jax.jit(run).lower(*arguments))
-            assert len(kernels) >= 3
+            few = replace(problem, queries=4)
+            run, arguments = both_passes(DecodingKernel(architecture="ampere"), few, sharding)
+            kernels += sass.compile(jax.jit(lambda *x, run=run: run(*x)[0]).lower(*arguments))[1]
+            assert len(kernels) >= 4
             for kernel in kernels:
                 assert "sm_{}{}".format(*CHIPS[chip][0]) in kernel.log
                 assert all(kernel.count(opcode) for opcode in ("HMMA", "LDSM", "LDGSTS"))

@@ -1,8 +1,8 @@
 """The `mma` kernels, compiled for Ampere and Ada."""
 
+import os
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +13,8 @@ pytestmark = pytest.mark.h100
 @pytest.mark.parametrize("arguments", ["A100 64+ 128", "Ada 192 256"])
 def test_compiles_without_spills(arguments):
     command = [sys.executable, "-m", "kernels.pallas.ampere_gpus", *arguments.split()]
-    run = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    run = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
 
 
