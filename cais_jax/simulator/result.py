@@ -1,17 +1,15 @@
 """What a simulation gives: totals, and when recorded, a timeline."""
 
 import dataclasses
-import json
 import os
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from cais_jax.simulator.engine import TICK
 from cais_jax.simulator.machine import Outcome
 from cais_jax.switch.counters import Counters
+from charm_jax._base import perfetto
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,8 +58,16 @@ class Simulation:
 
     def write_trace(self, path: str | os.PathLike[str]) -> None:
         """Writes one layer for Perfetto: every GPU's kernels, GPU 0's SMs, and the links."""
-        events = list(self._events())
-        Path(path).write_text(json.dumps({"traceEvents": events, "sampled": self.sampled}))
+        slices = list(self._slices())
+        gpus = [f"GPU {gpu}" for gpu in range(max(each.process for each in slices))]
+        edges, up, down = self.link_trace(500)
+        readings = (
+            perfetto.Reading(0, "links", time, {"to switch": towards, "from switch": away})
+            for time, towards, away in zip(edges[:-1], up, down, strict=True)
+        )
+        perfetto.write(
+            path, ["layer", *gpus], slices, readings, ticks_a_second=1 / TICK, sampled=self.sampled
+        )
 
     def _placed(self) -> Iterator[tuple[float, str, Outcome]]:
         if self._timeline is None:
@@ -71,28 +77,13 @@ class Simulation:
             yield start, name, outcome
             start += outcome.seconds
 
-    def _events(self) -> Iterator[dict[str, Any]]:
-        lanes: dict[tuple[int, str], int] = {}
-
-        def span(process: int, lane: str, name: str, start: float, time: float) -> dict[str, Any]:
-            thread = lanes.setdefault((process, lane), len(lanes) + 1)
-            place = {"pid": process, "tid": thread, "ts": start * 1e6, "dur": time * 1e6}
-            return {"ph": "X", "name": name, **place}
-
+    def _slices(self) -> Iterator[perfetto.Slice]:
+        """Process 0 is the layer, and the GPUs follow it."""
         for start, name, outcome in self._placed():
-            yield span(0, "parts", name, start, outcome.seconds)
+            yield perfetto.Slice(0, "parts", name, start, outcome.seconds)
             for s in outcome.spans:
-                yield span(s.gpu + 1, s.lane, s.name, start + s.start * TICK, s.duration * TICK)
-        edges, up, down = self.link_trace(500)
-        for time, towards, away in zip(edges[:-1], up, down, strict=True):
-            shares = {"to switch": towards, "from switch": away}
-            yield {"ph": "C", "name": "links", "pid": 0, "ts": time * 1e6, "args": shares}
-        for process in sorted({process for process, _ in lanes}):
-            label = {"name": f"GPU {process - 1}" if process else "layer"}
-            yield {"ph": "M", "name": "process_name", "pid": process, "args": label}
-        for (process, lane), thread in lanes.items():
-            label = {"name": lane}
-            yield {"ph": "M", "name": "thread_name", "pid": process, "tid": thread, "args": label}
+                begin, seconds = start + s.start * TICK, s.duration * TICK
+                yield perfetto.Slice(s.gpu + 1, s.lane, s.name, begin, seconds)
 
 
 def _ramps(times: np.ndarray, starts: np.ndarray) -> np.ndarray:

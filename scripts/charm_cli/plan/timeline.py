@@ -1,11 +1,11 @@
 """Modelled timelines, as a picture and as a trace."""
 
-import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from charm_jax import Estimate
+from charm_jax._base import perfetto
 
 LANES = ("compute", "links inside", "links between")
 COLOURS = {
@@ -68,23 +68,10 @@ def draw(ranked: Mapping[str, Estimate], title: str, path: Path) -> None:
 
 
 def write_trace(ranked: Mapping[str, Estimate], path: Path) -> None:
-    """In the Trace Event format: a process for each schedule, and a thread for each lane."""
-    events: list[dict[str, object]] = []
-    for pid, (name, found) in enumerate(ranked.items(), 1):
-        events.append({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}})
-        threads = {lane: pid * len(LANES) + row for row, lane in enumerate(LANES)}
-        for lane, tid in threads.items():
-            events.append(
-                {"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": {"name": lane}}
-            )
-        for bar in bars(found):
-            # Whole nanoseconds, so that rounding can't make neighbours overlap.
-            start, end = (round(1e9 * time) for time in (bar.start, bar.start + bar.seconds))
-            where = {
-                "pid": pid,
-                "tid": threads[bar.lane],
-                "ts": start / 1e3,
-                "dur": (end - start) / 1e3,
-            }
-            events.append({"ph": "X", "name": bar.name, "cat": bar.kind, **where})
-    path.write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))
+    """A process for each schedule."""
+    slices = (
+        perfetto.Slice(process, bar.lane, bar.name, bar.start, bar.seconds, bar.kind)
+        for process, found in enumerate(ranked.values())
+        for bar in bars(found)
+    )
+    perfetto.write(path, list(ranked), slices)
