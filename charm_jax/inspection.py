@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 from jax.sharding import AxisType, Mesh
@@ -65,7 +64,7 @@ class Explanation(tuple[Record, ...]):
         return "\n\n".join(map(str, self)) or "no attention call"
 
 
-def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Explanation:
     """Traces ``fn`` as ``jax.jit`` would, and gives a printable record for each attention call.
 
     Nothing is compiled or run, so arguments may be ``jax.ShapeDtypeStruct``s.
@@ -73,7 +72,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     if not callable(fn):
         raise ValueError(f"fn is a {type(fn).__name__}; give a function, and then its arguments")
     # A function that is jitted already knows its static arguments.
-    jitted: Any = fn if isinstance(fn, type(jax.jit(abs))) else jax.jit(fn)
+    jitted = fn if isinstance(fn, type(jax.jit(abs))) else jax.jit(fn)
     calls: list[marker.Sighting] = []
     for seen in marker.sightings(jitted.trace(*args, **kwargs).jaxpr):
         # A backward pass belongs to the latest such call that has none yet.
@@ -88,7 +87,8 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
 
 
 def _record(seen: marker.Sighting) -> Record:
-    note: Note = seen.note
+    note = seen.note
+    assert isinstance(note, Note)
     job, problem = note.job, note.plans.problem
     copies = seen.copies // job.shards if job.vmapped else seen.copies  # Those `vmap`s are devices.
     problem = replace(problem, batch=problem.batch * copies)

@@ -4,15 +4,17 @@ The primitive is the identity, and lowers to nothing.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jax import Array
-from jax.extend.core import Primitive
+from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive
 from jax.interpreters import ad, batching, mlir
+
+Tangents = Sequence[Array | ad.Zero]
 
 
 class Sighting(NamedTuple):
-    note: Any
+    note: Hashable
     backward: bool
     repeats: int  # The turns of the scans around it.
     copies: int  # The size of the `vmap`s around it.
@@ -22,7 +24,9 @@ def mark(arrays: Sequence[Array], note: Hashable) -> list[Array]:
     return _mark.bind(*arrays, note=note, backward=False, copies=1)
 
 
-def sightings(jaxpr: Any, repeats: int = 1, recomputing: bool = False) -> Iterator[Sighting]:
+def sightings(
+    jaxpr: Jaxpr | ClosedJaxpr, repeats: int = 1, recomputing: bool = False
+) -> Iterator[Sighting]:
     """In the program's order. Forward passes that a checkpoint repeats are left out."""
     for equation in jaxpr.eqns:
         parameters = equation.params
@@ -38,19 +42,23 @@ def sightings(jaxpr: Any, repeats: int = 1, recomputing: bool = False) -> Iterat
                     yield from sightings(each, repeats * turns, again)
 
 
-def _on_nonzero(values: Sequence[Any], **parameters: Any) -> list[Any]:
+def _on_nonzero(values: Tangents, **parameters: object) -> Tangents:
     nonzero = [x for x in values if type(x) is not ad.Zero]
     marked = iter(_mark.bind(*nonzero, **parameters) if nonzero else ())
     return [x if type(x) is ad.Zero else next(marked) for x in values]
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **parameters: Any) -> tuple[Any, Any]:
+def _jvp(
+    primals: Sequence[Array], tangents: Tangents, **parameters: object
+) -> tuple[list[Array], Tangents]:
     # The result is dropped, so that JAX still sees that the output is the saved residual.
     _mark.bind(*primals, **parameters)
     return list(primals), _on_nonzero(tangents, **parameters | {"backward": True})
 
 
-def _batch(values: Any, axes: Any, *, copies: int, **parameters: Any) -> tuple[Any, Any]:
+def _batch(
+    values: Sequence[Array], axes: Sequence[int | None], *, copies: int, **parameters: object
+) -> tuple[list[Array], Sequence[int | None]]:
     size = next(x.shape[axis] for x, axis in zip(values, axes, strict=True) if axis is not None)
     return _mark.bind(*values, copies=copies * size, **parameters), axes
 

@@ -5,6 +5,7 @@ import math
 import os
 import re
 from collections import Counter
+from collections.abc import Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any
@@ -148,7 +149,7 @@ class Topology:
 
     @classmethod
     def from_nodes(
-        cls, nodes: list[Any], device_kind: str = "", memory: int | None = None
+        cls, nodes: Sequence[Hashable], device_kind: str = "", memory: int | None = None
     ) -> "Topology":
         """From a label of each device's node. Unequal nodes are cut into equal groups.
 
@@ -158,8 +159,8 @@ class Topology:
         size = math.gcd(*Counter(nodes).values())
         if fields is PRESETS["l20"]:  # Its groups are NUMA domains, which JAX does not report.
             size = math.gcd(size, fields["group_size"])
-        seen: Counter[Any] = Counter()
-        numbers: dict[Any, int] = {}
+        seen: Counter[Hashable] = Counter()
+        numbers: dict[Hashable, int] = {}
         groups = []
         for node in nodes:
             groups.append(numbers.setdefault((node, seen[node] // size), len(numbers)))
@@ -253,7 +254,7 @@ def _nodes(mesh: Mesh) -> np.ndarray:
     return np.reshape(slices if len(set(slices)) > 1 or one_each else processes, mesh.devices.shape)
 
 
-def checked_topology(topology: Any) -> Topology:
+def checked_topology(topology: object) -> Topology:
     if not isinstance(topology, Topology):
         raise ValueError(
             f"topology is {topology!r}; give a charm_jax.Topology, such as Topology(group_size=8)"

@@ -32,7 +32,7 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
     return fields
 
 
-def write(path: str | os.PathLike[str], fields: Mapping[str, Any]) -> None:
+def write(path: str | os.PathLike[str], fields: Mapping[str, object]) -> None:
     lines = [f"format = {FORMAT}"] + [
         f"{name} = {list(value) if isinstance(value, tuple) else value!r}"
         for name, value in fields.items()
