@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import cais_jax
 from cais_jax.modes import MODES
+from charm_jax._base.compat import JAX_VERSION
 
 ROWS, COLUMNS, WEIGHT_COLUMNS = P(None, "t"), P(None, None, "t"), P(None, "t")
 
@@ -85,6 +86,10 @@ def test_instructions_in_checking_modes():
     assert_lowers_in_checking_modes(there_and_back, [np.ones((2, 4), jnp.bfloat16)])
 
 
+@pytest.mark.skipif(
+    JAX_VERSION[:2] == (0, 11),
+    reason="jax 0.11 can crash on empty arrays in shard_map, with plain matmuls too",
+)
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("empty", ["b", "t", "k", pytest.param("f", marks=pytest.mark.slow)])
 def test_matmuls_of_empty_arrays(mode, empty):
