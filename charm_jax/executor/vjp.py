@@ -32,26 +32,37 @@ def _forward(job: Job, operands: Operands, context: Context) -> Partial:
 attend = jax.custom_vjp(_forward, nondiff_argnums=(0,))
 
 
-@jax.tree_util.register_static
-class _Wanted(frozenset[str]):
-    """The operands whose gradients are asked for."""
+# Gradients that cost something, and so are computed only when they are asked for.
+OPTIONAL = ("bias", "slopes", "sinks")
+
+Saved = tuple[Operands, Context, Partial, Array | None]
 
 
-Saved = tuple[Operands, Context, Partial, _Wanted]
+def _as_shape(operands: Any) -> Array | None:
+    """Which of `OPTIONAL` are wanted, as axes of size 2. A static leaf would go stale: JAX keeps one
+    tree of residuals for all the ways in which a cached call was differentiated."""
+    given = [getattr(operands, name) for name in OPTIONAL]
+    return jnp.zeros([2 if x and x.perturbed else 1 for x in given], bool) if any(given) else None
+
+
+def _wanted(flags: Array | None) -> frozenset[str]:
+    sizes = () if flags is None else flags.shape
+    return frozenset(name for name, size in zip(OPTIONAL, sizes, strict=False) if size == 2)
 
 
 def _attend_forward(job: Job, operands: Any, context: Any) -> tuple[Partial, Saved]:
-    wanted = _Wanted(name for name, x in operands._asdict().items() if x and x.perturbed)
+    flags = _as_shape(operands)
     operands, context = custom_vjp_primal_tree_values((operands, context))
     out, *residual = _forward(job, operands, context)
     residual = jax.tree.map(lambda x: checkpoint_name(x, CHECKPOINT_NAMES[1]), residual)
     found = Partial(checkpoint_name(out, CHECKPOINT_NAMES[0]), *residual)
-    return found, (operands, context, found, wanted)
+    return found, (operands, context, found, flags)
 
 
 @standard_promotion()
 def _attend_backward(job: Job, saved: Saved, upstream: Partial) -> tuple[Operands, None]:
-    operands, context, found, wanted = saved
+    operands, context, found, flags = saved
+    wanted = _wanted(flags)
     with jax.named_scope("attention_backward"), compat.vmapped_axes(dict(job.vmapped)):
         cotangent = _cotangent(found, upstream, operands.query.dtype)
         run = BackwardRun(job, operands, context, cotangent, wanted)

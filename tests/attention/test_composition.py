@@ -198,3 +198,16 @@ assert all(jax.config.values[name] == value for name, value in before[1].items()
 jax.config.update("jax_num_cpu_devices", 3)  # Raises once a backend has started.
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_an_earlier_gradient_of_other_inputs_drops_none():
+    x, sinks = cases.qkv(5)["query"], np.float32([0, 1, 2, 3])
+
+    def loss(x, sinks):
+        return jnp.square(dot_product_attention(x, x, x, sinks=sinks)).sum()
+
+    _, expected = jax.grad(loss, (0, 1))(x, sinks)
+    jax.grad(loss)(x, sinks)
+    _, found = jax.grad(jax.checkpoint(loss), (0, 1))(x, sinks)
+    assert expected.all()
+    np.testing.assert_allclose(found, expected, 1e-5)

@@ -117,13 +117,9 @@ class PallasKernel:
     def _tuned(self, tile: Tile, rules: Rules) -> "PallasKernel":
         if reason := PallasKernel.refusal(self, tile, rules):
             raise ValueError(f'the pallas kernel can\'t serve this: {reason}; use the "xla" kernel')
-        uses = {
-            "soft cap": rules.soft_cap,
-            "ALiBi": tile.slopes,
-            "dropout": rules.dropout_rate or None,
-        }
-        extras = frozenset(name for name, given in uses.items() if given is not None)
-        tuning = self.tuning or with_room(_head_size(tile), extras, self.architecture)
+        dropout = rules.dropout_rate > 0
+        extras = (rules.soft_cap is not None) + (tile.slopes is not None) + dropout
+        tuning = self.tuning or with_room(_head_size(tile), extras, self.architecture, dropout)
         return replace(self, tuning=tuning)
 
 

@@ -106,13 +106,15 @@ def table_text(entries: Mapping[int, Tuning], architecture: str = "hopper") -> s
     return json.dumps(_table() | {architecture: _table()[architecture] | changes}, indent=2) + "\n"
 
 
-def with_room(head_size: int, extras: frozenset[str], architecture: str = "hopper") -> Tuning:
-    """The default, narrowed so that ``extras``, of soft cap, ALiBi and dropout, spill nothing."""
+def with_room(
+    head_size: int, extras: int, architecture: str = "hopper", dropout: bool = False
+) -> Tuning:
+    """The default, narrowed so that so many of the soft cap, ALiBi and dropout spill nothing."""
     tuning = default(head_size, architecture)
     if not extras:
         return tuning
 
-    crowded = len(extras) > 1 or ("dropout" in extras and head_size > 64)
+    crowded = extras > 1 or (dropout and head_size > 64)
 
     def narrowed(blocks: Blocks) -> Blocks:
         return replace(blocks, columns=min(blocks.columns, 64 if architecture == "hopper" else 32))
@@ -121,7 +123,7 @@ def with_room(head_size: int, extras: frozenset[str], architecture: str = "hoppe
         tuning,
         query_gradient=narrowed(tuning.query_gradient),
         key_gradient=narrowed(tuning.key_gradient),
-        joint=tuning.joint and (len(extras) == 1 or head_size <= 64),
+        joint=tuning.joint and (extras == 1 or head_size <= 64),
         backward=None if crowded else tuning.backward,
     )
 
