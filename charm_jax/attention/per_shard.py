@@ -18,7 +18,14 @@ from charm_jax.executor import tokens
 from charm_jax.executor.job import Context, Job, Operands
 from charm_jax.executor.vjp import attend
 from charm_jax.kernels import dropout, table
-from charm_jax.kernels.interface import Partial, Tile, Tokens, finite_base, normalised, per_token
+from charm_jax.kernels.interface import (
+    Partial,
+    TileArrays,
+    Tokens,
+    finite_base,
+    normalised,
+    per_token,
+)
 from charm_jax.planner.choose import choose, planned
 from charm_jax.planner.plans import Planned
 from charm_jax.planner.problem import Problem
@@ -115,7 +122,7 @@ def _job(
         return Tokens(jnp.zeros((1, x.shape[1]), jnp.int32), segments)
 
     sides = described(query, context.query_segments), described(key, context.key_segments)
-    tile = Tile(query, key, value, *sides, operands.slopes, operands.bias, context.mask)
+    tile = TileArrays(query, key, value, *sides, operands.slopes, operands.bias, context.mask)
     choice = table.choose(static.implementation, setting.chip, tile, rules)
     if choice.warning:
         performance.warn(choice.warning)

@@ -28,7 +28,7 @@ class ForwardRun(Run[Partial]):
             sinks = jnp.broadcast_to(operands.sinks[:, None], empty.lse.shape)
             self.results[Side.QUERY] = empty._replace(lse=sinks)
 
-    def compute(self, tile: Tile, arrays: interface.Tile, queries: Data) -> None:
+    def compute(self, tile: Tile, arrays: interface.TileArrays, queries: Data) -> None:
         carry, arrival, last = self.take(tile, Side.QUERY)
         last &= not self.job.decoding  # The caller has yet to merge the devices' outputs.
         found = self.job.kernel.forward(arrays, self.rules, carry, arrival, last)
@@ -69,7 +69,7 @@ class BackwardRun(Run[Sums]):
         for name in sorted(wanted & {"bias", "slopes"}):
             self.unsharded[name] = self._zeros(getattr(operands, name))
 
-    def compute(self, tile: Tile, arrays: interface.Tile, queries: Data) -> None:
+    def compute(self, tile: Tile, arrays: interface.TileArrays, queries: Data) -> None:
         assert queries.cotangent is not None
         of_queries, of_keys = (self.take(tile, side) for side in Side)
         (d_query,), (d_key, d_value) = of_queries.carry or (None,), of_keys.carry or (None, None)

@@ -90,7 +90,7 @@ class Run(ABC, Generic[Results]):
         self.mail: list[Message] = []  # For the next launch.
 
     @abstractmethod
-    def compute(self, tile: Tile, arrays: interface.Tile, queries: Data) -> None:
+    def compute(self, tile: Tile, arrays: interface.TileArrays, queries: Data) -> None:
         """Runs the kernel, and stores its results with `give`."""
 
     @abstractmethod
@@ -211,7 +211,9 @@ class Run(ABC, Generic[Results]):
         dense = {name: self._dense_block(name, tile) for name in self.dense}
         self.compute(
             tile,
-            interface.Tile(query, key, value, rows, columns, slopes, scales=self.scales, **dense),
+            interface.TileArrays(
+                query, key, value, rows, columns, slopes, scales=self.scales, **dense
+            ),
             queries,
         )
 

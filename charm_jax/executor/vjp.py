@@ -39,8 +39,8 @@ Saved = tuple[Operands, Context, Partial, Array | None]
 
 
 def _as_shape(operands: Any) -> Array | None:
-    """Which of `OPTIONAL` are wanted, as axes of size 2. A static leaf would go stale: JAX keeps one
-    tree of residuals for all the ways in which a cached call was differentiated."""
+    """Which of `OPTIONAL` are wanted, as axes of size 2. A static leaf would go stale: JAX keeps
+    one tree of residuals for all the ways in which a cached call was differentiated."""
     given = [getattr(operands, name) for name in OPTIONAL]
     return jnp.zeros([2 if x and x.perturbed else 1 for x in given], bool) if any(given) else None
 

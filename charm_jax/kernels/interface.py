@@ -42,7 +42,7 @@ class Tokens(NamedTuple):
     noise: Array | None = None  # uint32 [B, N, T] for queries, [S] for keys; see `dropout.keep`
 
 
-class Tile(NamedTuple):
+class TileArrays(NamedTuple):
     """Some queries against some keys and values."""
 
     query: Array  # [B, T, N, H]
@@ -103,12 +103,12 @@ NO_GRADIENTS = Gradients()
 class Kernel(Protocol):
     """Hashable, and equal to another kernel that does the same."""
 
-    def refusal(self, tile: Tile, rules: Rules) -> str | None:
+    def refusal(self, tile: TileArrays, rules: Rules) -> str | None:
         """Why this kernel can't serve such a tile, or ``None``. Reads shapes and dtypes only."""
 
     def forward(
         self,
-        tile: Tile,
+        tile: TileArrays,
         rules: Rules,
         carry: Partial | None,
         arrival: Partial | None = None,
@@ -119,7 +119,7 @@ class Kernel(Protocol):
 
     def backward(
         self,
-        tile: Tile,
+        tile: TileArrays,
         rules: Rules,
         cotangent: Cotangent,
         carry: Gradients,

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from charm_jax._base import performance
 from charm_jax.cluster.chips import H100, Chip
-from charm_jax.kernels.interface import Kernel, Rules, Tile, Tokens
+from charm_jax.kernels.interface import Kernel, Rules, TileArrays, Tokens
 from charm_jax.kernels.pallas import PallasKernel
 from charm_jax.kernels.pallas.kernel import DecodingKernel
 from charm_jax.kernels.xla import XlaKernel
@@ -97,7 +97,9 @@ class Choice:
         return XLA.kernel
 
 
-def choose(implementation: str | Kernel | None, chip: Chip, tile: Tile, rules: Rules) -> Choice:
+def choose(
+    implementation: str | Kernel | None, chip: Chip, tile: TileArrays, rules: Rules
+) -> Choice:
     """``tile`` stands for all of a call's tiles; only its shapes and dtypes are read."""
     if implementation is None:
         return _fastest(chip, tile, rules)
@@ -116,13 +118,15 @@ def choose(implementation: str | Kernel | None, chip: Chip, tile: Tile, rules: R
     return Choice(row, "it was asked for", on_gpu=chip.is_gpu)
 
 
-def refusal(name: str, chip: Chip, tile: Tile | None = None) -> str | None:
+def refusal(name: str, chip: Chip, tile: TileArrays | None = None) -> str | None:
     """Why no kernel of that name serves the tile on the chip, or without a tile, any at all."""
     found = _first(name, chip, sample_tile() if tile is None else tile, Rules(1.0))
     return found if isinstance(found, str) else None
 
 
-def sample_tile(dtype: DTypeLike = jnp.bfloat16, head_size: int = 128, queries: int = 1024) -> Tile:
+def sample_tile(
+    dtype: DTypeLike = jnp.bfloat16, head_size: int = 128, queries: int = 1024
+) -> TileArrays:
     """The shapes of a plain call, to ask `refusal` about."""
 
     def side(tokens: int) -> tuple[Any, Any]:
@@ -131,7 +135,7 @@ def sample_tile(dtype: DTypeLike = jnp.bfloat16, head_size: int = 128, queries: 
         return array, Tokens(positions)
 
     (query, rows), (key, columns) = side(queries), side(1024)
-    return Tile(query, key, key, rows, columns)
+    return TileArrays(query, key, key, rows, columns)
 
 
 def family(chip: Chip) -> str | None:
@@ -139,7 +143,7 @@ def family(chip: Chip) -> str | None:
     return next((row.family.name for row in TABLE if row.family and row.runs_on(chip)), None)
 
 
-def _first(name: str, chip: Chip, tile: Tile, rules: Rules) -> Row | str:
+def _first(name: str, chip: Chip, tile: TileArrays, rules: Rules) -> Row | str:
     """The first row of that name that serves, or else why the last, and most general, does not."""
     reason = _no_kernel_for(chip)
     for row in TABLE:
@@ -150,7 +154,7 @@ def _first(name: str, chip: Chip, tile: Tile, rules: Rules) -> Row | str:
     return reason
 
 
-def _fastest(chip: Chip, tile: Tile, rules: Rules) -> Choice:
+def _fastest(chip: Chip, tile: TileArrays, rules: Rules) -> Choice:
     repeatable, reason = _wants_same_bits(), _no_kernel_for(chip)
     for row in TABLE:
         if row is XLA or not row.runs_on(chip) or (repeatable and not row.same_bits):

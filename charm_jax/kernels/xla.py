@@ -18,7 +18,7 @@ from charm_jax.kernels.interface import (
     Gradients,
     Partial,
     Rules,
-    Tile,
+    TileArrays,
     empty_partial,
     merge,
 )
@@ -39,12 +39,12 @@ class XlaKernel:
     gpu_elements: int = 2**26
     skips: bool | None = None
 
-    def refusal(self, tile: Tile, rules: Rules) -> None:
+    def refusal(self, tile: TileArrays, rules: Rules) -> None:
         return None
 
     def forward(
         self,
-        tile: Tile,
+        tile: TileArrays,
         rules: Rules,
         carry: Partial | None,
         arrival: Partial | None = None,
@@ -55,7 +55,7 @@ class XlaKernel:
 
     def backward(
         self,
-        tile: Tile,
+        tile: TileArrays,
         rules: Rules,
         cotangent: Cotangent,
         carry: Gradients,
@@ -73,12 +73,12 @@ class XlaKernel:
         )
 
     @functools.partial(jax.jit, static_argnums=(0, 2))
-    def _forward(self, tile: Tile, rules: Rules, carry: Partial | None) -> Partial:
+    def _forward(self, tile: TileArrays, rules: Rules, carry: Partial | None) -> Partial:
         return self._by_platform(_forward_over, tile, rules, carry)
 
     @functools.partial(jax.jit, static_argnums=(0, 2))
     def _backward(
-        self, tile: Tile, rules: Rules, cotangent: Cotangent, carry: Gradients
+        self, tile: TileArrays, rules: Rules, cotangent: Cotangent, carry: Gradients
     ) -> Gradients:
         missing = (name for name in ("query", "key", "value") if getattr(carry, name) is None)
         carry = carry._replace(
@@ -90,7 +90,7 @@ class XlaKernel:
         return self._by_platform(_backward_over, tile, rules, cotangent, carry)
 
     def _by_platform(
-        self, run: Callable[..., Tree], tile: Tile, rules: Rules, *rest: object
+        self, run: Callable[..., Tree], tile: TileArrays, rules: Rules, *rest: object
     ) -> Tree:
         small, large = self._small_blocks(tile, rules), self._large_blocks(tile)
         if self.skips is not None or (small.is_one_block and large.is_one_block):
@@ -103,7 +103,7 @@ class XlaKernel:
         on_gpu = on(large)
         return lax.platform_dependent(tile, *rest, default=on(small), cuda=on_gpu, rocm=on_gpu)
 
-    def _small_blocks(self, tile: Tile, rules: Rules) -> BlockGrid:
+    def _small_blocks(self, tile: TileArrays, rules: Rules) -> BlockGrid:
         masked = blocks.is_masked(tile.queries, tile.keys, rules)
 
         def block_size(tokens: int) -> int:
@@ -118,7 +118,7 @@ class XlaKernel:
         tokens = tile.query.shape[1], tile.key.shape[1]
         return BlockGrid(tokens, (block_size(tokens[0]), block_size(tokens[1])), skips=True)
 
-    def _large_blocks(self, tile: Tile) -> BlockGrid:
+    def _large_blocks(self, tile: TileArrays) -> BlockGrid:
         (batch, queries, heads, _), (_, keys, key_heads, _) = tile.query.shape, tile.key.shape
         size = max(tile.key.shape[3], tile.value.shape[3])
 
@@ -140,7 +140,9 @@ def _even_share(tokens: int, most: int) -> int:
     return math.ceil(tokens / math.ceil(tokens / most))
 
 
-def _forward_over(grid: BlockGrid, tile: Tile, rules: Rules, carry: Partial | None) -> Partial:
+def _forward_over(
+    grid: BlockGrid, tile: TileArrays, rules: Rules, carry: Partial | None
+) -> Partial:
     if grid.is_one_block:
         return merge(carry, xla_block.forward(tile, rules, masked=True))
     padded = grid.pad_tile(tile)
@@ -155,7 +157,7 @@ def _forward_over(grid: BlockGrid, tile: Tile, rules: Rules, carry: Partial | No
 
 
 def _backward_over(
-    grid: BlockGrid, tile: Tile, rules: Rules, cotangent: Cotangent, carry: Gradients
+    grid: BlockGrid, tile: TileArrays, rules: Rules, cotangent: Cotangent, carry: Gradients
 ) -> Gradients:
     if grid.is_one_block:
         return xla_block.backward(tile, rules, cotangent, carry, masked=True)

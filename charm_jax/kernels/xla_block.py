@@ -15,14 +15,14 @@ from charm_jax.kernels.interface import (
     Gradients,
     Partial,
     Rules,
-    Tile,
+    TileArrays,
     finite_base,
     normalised,
     splits_lse,
 )
 
 
-def forward(tile: Tile, rules: Rules, masked: bool) -> Partial:
+def forward(tile: TileArrays, rules: Rules, masked: bool) -> Partial:
     logits, _ = _logits(tile, rules)
     value, seen = tile.value, _seen(tile, rules) if masked else None
     if seen is not None:
@@ -36,7 +36,7 @@ def forward(tile: Tile, rules: Rules, masked: bool) -> Partial:
 
 
 def backward(
-    tile: Tile, rules: Rules, cotangent: Cotangent, sums: Gradients, masked: bool
+    tile: TileArrays, rules: Rules, cotangent: Cotangent, sums: Gradients, masked: bool
 ) -> Gradients:
     logits, cap_slope = _logits(tile, rules)
     query, key, d_out = tile.query, tile.key, cotangent.out
@@ -74,7 +74,7 @@ def backward(
     )
 
 
-def _logits(tile: Tile, rules: Rules) -> tuple[Array, Array | None]:
+def _logits(tile: TileArrays, rules: Rules) -> tuple[Array, Array | None]:
     """The logits, and the soft cap's derivative."""
     scale = rules.scale if tile.scales is None else rules.scale * tile.scales[0]
     logits = scale * _pairs(tile.query, tile.key)
@@ -89,12 +89,12 @@ def _logits(tile: Tile, rules: Rules) -> tuple[Array, Array | None]:
     return logits, cap_slope
 
 
-def _distance(tile: Tile) -> Array:
+def _distance(tile: TileArrays) -> Array:
     behind = tile.queries.positions[:, :, None] - tile.keys.positions[:, None, :]
     return jnp.abs(behind).astype(wide(tile.query.dtype))[:, None, None]
 
 
-def _seen(tile: Tile, rules: Rules) -> Array | None:
+def _seen(tile: TileArrays, rules: Rules) -> Array | None:
     seen = None if tile.mask is None else _group(tile.mask, tile)
     if blocks.is_masked(tile.queries, tile.keys, rules):
         allowed = blocks.visible(tile.queries, tile.keys, rules)[:, None, None]
@@ -102,7 +102,7 @@ def _seen(tile: Tile, rules: Rules) -> Array | None:
     return seen
 
 
-def _drop(x: Array, tile: Tile, rules: Rules) -> Array:
+def _drop(x: Array, tile: TileArrays, rules: Rules) -> Array:
     if not rules.dropout_rate:
         return x
     assert tile.queries.noise is not None and tile.keys.noise is not None
@@ -155,7 +155,7 @@ def _taint(x: Array) -> Array:
     return jnp.where(jnp.isfinite(x).all(-1), 0.0, jnp.nan).astype(wide(x.dtype)).swapaxes(1, 2)
 
 
-def _group(x: Array, tile: Tile) -> Array:
+def _group(x: Array, tile: TileArrays) -> Array:
     """``[B, N or 1, ...] -> [B, K or 1, G or 1, ...]``."""
     return x.reshape(x.shape[0], min(x.shape[1], tile.key.shape[2]), -1, *x.shape[2:])
 

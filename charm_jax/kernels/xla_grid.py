@@ -15,17 +15,17 @@ from charm_jax.kernels.interface import (
     Gradients,
     Partial,
     Rules,
-    Tile,
+    TileArrays,
     Tokens,
 )
 
 Tree = TypeVar("Tree")
 
 # Which axis of each array counts queries, and which counts keys.
-_QUERY_AXES = Tile(1, None, None, Tokens(1, 1, 1, 2), Tokens(*[None] * 4), None, 2, 2)  # type: ignore[arg-type]
-_KEY_AXES = Tile(None, 1, 1, Tokens(*[None] * 4), Tokens(1, 1, 1, 0), None, 3, 3)  # type: ignore[arg-type]
+_QUERY_AXES = TileArrays(1, None, None, Tokens(1, 1, 1, 2), Tokens(*[None] * 4), None, 2, 2)  # type: ignore[arg-type]
+_KEY_AXES = TileArrays(None, 1, 1, Tokens(*[None] * 4), Tokens(1, 1, 1, 0), None, 3, 3)  # type: ignore[arg-type]
 _AXES: dict[type, tuple[Any, Any]] = {
-    Tile: (_QUERY_AXES, _KEY_AXES),
+    TileArrays: (_QUERY_AXES, _KEY_AXES),
     Partial: ((1, 2, 2), (None,) * 3),
     Cotangent: ((1, 2, 2, 2), (None,) * 4),
     Gradients: ((1, None, None, 2, None), (None, 1, 1, 3, None)),
@@ -44,7 +44,9 @@ class BlockGrid:
     def is_one_block(self) -> bool:
         return self.tokens == self.block
 
-    def sweep(self, tile: Tile, rules: Rules, visit: Callable[..., Tree], total: Tree) -> Tree:
+    def sweep(
+        self, tile: TileArrays, rules: Rules, visit: Callable[..., Tree], total: Tree
+    ) -> Tree:
         """If it skips, visits only the blocks that hold work, and masks only those that are cut."""
         rows, columns = (
             -(-tokens // size) for tokens, size in zip(self.tokens, self.block, strict=True)
@@ -86,7 +88,7 @@ class BlockGrid:
             lambda x, axis, side: lax.slice_in_dim(x, 0, self.tokens[side], 1, axis), total
         )
 
-    def pad_tile(self, tile: Tile) -> Tile:
+    def pad_tile(self, tile: TileArrays) -> TileArrays:
         def marked(tokens: Tokens, side: int) -> Tokens:
             if tokens.valid is not None or self.tokens[side] % self.block[side] == 0:
                 return tokens

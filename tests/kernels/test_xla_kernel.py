@@ -13,7 +13,7 @@ import pytest
 from charm_jax import dot_product_attention, positions
 from charm_jax.attention.one_device import on_one_device
 from charm_jax.kernels import blocks, xla_block
-from charm_jax.kernels.interface import Rules, Tile, Tokens
+from charm_jax.kernels.interface import Rules, TileArrays, Tokens
 from charm_jax.kernels.xla import XlaKernel
 
 FORMS = {
@@ -75,7 +75,7 @@ def test_only_a_cpu_skips_empty_blocks_and_unmasks_full_ones(kernel, unmasked, m
 
     monkeypatch.setattr(xla_block, "forward", counted)
     tokens = Tokens(jnp.asarray(positions(32, "zigzag", 1))[None])
-    kernel.forward(Tile(*cases.qkv(32).values(), tokens, tokens), Rules(1.0, right=0), None)
+    kernel.forward(TileArrays(*cases.qkv(32).values(), tokens, tokens), Rules(1.0, right=0), None)
     jax.effects_barrier()
     assert sorted(visits) == [False] * unmasked + [True] * masked
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from charm_jax.kernels.interface import Cotangent, Rules, Tile
+from charm_jax.kernels.interface import Cotangent, Rules, TileArrays
 from charm_jax.kernels.pallas.scores import LOG2_E, Block, filled, only, token_vectors
 from charm_jax.kernels.pallas.sweep import Inputs, Result, Share, Sweep, scalars
 from charm_jax.kernels.pallas.tuning import Blocks
@@ -42,7 +42,7 @@ class GradientKernel(NamedTuple):
 
 def gradients(
     part: GradientKernel,
-    tile: Tile,
+    tile: TileArrays,
     rules: Rules,
     cotangent: Cotangent,
     addends: Mapping[str, Sequence[Array]],
@@ -89,7 +89,7 @@ def gradients(
     return {name: x.astype(dtypes[name]) for name, x in found.items()}
 
 
-def _splits(tile: Tile, blocks: Blocks, fewest: int) -> int:
+def _splits(tile: TileArrays, blocks: Blocks, fewest: int) -> int:
     """Among how many thread blocks to share a key head's query heads, when there are too few
     key heads and keys to fill the GPU."""
     batch, length, key_heads, _ = tile.key.shape

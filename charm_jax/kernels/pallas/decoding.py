@@ -13,7 +13,15 @@ from jax.experimental import pallas as pl
 
 from charm_jax._base.compat.mosaic import Ref, gpu_load
 from charm_jax.kernels import blocks as masks
-from charm_jax.kernels.interface import Partial, Rules, Tile, Tokens, finite_base, merge, normalised
+from charm_jax.kernels.interface import (
+    Partial,
+    Rules,
+    TileArrays,
+    Tokens,
+    finite_base,
+    merge,
+    normalised,
+)
 from charm_jax.kernels.pallas import operands, work
 from charm_jax.kernels.pallas.scores import HIGHEST, MATRIX, PER_ROW, Block, spread, token_vectors
 from charm_jax.kernels.pallas.sweep import Inputs, Result, Sweep, scalars
@@ -26,7 +34,7 @@ THREAD_BLOCKS, FEWEST_KEYS = 512, 512
 
 def decode(
     kernel: type[Sweep],
-    tile: Tile,
+    tile: TileArrays,
     rules: Rules,
     earlier: Sequence[Partial],
     blocks: Blocks,

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from charm_jax.kernels.interface import Partial, Rules, Tile
+from charm_jax.kernels.interface import Partial, Rules, TileArrays
 from charm_jax.kernels.pallas.scores import LOG2_E, Block, filled, only, spread, token_vectors
 from charm_jax.kernels.pallas.sweep import Inputs, Result, Share, Sweep, read, scalars
 from charm_jax.kernels.pallas.tuning import Blocks
@@ -32,7 +32,7 @@ Absorbed = tuple[Softmax, Array, Array]
 
 def forward(
     kernel: type[Sweep],
-    tile: Tile,
+    tile: TileArrays,
     rules: Rules,
     earlier: Sequence[Partial],
     dtype: DTypeLike,

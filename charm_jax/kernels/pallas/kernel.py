@@ -17,7 +17,7 @@ from charm_jax.kernels.interface import (
     Gradients,
     Partial,
     Rules,
-    Tile,
+    TileArrays,
     merge,
 )
 from charm_jax.kernels.pallas import operands
@@ -60,7 +60,7 @@ class PallasKernel:
         if self.tuning is not None:
             check(self.tuning, self.architecture)
 
-    def refusal(self, tile: Tile, rules: Rules) -> str | None:
+    def refusal(self, tile: TileArrays, rules: Rules) -> str | None:
         if self.architecture == "ampere" and JAX_VERSION < (0, 12, 1):
             return f"on Ampere and Ada it needs jax 0.12.1 or later, not {jax.__version__}"
         if self.interpret and JAX_VERSION < (0, 12, 1):
@@ -80,7 +80,7 @@ class PallasKernel:
 
     def forward(
         self,
-        tile: Tile,
+        tile: TileArrays,
         rules: Rules,
         carry: Partial | None,
         arrival: Partial | None = None,
@@ -91,7 +91,7 @@ class PallasKernel:
 
     def backward(
         self,
-        tile: Tile,
+        tile: TileArrays,
         rules: Rules,
         cotangent: Cotangent,
         carry: Gradients,
@@ -114,7 +114,7 @@ class PallasKernel:
         assert sums.query is not None
         return sums._replace(query=sums.query.astype(tile.query.dtype)) if "query" in last else sums
 
-    def _tuned(self, tile: Tile, rules: Rules) -> "PallasKernel":
+    def _tuned(self, tile: TileArrays, rules: Rules) -> "PallasKernel":
         if reason := PallasKernel.refusal(self, tile, rules):
             raise ValueError(f'the pallas kernel can\'t serve this: {reason}; use the "xla" kernel')
         dropout = rules.dropout_rate > 0
@@ -128,7 +128,7 @@ class DecodingKernel(PallasKernel):
     """For a few queries against many keys. Whatever the slots that no query sees hold, it reaches
     no result, and whole blocks of them are not read."""
 
-    def refusal(self, tile: Tile, rules: Rules) -> str | None:
+    def refusal(self, tile: TileArrays, rules: Rules) -> str | None:
         queries, keys = tile.query.shape[1], tile.key.shape[1]
         if queries > min(MOST_DECODED_QUERIES, keys // 2):
             return f"it takes up to {MOST_DECODED_QUERIES} queries, against twice as many keys"
@@ -136,7 +136,7 @@ class DecodingKernel(PallasKernel):
 
     def forward(
         self,
-        tile: Tile,
+        tile: TileArrays,
         rules: Rules,
         carry: Partial | None,
         arrival: Partial | None = None,
@@ -147,7 +147,7 @@ class DecodingKernel(PallasKernel):
 
     def backward(
         self,
-        tile: Tile,
+        tile: TileArrays,
         rules: Rules,
         cotangent: Cotangent,
         carry: Gradients,
@@ -160,7 +160,7 @@ class DecodingKernel(PallasKernel):
         return super().backward(tile, rules, cotangent, carry, arrival, last)
 
 
-def _head_size(tile: Tile) -> int:
+def _head_size(tile: TileArrays) -> int:
     return max(tile.key.shape[-1], tile.value.shape[-1])
 
 
@@ -171,7 +171,7 @@ def _kernels(architecture: str) -> ModuleType:
 
 @functools.partial(jax.jit, static_argnames=("rules", "last", "kernel"))
 def _forward(
-    tile: Tile, earlier: list[Partial], rules: Rules, last: bool, kernel: PallasKernel
+    tile: TileArrays, earlier: list[Partial], rules: Rules, last: bool, kernel: PallasKernel
 ) -> Partial:
     from charm_jax.kernels.pallas.forward import forward
 
@@ -199,7 +199,7 @@ def _forward(
 
 @functools.partial(jax.jit, static_argnames=("rules", "last", "kernel"))
 def _decode(
-    tile: Tile, earlier: list[Partial], rules: Rules, last: bool, kernel: PallasKernel
+    tile: TileArrays, earlier: list[Partial], rules: Rules, last: bool, kernel: PallasKernel
 ) -> Partial:
     from charm_jax.kernels.pallas.decoding import decode
 
@@ -213,7 +213,7 @@ def _decode(
 
 @functools.partial(jax.jit, static_argnames=("rules", "last", "kernel"))
 def _backward(
-    tile: Tile,
+    tile: TileArrays,
     cotangent: Cotangent,
     earlier: list[Gradients],
     rules: Rules,
@@ -246,14 +246,14 @@ def _backward(
     )
 
 
-def _fuses(kernel: PallasKernel, tile: Tile) -> bool:
+def _fuses(kernel: PallasKernel, tile: TileArrays) -> bool:
     """Whether one kernel gives all three gradients. The interpreter has no TMA reductions."""
     blocks = None if kernel.tuning is None else kernel.tuning.backward
     wanted = not kernel.deterministic and not kernel.interpret
     return wanted and blocks is not None and halves(blocks, tile.key.shape[-1])
 
 
-def _gradient_kernels(kernel: PallasKernel, tile: Tile) -> list["GradientKernel"]:
+def _gradient_kernels(kernel: PallasKernel, tile: TileArrays) -> list["GradientKernel"]:
     from charm_jax.kernels.pallas.backward import GradientKernel
 
     kernels, tuning = _kernels(kernel.architecture), kernel.tuning

@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array, lax
 
 from charm_jax.kernels.blocks import visible
-from charm_jax.kernels.interface import Cotangent, Partial, Rules, Tile, Tokens
+from charm_jax.kernels.interface import Cotangent, Partial, Rules, TileArrays, Tokens
 from charm_jax.kernels.pallas.tuning import padded_head_size
 
 MOST_KNOWN_POSITIONS = 2**15  # The constants grow with its square.
@@ -32,7 +32,7 @@ def _pad(x: Array, extra: dict[int, int]) -> Array:
     return jnp.pad(x, [(0, extra.get(axis, 0)) for axis in range(x.ndim)])
 
 
-def pad_tile(tile: Tile, query_block: int, key_block: int) -> Tile:
+def pad_tile(tile: TileArrays, query_block: int, key_block: int) -> TileArrays:
     return tile._replace(
         query=pad_matrix(tile.query, query_block),
         key=pad_matrix(tile.key, key_block),
@@ -49,7 +49,7 @@ def _pad_tokens(tokens: Tokens, block: int) -> Tokens:
     return Tokens._make(None if x is None else pad_vector(x, block) for x in tokens)
 
 
-def with_known_positions(tile: Tile, rules: Rules) -> Tile:
+def with_known_positions(tile: TileArrays, rules: Rules) -> TileArrays:
     """Work lists are then constants, and save a dozen small launches that a short call feels."""
     lengths = tile.query.shape[1], tile.key.shape[1]
     if not rules.in_order or max(lengths) > MOST_KNOWN_POSITIONS:
@@ -74,19 +74,19 @@ def unpad(x: Array, shape: tuple[int, ...]) -> Array:
     return x if x.shape == shape else lax.slice(x, (0,) * x.ndim, shape)
 
 
-def without_mask(tile: Tile) -> Tile:
+def without_mask(tile: TileArrays) -> TileArrays:
     """What the mask hides may hold anything, so it is cleared."""
     return tile if tile.mask is None else without_invalid(_mask_as_validity(tile))
 
 
-def with_unseen_keys_invalid(tile: Tile, rules: Rules) -> Tile:
+def with_unseen_keys_invalid(tile: TileArrays, rules: Rules) -> TileArrays:
     """It visits every pair, so it is for few queries."""
     tile = _mask_as_validity(tile)
     seen = visible(tile.queries, tile.keys, rules).any(1)
     return tile._replace(keys=tile.keys._replace(valid=seen))
 
 
-def without_invalid(tile: Tile) -> Tile:
+def without_invalid(tile: TileArrays) -> TileArrays:
     """With zeros for the keys and values that are not valid."""
     key, value = (cleared(x, tile.keys) for x in (tile.key, tile.value))
     return tile._replace(key=key, value=value)
@@ -96,7 +96,7 @@ def cleared(matrix: Array, tokens: Tokens) -> Array:
     return matrix if tokens.valid is None else jnp.where(tokens.valid[:, :, None, None], matrix, 0)
 
 
-def _mask_as_validity(tile: Tile) -> Tile:
+def _mask_as_validity(tile: TileArrays) -> TileArrays:
     """A mask ``[B or 1, 1, 1, S or 1]`` says no more than which keys are valid."""
     if tile.mask is None:
         return tile
@@ -111,14 +111,14 @@ def _mask_as_validity(tile: Tile) -> Tile:
 # that reaches only the pairs which the mask lets through.
 
 
-def confine_forward(tile: Tile) -> Tile:
+def confine_forward(tile: TileArrays) -> TileArrays:
     if tile.keys.segments is None:
         return tile
     value, faulty = _made_finite(tile.value)
     return tile._replace(key=jnp.where(faulty[..., None], jnp.nan, tile.key), value=value)
 
 
-def confine_backward(tile: Tile, cotangent: Cotangent) -> tuple[Tile, Cotangent]:
+def confine_backward(tile: TileArrays, cotangent: Cotangent) -> tuple[TileArrays, Cotangent]:
     if tile.keys.segments is None:
         return tile, cotangent
     query, faulty_query = _made_finite(tile.query)

@@ -19,7 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from charm_jax._base.compat.mosaic import gpu_load
 from charm_jax.kernels import dropout
-from charm_jax.kernels.interface import Rules, Tile, Tokens
+from charm_jax.kernels.interface import Rules, TileArrays, Tokens
 
 LOG2_E = math.log2(math.e)
 LOWEST, HIGHEST = int(np.iinfo(np.int32).min), int(np.iinfo(np.int32).max)
@@ -34,7 +34,7 @@ PER_COLUMN = MATRIX.reduce(0)
 Vectors = dict[str, Array]  # each [B or 1, heads or 1, tokens]
 
 
-def token_vectors(tile: Tile, rules: Rules, rows_are_keys: bool) -> tuple[Vectors, Vectors]:
+def token_vectors(tile: TileArrays, rules: Rules, rows_are_keys: bool) -> tuple[Vectors, Vectors]:
     """The rows' vectors and the columns'.
 
     A row sees the columns whose ``place`` is from its ``first`` to its ``last``, which covers the

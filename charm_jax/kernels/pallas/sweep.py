@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from charm_jax._base.compat.mosaic import Ref, gpu_load, gpu_store, gpu_store_swizzled, gpu_swizzle
-from charm_jax.kernels.interface import Rules, Tile
+from charm_jax.kernels.interface import Rules, TileArrays
 from charm_jax.kernels.pallas import work
 from charm_jax.kernels.pallas.launch import Launch
 from charm_jax.kernels.pallas.order import Index, Order, Place, quotient_and_remainder
@@ -262,7 +262,7 @@ class Share:
             gpu_store(self.results[name].at[channels], total.astype(self.results[name].dtype))
 
 
-def scalars(tile: Tile) -> dict[str, Array]:
+def scalars(tile: TileArrays) -> dict[str, Array]:
     """The arrays that a kernel reads a number at a time, with a batch axis of 1."""
     given = {"slopes": tile.slopes, "scales": tile.scales}
     return {name: x[None] for name, x in given.items() if x is not None}

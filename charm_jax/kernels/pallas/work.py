@@ -7,14 +7,14 @@ import numpy as np
 from jax import Array, lax
 
 from charm_jax.kernels.blocks import classify, is_masked
-from charm_jax.kernels.interface import Rules, Tile
+from charm_jax.kernels.interface import Rules, TileArrays
 from charm_jax.kernels.pallas.tuning import Blocks
 
 # The entries of a work list.
 ROW_BLOCK, BOUNDARY_COUNT, TOTAL_COUNT, COLUMN_BLOCKS = range(4)
 
 
-def work_lists(tile: Tile, rules: Rules, blocks: Blocks, rows_are_keys: bool) -> Array | None:
+def work_lists(tile: TileArrays, rules: Rules, blocks: Blocks, rows_are_keys: bool) -> Array | None:
     """int32 ``[B or 1, row blocks, 3 + column blocks]``, or ``None`` if nothing is masked.
 
     A list names its row block, counts the boundary blocks (those that need the mask) and all

@@ -23,7 +23,7 @@ from charm_cli.runtime.timing import Contender, WrongResult
 from charm_jax import positions, reference
 from charm_jax._base.options import window
 from charm_jax.kernels import table
-from charm_jax.kernels.interface import Cotangent, Gradients, Partial, Rules, Tile, Tokens
+from charm_jax.kernels.interface import Cotangent, Gradients, Partial, Rules, TileArrays, Tokens
 from charm_jax.planner.estimate import describe
 
 BASELINES = ("cudnn", "jax.nn", "torch")
@@ -162,19 +162,19 @@ def _share_of_a_plan(case: Case, shards: int) -> list[Contender]:
     tokens = shape.length // shards
     query, d_out, rows = query[:, :tokens], case.cotangent[:, :tokens], Tokens(where[:, :tokens])
 
-    def tiles(count: int) -> list[Tile]:
+    def tiles(count: int) -> list[TileArrays]:
         parts = zip(*(jnp.split(x, count, 1) for x in (key, value, where)), strict=True)
-        return [Tile(query, k, v, rows, Tokens(columns)) for k, v, columns in parts]
+        return [TileArrays(query, k, v, rows, Tokens(columns)) for k, v, columns in parts]
 
     kernel = table.choose(None, devices.chip(case.mesh), tiles(1)[0], rules).row.kernel
 
-    def forward(tiles: list[Tile]) -> Partial:
+    def forward(tiles: list[TileArrays]) -> Partial:
         total = kernel.forward(tiles[0], rules, None)
         for tile in tiles[1:]:
             total = kernel.forward(tile, rules, total)
         return total
 
-    def backward(tiles: list[Tile], cotangent: Cotangent) -> tuple[object, ...]:
+    def backward(tiles: list[TileArrays], cotangent: Cotangent) -> tuple[object, ...]:
         sums = [Gradients()]
         for tile in tiles:
             sums.append(kernel.backward(tile, rules, cotangent, Gradients(sums[-1].query)))

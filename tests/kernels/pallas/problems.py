@@ -8,7 +8,7 @@ import numpy as np
 
 from charm_jax import reference
 from charm_jax.kernels import dropout
-from charm_jax.kernels.interface import Cotangent, Gradients, Partial, Rules, Tile, Tokens
+from charm_jax.kernels.interface import Cotangent, Gradients, Partial, Rules, TileArrays, Tokens
 
 # Weights are rounded to the inputs' dtype before their second product: 2^-9 or 2^-12 each.
 TOLERANCE = {"bfloat16": 6e-3, "float16": 8e-4}
@@ -53,7 +53,7 @@ class Problem:
         def normal(shape, dtype="float32"):
             return random.standard_normal(shape, np.float32).astype(jnp.dtype(dtype))
 
-        tile = Tile(
+        tile = TileArrays(
             *(normal(shape, self.dtype) for shape in shapes),
             self.tokens(random, self.queries, self.offset, statistic),
             self.tokens(random, self.keys, 0, (self.keys,)),

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from charm_jax.kernels.interface import Cotangent, Gradients, Rules, Tile, Tokens
+from charm_jax.kernels.interface import Cotangent, Gradients, Rules, TileArrays, Tokens
 from charm_jax.kernels.pallas import PallasKernel, work
 from charm_jax.kernels.pallas.launch import Launch
 from charm_jax.kernels.pallas.order import Order
@@ -39,7 +39,10 @@ def test_causal_grouped_heads_fill_the_gpu_to_the_end(monkeypatch, batch, length
     def backward():
         query, key = (jnp.zeros((batch, length, n, 128), jnp.bfloat16) for n in (32, 8))
         tokens, lse = Tokens(jnp.arange(length)[None]), jnp.zeros((batch, 32, length))
-        tile, rules = Tile(query, key, key, tokens, tokens), Rules(1.0, right=0, in_order=True)
+        tile, rules = (
+            TileArrays(query, key, key, tokens, tokens),
+            Rules(1.0, right=0, in_order=True),
+        )
         kernel = PallasKernel(deterministic=deterministic)
         return kernel.backward(tile, rules, Cotangent(query, lse, lse), Gradients())
 
