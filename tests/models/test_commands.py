@@ -148,7 +148,7 @@ def test_options_come_from_a_file_and_flags_win(tmp_path, capsys):
         ("train --mesh seq=8 --group-size 3", "8 devices along seq; choose from 1, 2, 4, 8"),
         ("train --mesh seq=2,model=4", "can't use 'model=4'; give each of data, seq, tensor"),
         ("train --mesh tensor=2 --tensor-mode fast", "--tensor-mode fast is unknown"),
-        ("train --mesh tensor=2 --tensor-mode switch --switch-entries 0", "entries=0"),
+        ("train --mesh tensor=2 --tensor-mode switch --switch-entries 0", "entries is 0"),
         ("train --tensor-mode switch", "does nothing without a tensor axis"),
         ("train --checkpoint-every 5", "does nothing without --checkpoint-dir"),
         ("train --accumulate 3", "use a batch of 9"),

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.h100
 
 @pytest.mark.parametrize("arguments", ["A100 64+ 128", "Ada 192 256"])
 def test_compiles_without_spills(arguments):
-    command = [sys.executable, "-m", "kernels.pallas.ampere_gpus", *arguments.split()]
+    command = [sys.executable, "-m", "ampere_gpus", *arguments.split()]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr

@@ -9,7 +9,7 @@ import h100
 import jax
 import pytest
 import sass
-from kernels.pallas.problems import EVERY_FEATURE, Problem, both_passes
+from tile_problems import EVERY_FEATURE, Problem, both_passes
 
 from charm_jax._base.compat import varying_axes
 from charm_jax.kernels.interface import Gradients

@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import pytest
 from gpus import SEEDS
-from kernels.pallas.problems import EVERY_FEATURE, Problem, assert_close, check, solve
+from tile_problems import EVERY_FEATURE, Problem, assert_close, check, solve
 
 from charm_jax.kernels.pallas.kernel import DecodingKernel
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from kernels.pallas.problems import Problem
+from tile_problems import Problem
 
 from charm_jax.kernels.interface import Cotangent, Gradients
 from charm_jax.kernels.pallas import Blocks, PallasKernel, tuning

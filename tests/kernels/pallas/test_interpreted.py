@@ -1,7 +1,7 @@
 """`PallasKernel(interpret=True)` gives the same numbers, with no compiler."""
 
 import pytest
-from kernels.pallas.problems import Problem, check
+from tile_problems import Problem, check
 
 from charm_jax.kernels.pallas import PallasKernel
 from charm_jax.kernels.pallas.kernel import DecodingKernel

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from gpus import SEEDS
-from kernels.pallas.problems import EVERY_FEATURE, Problem, assert_close, check, solve
+from tile_problems import EVERY_FEATURE, Problem, assert_close, check, solve
 
 from charm_jax.kernels.interface import Cotangent, Gradients, Partial, merge
 from charm_jax.kernels.pallas import Blocks, Tuning

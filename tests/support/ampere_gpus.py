@@ -1,7 +1,7 @@
 """Compiles for an Ampere or Ada GPU on a machine that has none.
 
 Mosaic GPU assembles for one generation a process, so the tests run this as a program:
-`python -m kernels.pallas.ampere_gpus CHIP HEAD_SIZE...` fails unless the kernels compile well.
+`python -m ampere_gpus CHIP HEAD_SIZE...` fails unless the kernels compile well.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ import h100
 import jax
 import sass
 from jax.experimental import topologies
-from kernels.pallas.problems import EVERY_FEATURE, Problem, both_passes
+from tile_problems import EVERY_FEATURE, Problem, both_passes
 
 from charm_jax.kernels.pallas import PallasKernel
 from charm_jax.kernels.pallas.kernel import DecodingKernel
