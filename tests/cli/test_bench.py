@@ -128,6 +128,7 @@ def test_matmul(report):
     assert names(rows) == passes * 3
 
 
+@pytest.mark.slow
 def test_train(report):
     flags = "--mesh seq=2,tensor=2 --batch 2 --length 32 --schedule charm"
     rows = report(f"bench train {ONCE} {flags}")["rows"]
