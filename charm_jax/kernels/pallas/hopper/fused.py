@@ -74,7 +74,7 @@ class Fused(backward.Sums, Pipeline):
             plgpu.copy_smem_to_gmem(
                 exchange.halves.at[warpgroup],
                 target.at[half(warpgroup)],
-                predicate=step >= 0,
+                predicate=jnp.greater_equal(step, 0),
                 reduction_op="add",
             )
 
