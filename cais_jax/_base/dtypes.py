@@ -1,9 +1,10 @@
 """The dtypes in which sums are kept."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
+
+from charm_jax._base.promotion import standard_promotion
 
 
 def accumulator(dtype: DTypeLike) -> jnp.dtype:
@@ -20,7 +21,7 @@ def widen(x: Array) -> Array:
 
 def common(*values: Array | DTypeLike) -> jnp.dtype:
     """``jnp.result_type``, for mixtures of our own making, which strict promotion must allow."""
-    with jax.numpy_dtype_promotion("standard"):
+    with standard_promotion():
         return jnp.result_type(*values)
 
 

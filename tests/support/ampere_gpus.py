@@ -5,24 +5,18 @@ Mosaic GPU assembles for one generation a process, so the tests run this as a pr
 """
 
 import contextlib
-import mmap
-import re
 import sys
 from dataclasses import replace
 from unittest import mock
 
-import h100
 import jax
 import sass
 from jax.experimental import topologies
+from ptxrun.compiler import CHIPS, description
 from tile_problems import EVERY_FEATURE, Problem, both_passes
 
 from charm_jax.kernels.pallas import PallasKernel
 from charm_jax.kernels.pallas.kernel import DecodingKernel
-
-# Compute capability, and the description in the CUDA plugin. It describes no Ada chip, but an
-# A6000 has Ada's shared memory and registers.
-CHIPS = {"A100": ((8, 0), b"NVIDIA A100-SXM4-80GB"), "Ada": ((8, 9), b"NVIDIA RTX A6000")}
 
 
 @contextlib.contextmanager
@@ -31,15 +25,9 @@ def target(chip):
     and shared memory, so those are replaced meanwhile."""
     from jax.experimental.mosaic.gpu import core, utils
 
-    capability, name = CHIPS[chip]
-    with h100.tool("xla_cuda_plugin.so").open("rb") as file:
-        plugin = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    place = plugin.find(b'device_description_str: "%s"' % name)
-    assert place >= 0, f"the CUDA plugin describes no {name}"
-    text = plugin[plugin.rfind(b"gpu_device_info {", 0, place) : plugin.find(b"\0", place)].decode()
-    text = re.sub(r"minor: 6\b", f"minor: {capability[1]}", text)
+    capability, memory, _ = CHIPS[chip]
+    text = description(CHIPS[chip])
     topology = topologies.get_topology_desc(chip, "cuda", target_config=text, topology="1x1x1")
-    memory = int(re.search(r"shared_memory_per_block_optin: (\d+)", text)[1])
     with (
         mock.patch.object(utils, "_infer_arch", lambda: capability),
         mock.patch.object(core, "_SMEM_SIZE_BOUND", memory),

@@ -10,7 +10,7 @@ import pytest
 pytestmark = pytest.mark.h100
 
 
-@pytest.mark.parametrize("arguments", ["A100 64+ 128", "Ada 192 256"])
+@pytest.mark.parametrize("arguments", ["a100 64+ 128", "ada 192 256"])
 def test_compiles_without_spills(arguments):
     command = [sys.executable, "-m", "ampere_gpus", *arguments.split()]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
