@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
-from charm_jax.masks import terms
+from charm_jax.masks import evaluation, terms
 from charm_jax.masks.evaluation import Primitive
 from charm_jax.masks.operations import OPERATIONS
 from charm_jax.masks.terms import Term
@@ -139,7 +139,7 @@ class _Reader:
             name = "square"
         is_choice = name != "select_n" or (arguments[0].dtype == np.bool_ and len(arguments) == 3)
         if name in OPERATIONS and is_choice and not results[0].shape:
-            return [terms.term(name, arguments, self._dtype(results[0]))]
+            return [_folded(terms.term(name, arguments, self._dtype(results[0])))]
 
         typed = any(True for _ in jaxprs_in_params(parameters)) or any(
             "type" in key and value is not None for key, value in parameters.items()
@@ -165,6 +165,15 @@ class _Reader:
             )
             for index, x in enumerate(results)
         ]
+
+
+def _folded(x: Term) -> Term:
+    """Does integer arithmetic on constants now. ``jnp.remainder`` tests its divisor for zero, and a
+    kernel would otherwise load that test's result for each token, and divide by a variable."""
+    if any(part.operation != "constant" for part in x.arguments):
+        return x
+    [value] = evaluation.known([x], terms.Inputs())
+    return x if value is None else terms.constant(value.item(), x.dtype)
 
 
 def _cast(x: Term, dtype: np.dtype) -> Term:

@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from charm_jax.kernels import blocks
 from charm_jax.kernels.interface import Rules, TileArrays
+from charm_jax.kernels.pallas.integer_ops import INT32_OPERATIONS
 from charm_jax.masks import terms
 from charm_jax.masks.operations import COMPARISONS, HIGHEST, LOWEST, OPERATIONS
 from charm_jax.masks.rule import Rule, side_of
@@ -81,6 +82,8 @@ def visible(rule: Rule, given: Container[str], spread: Callable[[str], Array]) -
 def _operate(node: Term, arguments: list[Any]) -> Array:
     if node.operation == "convert_element_type":
         return _converted(arguments[0], node.dtype == np.bool_).astype(node.dtype)
+    if node.dtype == np.int32 and node.operation in INT32_OPERATIONS:
+        return INT32_OPERATIONS[node.operation](*arguments)
     return OPERATIONS[node.operation].traced(*arguments)
 
 
