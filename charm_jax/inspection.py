@@ -147,15 +147,15 @@ def compile_for(
     It needs ``ptxas`` and JAX's CUDA plugin, of jaxlib's own version.
 
     Args:
-      gpu: ``"h100"``, ``"h200"``, ``"b200"`` or ``"gb200"``. A process can compile kernels for
-        only one generation.
-      devices_per_node: those that share NVLink: by default 8, or 72 for ``"gb200"``. Neighbours on
-        the last axis share a node.
+      gpu: ``"a100"``, ``"l20"`` (Ada), ``"h100"``, ``"h200"``, ``"b200"`` or ``"gb200"``. A process
+        can compile kernels for only one generation.
+      devices_per_node: those that share fast links: by default 8, but 4 for ``"l20"`` and 72 for
+        ``"gb200"``. Neighbours on the last axis share a node.
       axis_types: one for all the axes, or one for each.
       **axes: each axis's size, in order, as in ``data=2, seq=16``.
     """
     mesh = absent_gpus.mesh(gpu, axes, devices_per_node, axis_types)
-    with jax.set_mesh(mesh):
+    with jax.set_mesh(mesh), absent_gpus.kernels_lowered_for(mesh):
         try:
             yield mesh
         except AttributeError as error:  # What JAX meets when it runs a program that has no device.

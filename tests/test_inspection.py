@@ -119,7 +119,7 @@ def test_a_record_keeps_a_warning_that_was_given_before():
 @pytest.mark.parametrize(
     ("card", "options", "message"),
     [
-        ("a100", {"seq": 8}, "unknown GPU 'a100'; use one of 'h100', 'h200', 'b200', 'gb200'"),
+        ("v100", {"seq": 8}, "unknown GPU 'v100'; use one of 'a100', 'l20', 'h100', 'h200', "),
         ("h100", {}, "no axis"),
         ("h100", {"seq": 0}, "axis 'seq' is 0"),
         ("h100", {"seq": 10**9}, "number of GPUs is 1000000000"),
@@ -170,7 +170,7 @@ def test_a_float32_call_on_8_h100_warns_once_with_the_fix(monkeypatch):
 def test_a_step_that_names_no_mesh_compiles_for_two_nodes(monkeypatch, described):
     if not described:
         monkeypatch.setattr(absent_gpus, "_devices", absent_gpus._devices.__wrapped__)
-        monkeypatch.setattr(absent_gpus, "_description", absent_gpus._basic_description)
+        monkeypatch.setattr(absent_gpus, "description", absent_gpus._basic_description)
     step = jax.jit(lambda x: attend(x, schedule="ring"))
     with compile_for("h200", seq=4, devices_per_node=2, axis_types=jax.sharding.AxisType.Explicit):
         x = jax.ShapeDtypeStruct((1, 1024, 2, 64), jnp.bfloat16, sharding=P(None, "seq"))

@@ -7,9 +7,11 @@ import mmap
 import os
 import shutil
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax.experimental import topologies
 from jax.sharding import AxisType, Mesh
@@ -23,14 +25,21 @@ TOOLKIT = "/usr/local/cuda"
 
 
 class Model(NamedTuple):
+    """What XLA's cost model and code generators know of a GPU. The defaults are Hopper's."""
+
     chip: Chip
     memory_rate: int  # Peak, in bytes a second.
     multiprocessors: int = 132
     gigahertz: float = 1.98
     cache: int = 50 * 2**20  # L2, in bytes.
+    shared_memory: int = 227 * 1024  # The most that a thread block may have, in bytes.
+    cores: int = 128  # Float32 units of a multiprocessor.
+    threads: int = 2048  # Resident on a multiprocessor.
 
 
 MODELS = {
+    "a100": Model(chips.A100, 2_039_040_000_000, 108, 1.41, 40 * 2**20, 163 * 1024, cores=64),
+    "l20": Model(chips.L20, 864_000_000_000, 92, 2.52, 96 * 2**20, 99 * 1024, threads=1536),
     "h100": Model(chips.H100, 3_352_320_000_000),
     "h200": Model(chips.H200, 4_800_000_000_000),
     "b200": Model(chips.B200, 7_672_320_000_000, 148, 1.965, 132_644_864),
@@ -40,13 +49,14 @@ MODELS = {
 # What XLA must know of a GPU, for plugins that carry no description of their own.
 _BASIC_DESCRIPTION = """
 gpu_device_info {{
-  cuda_compute_capability {{ major: {model.chip.capability[0]} }}
-  core_count: {model.multiprocessors}  fpus_per_core: 128  clock_rate_ghz: {model.gigahertz}
-  threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
+  cuda_compute_capability {{ major: {major}  minor: {minor}  feature_extension: {extension} }}
+  core_count: {model.multiprocessors}  fpus_per_core: {model.cores}
+  clock_rate_ghz: {model.gigahertz}
+  threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: {model.threads}
   registers_per_core_limit: 65536  registers_per_block_limit: 65536
   block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
-  shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448
-  shared_memory_per_core: 233472  l2_cache_size: {model.cache}
+  shared_memory_per_block: 49152  shared_memory_per_block_optin: {model.shared_memory}
+  shared_memory_per_core: {shared_memory_per_core}  l2_cache_size: {model.cache}
   device_memory_size: {model.chip.memory}  memory_bandwidth: {model.memory_rate}
 }}
 platform_name: "CUDA"
@@ -88,6 +98,11 @@ def mesh(
     return Mesh(np.array(devices).reshape(sizes), tuple(axes), axis_types=types)
 
 
+def kernels_lowered_for(absent: Mesh) -> AbstractContextManager[Any]:
+    """Mosaic GPU lowers for the default device's generation, and for Hopper if that is a CPU."""
+    return jax.default_device(absent.devices.flat[0])
+
+
 def missing() -> str | None:
     """What this environment lacks, and how to get it."""
     jaxlib = importlib.metadata.version("jaxlib")
@@ -118,7 +133,7 @@ def is_another_generations(error: Exception) -> bool:
 def _devices(model: Model, nodes: int, per_node: int) -> list[Any]:
     try:
         return topologies.get_topology_desc(
-            "absent", "cuda", target_config=_description(model), topology=f"1x{nodes}x{per_node}"
+            "absent", "cuda", target_config=description(model), topology=f"1x{nodes}x{per_node}"
         ).devices
     except NotImplementedError as error:
         raise MissingTools(
@@ -127,8 +142,12 @@ def _devices(model: Model, nodes: int, per_node: int) -> list[Any]:
         ) from error
 
 
-def _description(model: Model) -> str:
-    """XLA's own, which newer plugins carry as text that ends in a NUL."""
+def description(model: Model) -> str:
+    """The GPU as the installed CUDA plugin's ``target_config``.
+
+    From jax 0.12.1 the plugin carries XLA's own description of most GPUs, as text that ends in a
+    NUL. Any other gets one with only the basic fields, which every supported plugin reads.
+    """
     if library := _file(_plugin(), "xla_cuda_plugin.so"):
         with library.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
             name = data.find(f'device_description_str: "{model.chip.kind}"'.encode())
@@ -139,7 +158,15 @@ def _description(model: Model) -> str:
 
 
 def _basic_description(model: Model) -> str:
-    return _BASIC_DESCRIPTION.format(model=model)
+    assert model.chip.capability is not None
+    major, minor = model.chip.capability
+    return _BASIC_DESCRIPTION.format(
+        model=model,
+        major=major,
+        minor=minor,
+        extension="ACCELERATED_FEATURES" if major >= 9 else "NONE",  # The "a" of sm_90a.
+        shared_memory_per_core=model.shared_memory + 1024,  # CUDA keeps 1 KiB for each block.
+    )
 
 
 def _plugin() -> importlib.metadata.Distribution | None:

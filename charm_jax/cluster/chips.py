@@ -25,6 +25,8 @@ class Chip:
         return "{} (compute capability {}.{})".format(self.kind, *self.capability)
 
 
+A100 = Chip("cuda", "NVIDIA A100-SXM4-80GB", (8, 0), 85_100_068_864)
+L20 = Chip("cuda", "NVIDIA L20", (8, 9), 48_000_000_000)
 H100 = Chip("cuda", "NVIDIA H100 80GB HBM3", (9, 0), 84_942_979_072)
 H200 = Chip("cuda", "NVIDIA H200 141GB HBM3e", (9, 0), 151_397_597_184)
 B200 = Chip("cuda", "NVIDIA B200", (10, 0), 191_502_876_672)
@@ -32,7 +34,7 @@ GB200 = Chip("cuda", "NVIDIA GB200", (10, 0), 197_897_617_408)
 JAX_MEMORY_SHARE = 0.75  # What JAX takes of a GPU's memory by default.
 
 # Under `jit` a device shows only its kind, so the GPUs seen outside it are remembered.
-_seen: dict[str, Chip] = {chip.kind: chip for chip in (H100, H200, B200, GB200)}
+_seen: dict[str, Chip] = {chip.kind: chip for chip in (A100, L20, H100, H200, B200, GB200)}
 
 
 def describe(device: Any) -> Chip:

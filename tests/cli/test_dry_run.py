@@ -40,7 +40,7 @@ def test_a_topology_is_a_preset_a_size_or_a_file(tmp_path):
         ("--topology 0", "--topology 0"),
         ("--topology 2 --group-size 2", "keep one"),
         ("--gpu h100", "--gpu does nothing without --dry-run"),
-        ("--dry-run --gpu a100", "unknown GPU 'a100'"),
+        ("--dry-run --gpu v100", "unknown GPU 'v100'"),
         ("--dry-run --gpu h100 --mesh seq=12", "nodes of 8"),
         ("--dry-run --gpu h100 --topology measure", "not here"),
         ("--dry-run --gpu h100", "pip install jax-cuda13-plugin"),

@@ -74,7 +74,11 @@ def started(
             if absent_gpu is None:
                 yield devices.make_mesh(sizes or devices.all_on(axis, jax.device_count()))
             else:
-                yield devices.absent_mesh(absent_gpu, sizes, axis)
+                from charm_jax.cluster import absent_gpus
+
+                mesh = devices.absent_mesh(absent_gpu, sizes, axis)
+                with absent_gpus.kernels_lowered_for(mesh):
+                    yield mesh
     except BaseException as error:
         if not several or isinstance(error, typer.Exit):
             raise

@@ -127,7 +127,7 @@ class TrainOptions:
     dry_run: Annotated[bool, typer.Option("--dry-run", rich_help_panel=OUTPUT,
         help="Print the data, parameters, memory, schedule and kernel, and stop.")] = False
     gpu: Annotated[str | None, _flag(OUTPUT,
-        "With --dry-run: size --mesh on h100, h200, b200 or gb200 GPUs, here or not.")] = None
+        "With --dry-run: size --mesh on a100, l20, h100, h200, b200 or gb200, here or not.")] = None
     json: Json = False
 
     coordinator: devices.Coordinator = None
