@@ -113,6 +113,8 @@ def absent_mesh(gpu: str, sizes: dict[str, int] | None, axis: str) -> "Mesh":
     """Of GPUs that need not exist; by default 8 of them, on ``axis``."""
     from charm_jax.cluster import absent_gpus, topology
 
+    if gpu not in absent_gpus.MODELS:
+        raise Mistake(f"--gpu: unknown GPU {gpu!r}; use one of {', '.join(absent_gpus.MODELS)}")
     node = topology.PRESETS[gpu]["group_size"]
     sizes = sizes or all_on(axis, 8)
     if (count := math.prod(sizes.values())) > node and count % node:
