@@ -111,6 +111,7 @@ def attention_fn(
         )
         if rotary is not None:
             if input_positions is not None:
+                input_positions = integers.on_device("input_positions", input_positions)
                 input_positions = _one_batch_axis(input_positions, batch_shape, 1)
             rows, columns = _positions(query, key, given, input_positions)
             query, key = rotary(query, rows), rotary(key, columns)
@@ -139,7 +140,8 @@ def _one_batch_axis(x: Array, batch_shape: tuple[int, ...], rank: int) -> Array:
     rest = ((1,) * rank + x.shape)[x.ndim :]
     if math.prod(x.shape[: max(x.ndim - rank, 0)]) == 1:
         return x.reshape(1, *rest)
-    return jnp.broadcast_to(x, batch_shape + rest).reshape(math.prod(batch_shape), *rest)
+    xp: Any = np if isinstance(x, np.ndarray) else jnp  # On the host, ids keep their 64 bits.
+    return xp.broadcast_to(x, batch_shape + rest).reshape(math.prod(batch_shape), *rest)
 
 
 @standard_promotion()
@@ -200,9 +202,9 @@ def _positions(
         jnp.asarray(layouts.positions(x.shape[1], given.layout, shards))[None] for x in (query, key)
     )
     offset = integers.checked("query_offset", given.query_offset)
-    within = integers.offset(offset, integers.Reach(None, None, query.shape[1] + key.shape[1]))
-    if isinstance(offset, np.ndarray) and (within != offset).any():
-        raise ValueError(f"query_offset is {offset}, too far for rotary positions, which are int32")
+    reach = integers.Reach(None, None, query.shape[1] + key.shape[1])
+    integers.check_offset(offset, reach, "rotary positions")
+    within = integers.offset(offset, reach)
     rows = rows + within.reshape(within.size, 1)
     if of_queries is None:
         return rows, columns

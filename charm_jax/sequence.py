@@ -10,7 +10,8 @@ from jax import Array, P, lax
 from jax.typing import ArrayLike
 
 from charm_jax import layouts
-from charm_jax._base.checks import flag, whole_number
+from charm_jax._base import integers
+from charm_jax._base.checks import flag, known_values, whole_number
 from charm_jax._base.overlap import AxisName
 from charm_jax._base.promotion import standard_promotion, wide
 from charm_jax.cluster import meshes
@@ -46,22 +47,21 @@ def shift(
       segment_ids: shaped as ``x`` up to ``axis``, and in its layout.
       mesh: with ``axis_name``, as in `dot_product_attention`.
     """
-    x, by = jnp.asarray(x), whole_number("by", by, least=-LONGEST, most=LONGEST)
+    x, by = integers.on_device("x", x), whole_number("by", by, least=-LONGEST, most=LONGEST)
     axis = _checked_axis(axis, x)
     place = Place.of(x, axis, layout, mesh, axis_name)
     arrays = [x, _checked_fill(fill, x)]
     if segment_ids is not None:
-        ids = jnp.asarray(segment_ids)
-        if ids.shape != x.shape[: axis + 1] or not jnp.issubdtype(ids.dtype, jnp.integer):
+        ids = integers.checked("segment_ids", segment_ids)
+        if ids.shape != x.shape[: axis + 1]:
             raise ValueError(
-                f"segment_ids are {ids.dtype} of shape {ids.shape};"
-                f" give integers of shape {x.shape[: axis + 1]}"
+                f"segment_ids have shape {ids.shape}; give integers of shape {x.shape[: axis + 1]}"
             )
-        arrays.append(ids)
+        arrays += integers.id_words("segment_ids", ids)[0]
     if x.size == 0:
         return x
     spec = place.spec(x, axis)
-    specs = (P(*spec), P(), P(*spec[: axis + 1]))[: len(arrays)]
+    specs = (P(*spec), P(), *[P(*spec[: axis + 1])] * (len(arrays) - 2))
     return place.run(Shift(by, layout, axis, place.names), specs, arrays)
 
 
@@ -91,7 +91,7 @@ def write_cache(
       replicated_update: every device has the whole update, as in decoding. By default it is read
         from the arrays' types, which ``check_vma=False`` erases.
     """
-    cache, update = jnp.asarray(cache), jnp.asarray(update)
+    cache, update = integers.on_device("the cache", cache), integers.on_device("the update", update)
     axis, stacked = _checked_axis(axis, update), int(layer is not None)
     _check_fits(cache, update, axis, stacked)
     place = Place.of(cache, axis + stacked, layout, mesh, axis_name)
@@ -146,26 +146,30 @@ def _checked_axis(axis: int, x: Array) -> int:
 
 
 def _checked_fill(fill: ArrayLike, x: Array) -> Array:
-    given = fill if isinstance(fill, jax.core.Tracer) else np.asarray(fill)
+    given = fill if isinstance(fill, Array) else np.asarray(fill)
     if given.ndim or not (given.dtype == bool or jnp.issubdtype(given.dtype, jnp.number)):
         raise ValueError(f"fill is {given.dtype} of shape {given.shape}; give one number")
+    if x.dtype.kind in "biu" and (value := known_values(given)) is not None:
+        _check_holds(x.dtype, value, f"fill is {value}", "give another, or cast x")
+    return jnp.asarray(given.astype(x.dtype))
+
+
+def _check_holds(dtype: np.dtype, values: np.ndarray, what: str, fix: str) -> None:
     with np.errstate(invalid="ignore"):
-        cast = given.astype(x.dtype)
-    if isinstance(given, np.ndarray) and x.dtype.kind in "biu" and cast != given:
-        raise ValueError(f"fill is {fill}, which {x.dtype} can't hold; give another, or cast x")
-    return jnp.asarray(cast)
+        if (values.astype(dtype) != values).any():
+            raise ValueError(f"{what}, which {dtype} can't hold; {fix}")
 
 
 def _checked_index(name: str, index: ArrayLike, most: int, rows: tuple[int, ...] = ()) -> Array:
-    given = index if isinstance(index, Array) else np.asarray(index)
-    if given.shape not in ((), rows) or not jnp.issubdtype(given.dtype, jnp.integer):
+    given = integers.checked(name, index)
+    if given.shape not in ((), rows):
         raise ValueError(
-            f"{name} is {given.dtype} of shape {given.shape};"
+            f"{name} has shape {given.shape};"
             f" give one integer{f', or {rows[0]} for the batch' if rows else ''}"
         )
-    if isinstance(given, np.ndarray) and ((given < 0) | (given > most)).any():
-        raise ValueError(f"{name} is {index}, which leaves the cache; give 0 to {most}")
-    return jnp.asarray(given).astype(jnp.int32)
+    if (values := known_values(given)) is not None and ((values < 0) | (values > most)).any():
+        raise ValueError(f"{name} is {values}, which leaves the cache; give 0 to {most}")
+    return integers.clipped(given)
 
 
 def _check_fits(cache: Array, update: Array, axis: int, stacked: int) -> None:
@@ -179,6 +183,9 @@ def _check_fits(cache: Array, update: Array, axis: int, stacked: int) -> None:
         )
     if jnp.issubdtype(update.dtype, jnp.inexact) and not jnp.issubdtype(cache.dtype, jnp.inexact):
         raise ValueError(f"the update is {update.dtype} and the cache {cache.dtype}; quantise it")
+    narrows = cache.dtype.kind in "biu" and not np.can_cast(update.dtype, cache.dtype)
+    if narrows and (values := known_values(update)) is not None:
+        _check_holds(cache.dtype, values, "the update has a value", "use a wider cache")
 
 
 def _is_whole(place: Place, cache: Array, update: Array, axis: int, told: bool | None) -> bool:

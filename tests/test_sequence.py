@@ -180,6 +180,15 @@ def test_on_gpus_a_token_is_written_in_place_and_sends_nothing(kind):
 X = np.zeros((2, 8, 3), np.float32)
 
 
+def test_a_traced_position_or_layer_of_64_bits_does_not_wrap_into_the_cache():
+    @jax.jit
+    def write(position, layer):
+        return write_cache(X[None], X[:, :1] + 1, position, layer=layer)
+
+    with jax.enable_x64():
+        assert [write(*x).sum() for x in ((1, 0), (2**32 + 1, 0), (1, 2**32))] == [6, 0, 0]
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -188,12 +197,20 @@ X = np.zeros((2, 8, 3), np.float32)
         (lambda: shift(X, 1, axis=3), "axis 3 is outside shape"),
         (lambda: shift(X, 1, fill=[1, 2]), "fill is .* give one number"),
         (lambda: shift(X.astype(np.uint8), 1, fill=-100), "which uint8 can't hold"),
-        (lambda: shift(X, 1, segment_ids=X[0]), r"give integers of shape \(2, 8\)"),
+        (lambda: shift(X, 1, segment_ids=np.int32(X[0])), r"give integers of shape \(2, 8\)"),
         (lambda: shift(X, 1, layout="spiral"), "unknown layout"),
         (lambda: shift(X, 1, axis_name="seq"), "there is no mesh"),
         (lambda: shift(X, 1, mesh=cases.mesh(x=2)), "'seq' is not an axis of the mesh"),
         (lambda: shift(X, 1, layout="snake", mesh=cases.mesh(seq=3)), "pad to 12"),
         (lambda: write_cache(X, X[:, :2], 7), "position is 7, which leaves the cache; give 0 to 6"),
+        (lambda: write_cache(X, X[:, :2], jnp.int32(7)), "position is 7, which leaves the cache"),
+        (lambda: write_cache(X, X[:, :2], jnp.int32([0, -1])), "which leaves the cache"),
+        (lambda: write_cache(X[None], X, 0, layer=jnp.int32(-1)), "layer is -1"),
+        (lambda: jax.vjp(lambda at: write_cache(X, X, at), jnp.int32(1)), "position is 1"),
+        (lambda: write_cache(np.int8(X), jnp.int32(X + 300), 0), "which int8 can't hold"),
+        (lambda: write_cache(np.int32(X), np.int64(X + 2**32), 0), "the update holds 4294967296"),
+        (lambda: shift(np.int64(X + 2**32), 1), "x holds 4294967296 to .* fit 32 bits"),
+        (lambda: shift(np.uint8(X), 1, fill=jnp.int32(-100)), "which uint8 can't hold"),
         (lambda: write_cache(X, X[:, :2], [1, 2, 3]), "one integer, or 2 for the batch"),
         (lambda: write_cache(X, X[:1], 0), "make them differ only in the tokens' axis"),
         (lambda: write_cache(X[:, :4], X, 0), "use a longer cache"),

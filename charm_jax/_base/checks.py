@@ -7,6 +7,15 @@ import jax
 import numpy as np
 
 
+def known_values(x: object) -> np.ndarray | None:
+    """A NumPy or JAX value, to be checked. ``None`` if it is traced, or partly another process's."""
+    if isinstance(x, jax.core.Tracer):
+        x = x.to_concrete_value()  # An eager `grad` has arrays under its tracers.
+    if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated):
+        return None
+    return None if x is None else np.asarray(x)
+
+
 def _concrete(name: str, value: object) -> object:
     if isinstance(value, jax.core.Tracer):
         raise ValueError(f"{name} is traced; pass a Python number, or mark it static under jit")

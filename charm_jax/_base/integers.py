@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from charm_jax._base.checks import known_values
 from charm_jax._base.options import FARTHEST
 
 Integers = Array | np.ndarray
@@ -15,7 +16,6 @@ Integers = Array | np.ndarray
 HIGHEST = 2**31 - 1
 FAR = HIGHEST - 1  # It can be negated, and added 1 to.
 MOST_PADDING = 2**16  # What shards and kernels' blocks may add to a length.
-ODD = 0x1E3779B1  # Multiplying by an odd number permutes the 32-bit ones.
 
 
 def checked(name: str, given: ArrayLike) -> Integers:
@@ -35,35 +35,40 @@ def clipped(x: Integers, least: int = -FAR) -> Array:
     return jnp.asarray(x.clip(x.dtype.type(least), x.dtype.type(FAR)).astype(np.int32))
 
 
-def ids(name: str, *sides: Integers) -> list[Array]:
-    known = [int(end) for x in sides if isinstance(x, np.ndarray) for end in _ends(x)]
-    low, high = min(known, default=0), max(known, default=0)
-    if low < -(2**31) or high >= 2**32 or high - low >= 2**32:
-        raise ValueError(
-            f"{name} holds {low} to {high}; give values that fit 32 bits, signed or unsigned"
-        )
-    return [_folded(jnp.asarray(x)) for x in sides]
+def id_words(name: str, *sides: Integers) -> list[list[Array]]:
+    """Each side's ids as int32 words, so that two ids are equal exactly if all their words are.
+
+    That is the lower half of each id, and the upper half too unless the lower one settles it: as
+    it does for 32-bit dtypes, and for values on the host that are small. An id of 0 is all zeros.
+    """
+    ends = [0]
+    for x in sides:
+        limits = np.iinfo(x.dtype)
+        ends += map(int, _ends(x) if isinstance(x, np.ndarray) else (limits.min, limits.max))
+    spread = max(ends) - min(ends)
+    if spread >= 2**64:
+        dtypes = " and ".join(x.dtype.name for x in sides)
+        raise ValueError(f"{name} are {dtypes}, which no 64-bit integer holds; give them one dtype")
+    # Two shifts, since one by 32 is undefined on 32 bits.
+    halves = ([x] if spread < 2**32 else [x, x >> 31 >> 1] for x in sides)
+    return [[jnp.asarray(half.astype(np.int32)) for half in side] for side in halves]
 
 
-def on_device(name: str, x: Integers) -> Array:
+def on_device(name: str, given: ArrayLike) -> Array:
     """Of any dtype. Integers that JAX would silently cut to 32 bits are refused."""
-    if isinstance(x, np.ndarray) and x.dtype.kind in "iu":
-        limits = np.iinfo(jax.dtypes.canonicalize_dtype(x.dtype))
-        if any(not limits.min <= int(end) <= limits.max for end in _ends(x)):
-            raise ValueError(f"{name} holds {x.min()} to {x.max()}; give values that fit 32 bits")
-    return jnp.asarray(x)
+    if isinstance(given, np.ndarray | np.generic) and given.dtype.kind in "iu":
+        limits = np.iinfo(jax.dtypes.canonicalize_dtype(given.dtype))
+        ends = [int(end) for end in _ends(np.asarray(given))]
+        if any(not limits.min <= end <= limits.max for end in ends):
+            raise ValueError(
+                f"{name} holds {ends[0]} to {ends[1]}; give values that fit 32 bits, or turn on"
+                " jax_enable_x64"
+            )
+    return jnp.asarray(given)
 
 
 def _ends(x: np.ndarray) -> tuple[int, ...]:
     return (x.min(), x.max()) if x.size else ()
-
-
-def _folded(ids: Array) -> Array:
-    """Ids on a device can't be refused, so their upper half is hashed into the lower."""
-    if ids.dtype == np.int32 or jax.dtypes.canonicalize_dtype(np.int64) != np.int64:
-        return ids.astype(np.int32)
-    ids = ids.astype(np.int64)
-    return (ids + (ids >> 32) * ODD).astype(np.int32)
 
 
 class Reach(NamedTuple):
@@ -95,3 +100,12 @@ def offset(x: Integers, reach: Reach) -> Integers:
         behind = xp.minimum(x, number(-near - cut(reach.right))) + number(cut(reach.right))
         moved = xp.where(x < number(-near), xp.maximum(behind, number(-far)), moved)
     return moved.astype(np.int32)
+
+
+def check_offset(x: Integers, reach: Reach, reader: str) -> None:
+    """Refuses an offset that `offset` would move, for a ``reader`` that counts from it."""
+    if (values := known_values(x)) is not None and (offset(values, reach) != values).any():
+        raise ValueError(
+            f"query_offset is {values}, too far for {reader}, which are int32;"
+            " count positions from nearer the keys"
+        )

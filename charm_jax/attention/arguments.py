@@ -147,9 +147,11 @@ def check(
 
 
 def _array(name: str, x: ArrayLike) -> Array:
+    if isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "iu":
+        return integers.on_device(name, x)
     try:
         return x if isinstance(x, Array) else jnp.asarray(x)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         raise ValueError(f"{name} is a {type(x).__name__}; give an array") from None
 
 
@@ -232,18 +234,14 @@ def _lengths(name: str, given: ArrayLike | None, batch: int) -> Array | None:
 def _offset(given: Arguments, batch: int, tokens: int) -> integers.Integers:
     x = _per_row("query_offset", given.query_offset, batch)
     reach = integers.Reach(*uncut_window(given.is_causal, given.local_window_size), tokens)
-    moved = integers.offset(x, reach)
     readers = {
         "ALiBi's distances": given.alibi_slopes is not None,
         "a mask's positions": isinstance(given.mask, Mask),
         "a bias function's positions": isinstance(given.bias, Bias),
     }
-    if any(readers.values()) and isinstance(x, np.ndarray) and (moved != x).any():
-        raise ValueError(
-            f"query_offset is {x}, too far for {max(readers, key=readers.__getitem__)}, which are"
-            " int32; count positions from nearer the keys"
-        )
-    return moved
+    if any(readers.values()):
+        integers.check_offset(x, reach, max(readers, key=readers.__getitem__))
+    return integers.offset(x, reach)
 
 
 def _visibility(given: Arguments, batch: int, queries: int, keys: int) -> Mask:

@@ -19,6 +19,7 @@ from charm_jax.cluster.chips import Chip
 from charm_jax.cluster.meshes import AnyMesh, Axes
 from charm_jax.cluster.topology import Placement, Topology, checked_topology
 from charm_jax.kernels import table
+from charm_jax.layouts.place import check_layout_without_mesh
 
 
 def on_shards(
@@ -70,6 +71,7 @@ def on_global_arrays(
                 raise ValueError(
                     f"{argument} is {name!r} and there is no mesh; pass mesh=, or use jax.set_mesh"
                 )
+        check_layout_without_mesh(static.layout, given.axis_name)
         axes, shards = Axes((), (), ()), 1
     else:
         axes = meshes.resolve_axes(mesh, operands[:3], *given.axis_names)

@@ -69,7 +69,7 @@ def backward(
     if slopes is not None:
         slopes -= _ungroup(d_logits * _distance(tile)).sum((0, 2, 3))
     if tables is not None and rules.bias is not None:
-        more = bias_functions.gradients(rules.bias, _bias_inputs(tile), _ungroup(d_logits))
+        more = bias_functions.gradients(rules.bias, *_bias_inputs(tile, rules), _ungroup(d_logits))
         tables = tuple(map(jnp.add, tables, more))
     scale = rules.scale if tile.scales is None else rules.scale * tile.scales[1]
     return Gradients(
@@ -93,16 +93,17 @@ def _logits(tile: TileArrays, rules: Rules) -> tuple[Array, Array | None]:
     if tile.bias is not None:
         logits += _group(tile.bias.astype(logits.dtype), tile)
     if rules.bias is not None:
-        added = bias_functions.values(rules.bias, _bias_inputs(tile))
+        added = bias_functions.values(rules.bias, *_bias_inputs(tile, rules))
         logits += _group(added.astype(logits.dtype), tile)
     if tile.slopes is not None:
         logits -= _group(tile.slopes[None, :, None, None], tile) * _distance(tile)
     return logits, cap_slope
 
 
-def _bias_inputs(tile: TileArrays) -> Inputs:
+def _bias_inputs(tile: TileArrays, rules: Rules) -> tuple[Inputs, bias_functions.Validity]:
     positions = tile.queries.positions, tile.keys.positions
-    return Inputs(*positions, tables=tile.bias_tables, head=tile.heads)
+    valid = tuple(blocks.marked(tile, rules).valid.values())
+    return Inputs(*positions, tables=tile.bias_tables, head=tile.heads), valid
 
 
 def _distance(tile: TileArrays) -> Array:

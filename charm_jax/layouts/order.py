@@ -98,7 +98,7 @@ def check_layout(layout: str, length: int, shards: int, what: str = "length") ->
 
 def positions(length: int, layout: str, shards: int) -> np.ndarray:
     """The natural position of the token in each slot, as int32 ``[length]``."""
-    check_layout(layout, whole_number("length", length, least=0), shards)
+    check_layout(layout, whole_number("length", length, least=0, most=2**31), shards)
     if layout == "contiguous":
         return np.arange(length, dtype=np.int32)
     tokens = length // shards

@@ -20,6 +20,20 @@ def coordinates(names: Names) -> tuple[int, Array | int]:
     return (lax.axis_size(names), lax.axis_index(names)) if names else (1, 0)
 
 
+def check_layout_without_mesh(layout: str, axis_name: AxisName | None) -> None:
+    """A layout's order depends on the number of shards, which only a mesh tells.
+
+    One shard is in natural order under every layout. So a call needs no mesh if there is only one
+    device, or if ``axis_name=()`` says that nothing shards the sequence.
+    """
+    check_layout(layout, 0, 1)
+    if layout != "contiguous" and axis_name is None and jax.device_count() > 1:
+        raise ValueError(
+            f'layout="{layout}" depends on the number of shards, and no mesh is in sight; pass'
+            " mesh=, or use jax.set_mesh in this thread, or pass axis_name=() for one shard"
+        )
+
+
 @dataclass(frozen=True)
 class Place:
     """``names`` shard the tokens. Without a ``mesh``, the arrays are shards already."""
@@ -44,7 +58,7 @@ class Place:
                     f"axis_name is {axis_name!r} and there is no mesh;"
                     " pass mesh=, or use jax.set_mesh"
                 )
-            check_layout(layout, x.shape[axis], 1)
+            check_layout_without_mesh(layout, axis_name)
             return cls(None, ())
         for name in names:
             meshes.check_free("axis_name", name, mesh, "map all of the sequence's axes, or none")

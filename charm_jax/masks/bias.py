@@ -6,14 +6,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from charm_jax._base import compat
 from charm_jax._base.compat.unchecked import call_unchecked
 from charm_jax._base.promotion import wide
 from charm_jax.masks import evaluation, terms, tracing
+from charm_jax.masks.operations import LOWEST
 from charm_jax.masks.terms import KEY_POSITION, QUERY_POSITION, Inputs, Term
+
+# Which queries and which keys are not padding: bool ``[B or 1, tokens]``, or None for all.
+Validity = tuple[Array | None, ...]
 
 
 @jax.tree_util.register_dataclass
@@ -53,27 +57,43 @@ def widened(bias: Bias) -> Bias:
     )
 
 
-def values(formula: Term, inputs: Inputs) -> Array:
-    """``[B or 1, N or 1, T or 1, S or 1]``."""
-    return evaluation.traced([formula], inputs)[0]
+def values(formula: Term, inputs: Inputs, valid: Validity) -> Array:
+    """``[B or 1, N or 1, T or 1, S or 1]``, of which only the valid tokens' are meaningful."""
+    return evaluation.traced([formula], _away_from_padding(inputs, valid))[0]
 
 
-def gradients(formula: Term, inputs: Inputs, d_logits: Array) -> tuple[Array, ...]:
+def _away_from_padding(inputs: Inputs, valid: Validity) -> Inputs:
+    """Padding takes the position of a valid token. At its own the function may be NaN, which a
+    gradient of zero would not remove. With no valid token, the parameters get no gradient."""
+    positions, tables = [inputs.query_position, inputs.key_position], inputs.tables
+    for side, flags in enumerate(valid):
+        if flags is None:
+            continue
+        own = positions[side]
+        flags = jnp.any(flags, 0, keepdims=True) if len(own) == 1 else flags
+        positions[side] = jnp.where(flags, own, jnp.where(flags, own, LOWEST).max())
+        tables = tuple(
+            jnp.where(flags.any(), x, lax.stop_gradient(x)) if is_parameter(x) else x
+            for x in tables
+        )
+    return inputs._replace(query_position=positions[0], key_position=positions[1], tables=tables)
+
+
+def gradients(formula: Term, inputs: Inputs, valid: Validity, d_logits: Array) -> tuple[Array, ...]:
     """Of the parameters among the tables, from ``[B, N, T, S]``."""
-    pull = _Pullback(formula)
-    varies = compat.varying_axes((inputs, d_logits))
-    return call_unchecked(pull, inputs, d_logits) if varies else pull(inputs, d_logits)
+    pull, arguments = _Pullback(formula), (inputs, valid, d_logits)
+    return call_unchecked(pull, *arguments) if compat.varying_axes(arguments) else pull(*arguments)
 
 
 @dataclass(frozen=True)
 class _Pullback:
     formula: Term
 
-    def __call__(self, inputs: Inputs, d_logits: Array) -> tuple[Array, ...]:
+    def __call__(self, inputs: Inputs, valid: Validity, d_logits: Array) -> tuple[Array, ...]:
         def added(*parameters: Array) -> Array:
             own = iter(parameters)
             tables = tuple(next(own) if is_parameter(x) else x for x in inputs.tables)
-            found = values(self.formula, inputs._replace(tables=tables)).astype(d_logits.dtype)
-            return jnp.broadcast_to(found, d_logits.shape)
+            found = values(self.formula, inputs._replace(tables=tables), valid)
+            return jnp.broadcast_to(found.astype(d_logits.dtype), d_logits.shape)
 
         return jax.vjp(added, *filter(is_parameter, inputs.tables))[1](d_logits)

@@ -1,5 +1,6 @@
 """The functions that make masks. Each rule is written here, and nowhere else."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -38,15 +39,21 @@ class _Arrays:
         x = integers.clipped(integers.checked(name, given))
         return self.add(kind if x.ndim else "row_data", name, x)
 
-    def ids(self, name: str, given: Ids) -> tuple[Term, Term]:
+    def ids(self, name: str, given: Ids, positive: bool = False) -> tuple[list[Term], list[Term]]:
+        """The queries' and the keys' `integers.id_words`. ``positive`` makes negative ids 0."""
         if isinstance(given, list) and all(hasattr(x, "shape") for x in given):
             given = tuple(given)
         if isinstance(given, tuple) and len(given) != 2:
             raise ValueError(f"{name} has {len(given)} parts; give a (query ids, key ids) pair")
-        sides = given if isinstance(given, tuple) else (given, given)
-        rows, columns = integers.ids(name, *(integers.checked(name, x) for x in sides))
+        sides = [
+            integers.checked(name, x) for x in (given if isinstance(given, tuple) else [given])
+        ]
+        words = integers.id_words(name, *(x.clip(0) if positive else x for x in sides))
         of_keys = name if isinstance(given, tuple) else f"{name} (not a (query ids, key ids) pair)"
-        return self.add("query_data", name, rows), self.add("key_data", of_keys, columns)
+        return (
+            [self.add("query_data", name, word) for word in words[0]],
+            [self.add("key_data", of_keys, word) for word in words[-1]],
+        )
 
     def mask(self, formula: Term, tables: tuple[Any, ...] = ()) -> Mask:
         arrays: dict[str, Any] = {kind: tuple(found) for kind, found in self.arrays.items()}
@@ -94,6 +101,10 @@ def _chunk(position: Term, size: int) -> Term:
         "select_n", test("lt", rest, terms.constant(0)), rest, _whole("add", rest, length)
     )
     return _whole("moved", position, _whole("neg", before))
+
+
+def _equal(rows: list[Term], columns: list[Term]) -> Term:
+    return functools.reduce(both, (test("eq", *x) for x in zip(rows, columns, strict=True)), TRUE)
 
 
 _CAUSAL = _window(None, terms.constant(0))
@@ -149,7 +160,7 @@ def block_causal(size: int) -> Mask:
 def segments(ids: Ids) -> Mask:
     """A query sees the keys that have its id: ``[B, T]``, or a (query ids, key ids) pair."""
     arrays = _Arrays()
-    return arrays.mask(test("eq", *arrays.ids("segment_ids", ids)))
+    return arrays.mask(_equal(*arrays.ids("segment_ids", ids)))
 
 
 def bidirectional_spans(ids: Ids) -> Mask:
@@ -158,14 +169,15 @@ def bidirectional_spans(ids: Ids) -> Mask:
     ``ids`` is ``[B, T]``, or a (query ids, key ids) pair, with 0 for a token in no span.
     """
     arrays, zero = _Arrays(), terms.constant(0)
-    rows, columns = arrays.ids("bidirectional_spans' ids", ids)
+    rows, columns = arrays.ids("bidirectional_spans' ids", ids, positive=True)
 
-    def at_most(a: Term, b: Term) -> Term:
-        # Equality in two halves, so that the zeros in a block don't widen its range of ids.
-        lifted = _whole("select_n", test("gt", a, zero), terms.constant(HIGHEST), a)
-        return test("le", lifted, b)
+    def at_most(a: list[Term], b: list[Term]) -> Term:
+        # Equality as two tests, so that the zeros in a block don't widen its range of ids.
+        in_span = functools.reduce(either, (test("ne", word, zero) for word in a))
+        return test("le", _whole("select_n", in_span, terms.constant(HIGHEST), a[0]), b[0])
 
-    return arrays.mask(either(_CAUSAL, both(at_most(rows, columns), at_most(columns, rows))))
+    lower_words = both(at_most(rows, columns), at_most(columns, rows))
+    return arrays.mask(either(_CAUSAL, both(lower_words, _equal(rows[1:], columns[1:]))))
 
 
 def from_function(

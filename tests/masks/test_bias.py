@@ -44,6 +44,41 @@ def test_a_small_network_with_custom_derivatives_gets_its_gradients():
         assert reference.error(x, np.asarray(y)) < 1e-5
 
 
+@pytest.mark.parametrize(
+    ("shards", "how"),
+    [
+        (4, {"schedule": "all_gather"}),
+        (3, {"schedule": "all_gather+rebalance"}),
+        (1, {"implementation": XlaKernel(4, 4, 64, skips=False), "query_offset": np.int32([5, 5])}),
+        (1, {"key_value_seq_lengths": np.int32([4, 6]), "query_seq_lengths": np.int32([6, 0])}),
+    ],
+    ids=["shards' padding", "rebalancing's", "blocks'", "the caller's"],
+)
+def test_a_function_is_not_differentiated_at_padding(shards, how):
+    """The table has an entry for each real query and key, and `take` gives NaN past them."""
+    arrays, real = cases.qkv(9), int(how.get("query_seq_lengths", [9])[0])
+    first = int(how.get("query_offset", [0])[0])
+    weights = TABLE[:, 0], TABLE[1, :real]
+
+    def added(weights, head, q, k):
+        gain, table = weights
+        return gain[head] * jnp.take(table, abs(q - first - k)) * jnp.log1p(q - first)
+
+    def loss(weights, dense):
+        if dense:
+            head, q, k = np.ogrid[:4, :9, :9]
+            bias = added(weights, head, q.clip(max=real - 1) + first, k.clip(max=real - 1))
+            where = {name: x for name, x in how.items() if name.endswith("lengths")}
+        else:
+            bias = masks.bias_from_function(lambda *x: added(weights, *x))
+            where = how | {"mesh": cases.mesh(seq=shards)}
+        return (dot_product_attention(**arrays, bias=bias, **where) ** 2).sum()
+
+    both = jax.jit(lambda weights: [jax.grad(loss)(weights, dense) for dense in (False, True)])
+    for found, expected in zip(*both(weights), strict=True):
+        assert reference.error(found, np.asarray(expected)) < 1e-5
+
+
 def test_a_bfloat16_table_is_summed_in_float32():
     table = TABLE[:, :3].astype(jnp.bfloat16)
     found, expected = cases.run(cases.qkv(256, batch=1) | {"bias": Relative(table)})

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from charm_jax import dot_product_attention, masks
+from charm_jax.flax import attention_fn, rotary
 
 X = np.zeros((2, 8, 2, 4), np.float32)
 IDS = np.zeros((2, 8), int)
@@ -60,6 +61,13 @@ def test_a_function_that_is_no_mask(function, cause):
         (lambda: attend(lambda q, k: q >= k), "mask is a function; .*from_function"),
         (lambda: attend(bias=masks.causal()), "bias is a Mask; .*bias_from_function"),
         (lambda: attend(masks.chunks(4), query_offset=2**31), "too far for a mask's positions"),
+        (lambda: attend(masks.chunks(4), query_offset=jnp.uint32(2**31)), "too far for a mask's"),
+        (lambda: attend(alibi_slopes=X[0, 0, :, 0], query_offset=jnp.int32(2**31 - 4)), "ALiBi"),
+        (
+            lambda: attention_fn(rotary=rotary(), query_offset=jnp.int32(2**31 - 4))(X, X, X),
+            "too far for rotary positions",
+        ),
+        (lambda: attend(bias=np.array([-(2**32)])), "bias holds -4294967296"),
         (lambda: masks.bias_from_function(lambda h, q, k: q > k), "gives bool; give a real"),
         (lambda: masks.bias_from_function(lambda h, q, k: q - k.max()), "not elementwise"),
     ],
