@@ -3,7 +3,6 @@
 `shift` and `write_cache` take global arrays, or shards where a ``shard_map`` binds ``axis_name``.
 """
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, P, lax

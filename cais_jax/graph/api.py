@@ -10,7 +10,7 @@ from jax.extend import core
 from jax.typing import DTypeLike
 
 from cais_jax.graph import chains, rows
-from cais_jax.graph.chains import Settings
+from cais_jax.graph.chains import Chain, Settings
 from cais_jax.graph.program import Node, Program, equations_within
 from cais_jax.graph.report import COLLECTIVES, Finding, Report, of_chain, of_collective
 from cais_jax.matmuls import arguments
@@ -82,15 +82,14 @@ def fuse(
 
 def _run(jaxpr: AnyJaxpr, settings: Settings, findings: list[Finding], *inputs: Any) -> list[Any]:
     program = Program(jaxpr, _worth_inlining)
-    found, left = chains.find(program)
-    by_nodes = {chain.nodes: chain for chain in found}
+    steps, left = chains.find(program)
     values = program.constants | dict(zip(program.inputs, inputs, strict=True))
-    for group in program.order(list(by_nodes)):
-        if chain := by_nodes.get(group):
-            findings.append(of_chain(chain, chain.tiles(settings)))
-            chains.run(program, chain, settings, values)
+    for step in steps:
+        if isinstance(step, Chain):
+            findings.append(of_chain(step, step.tiles(settings)))
+            chains.run(program, step, settings, values)
             continue
-        (node,) = group
+        node = step
         if node.name in COLLECTIVES:
             reason = left.get(node, "its result is typed as invariant; drop to=")
             findings.append(of_collective(node.equation, reason))

@@ -1,7 +1,7 @@
 """Finds the chains of a program, and runs one."""
 
+import collections
 import dataclasses
-import graphlib
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ from jax import Array
 
 from cais_jax.graph import ends, rows
 from cais_jax.graph.ends import End, Gather, Scatter
+from cais_jax.graph.ordering import Ordering
 from cais_jax.graph.program import Group, Node, Program, Unfit, Value
 from cais_jax.graph.rows import RowWise
 from cais_jax.matmuls import arguments, pipeline, transpose
@@ -16,6 +17,9 @@ from cais_jax.matmuls.arguments import Arrays, MatmulOptions
 from cais_jax.matmuls.transpose import StepOptions
 from cais_jax.modes import Mode
 from cais_jax.switch.settings import Switch
+
+# The gathers that a scatter is tried with. Each try reads all that lies between the two.
+MOST_TRIES = 4
 
 
 class Settings(NamedTuple):
@@ -50,40 +54,78 @@ class Chain:
         return arguments.tile_count(settings.tiles, settings.mode, count)
 
 
-def find(program: Program) -> tuple[list[Chain], dict[Node, str]]:
-    """The chains, and for each collective that is in none, why."""
-    chains: list[Chain] = []
-    left: dict[Node, str] = {}
+def find(program: Program) -> tuple[list[Chain | Node], dict[Node, str]]:
+    """The chains and the other operations in an order to run them, and for each collective that is
+    in no chain, why."""
+    search, left = _Search(program), {}
     # A matmul between two collectives goes to the scatter, or else to the gather of activations.
     scatters = [node for node in program.nodes if node.name == "reduce_scatter"]
     gathers = [node for node in program.nodes if node.name == "all_gather"]
-    for node in scatters + sorted(gathers, key=lambda each: _is_weight(program, each)):
+    gathers.sort(key=lambda each: _is_weight(program, each))
+    for node in scatters + gathers:
         try:
             if node.name == "reduce_scatter":
-                chain = Chain(scatter=ends.scatter_at(program, node))
+                search.add(Chain(scatter=ends.scatter_at(program, node)))
             else:
-                taken = {each for chain in chains for each in chain.nodes}
-                chain = Chain(gather=ends.gather_at(program, node, taken))
-            _check_order(program, chain, chains)
-            chains.append(chain)
+                search.add(Chain(gather=ends.gather_at(program, node, search.chain_of)))
         except Unfit as reason:
             left[node] = str(reason)
-    for chain in [chain for chain in chains if chain.gather]:
-        chains = _joined(program, chains, chain)
-    return chains, left
+    latest = _latest_scatters(program, {node for node in scatters if node not in left})
+    for node in gathers:
+        if node not in left and node in latest:
+            search.join(node, latest)
+    return [search.chain_of.get(unit[0], unit[0]) for unit in search.ordering.units()], left
 
 
-def _check_order(program: Program, chain: Chain, others: list[Chain]) -> None:
-    """A chain runs as one operation, so all that it reads has to exist before it starts."""
-    weights = {program.producer.get(dot.weight) for end in chain.ends for dot in end.dots}
-    try:
-        program.order([each.nodes for each in (*others, chain)])
-    except graphlib.CycleError:
-        pass
-    else:
-        if weights.isdisjoint(chain.nodes):
+class _Search:
+    """The chains found so far."""
+
+    def __init__(self, program: Program) -> None:
+        self.program, self.ordering = program, Ordering(program)
+        self.chain_of: dict[Node, Chain] = {}
+        self.tries: collections.Counter[Node] = collections.Counter()
+
+    def add(self, chain: Chain) -> None:
+        """A chain runs as one operation, so all that it reads has to exist before it starts."""
+        weights = {self.program.producer.get(dot.weight) for end in chain.ends for dot in end.dots}
+        if not (weights.isdisjoint(chain.nodes) and self.ordering.merge(chain.nodes)):
+            raise Unfit("one of its weights or side inputs depends on its own result")
+        self.chain_of.update(dict.fromkeys(chain.nodes, chain))
+
+    def join(self, gather: Node, latest: dict[Node, Node]) -> None:
+        """Joins a gather to the latest scatter that it depends on, if it can."""
+        scatter = latest[gather]
+        first, last = self.chain_of[scatter], self.chain_of[gather]
+        if first.gather:
             return
-    raise Unfit("one of its weights or side inputs depends on its own result")
+        assert first.scatter is not None and last.gather is not None
+        try:
+            self.tries[scatter] += 1
+            if self.tries[scatter] > MOST_TRIES:
+                raise Unfit(f"{MOST_TRIES} other gathers could not be joined to that sum")
+            between = self.program.ancestors(
+                gather.inputs,
+                within=lambda node: node is not scatter and latest.get(node) is scatter,
+            )
+            nodes = sorted(between, key=self.program.place.__getitem__)
+            middle = _middle(nodes, first.scatter, last.gather)
+            if any(node in self.chain_of for node in nodes):
+                raise Unfit("what lies between them belongs to another chain")
+            self.add(Chain(first.scatter, last.gather, middle))
+        except Unfit as reason:
+            apart = dataclasses.replace(last, apart=str(reason))
+            self.chain_of.update(dict.fromkeys(last.nodes, apart))
+
+
+def _latest_scatters(program: Program, scatters: set[Node]) -> dict[Node, Node]:
+    """For each operation that is or depends on one of ``scatters``, the last of those."""
+    latest: dict[Node, Node] = {}
+    for node in program.nodes:
+        sources = (program.producer[x] for x in node.inputs if x in program.producer)
+        found = [node] if node in scatters else [latest[x] for x in sources if x in latest]
+        if found:
+            latest[node] = max(found, key=program.place.__getitem__)
+    return latest
 
 
 def _is_weight(program: Program, gather: Node) -> tuple[int, bool]:
@@ -93,31 +135,7 @@ def _is_weight(program: Program, gather: Node) -> tuple[int, bool]:
     return -gathered.aval.ndim, not on_left
 
 
-def _joined(program: Program, chains: list[Chain], last: Chain) -> list[Chain]:
-    """Joins a gather to the latest scatter that it depends on, if it can."""
-    assert last.gather is not None
-    before = program.ancestors([last.gather.input])
-    feeding = [chain for chain in chains if chain.scatter and chain.scatter.collective in before]
-    first = max(feeding, key=lambda chain: program.nodes.index(chain.nodes[0]), default=None)
-    if first is None or first.scatter is None or first.gather:
-        return chains
-    others = [chain for chain in chains if chain is not first and chain is not last]
-    try:
-        chain = Chain(first.scatter, last.gather, _middle(program, first.scatter, last.gather))
-        if not {node for other in others for node in other.nodes}.isdisjoint(chain.nodes):
-            raise Unfit("what lies between them belongs to another chain")
-        _check_order(program, chain, others)
-    except Unfit as reason:
-        return [*others, first, dataclasses.replace(last, apart=str(reason))]
-    return [*others, chain]
-
-
-def _middle(program: Program, scatter: Scatter, gather: Gather) -> RowWise:
-    before, reached, nodes = program.ancestors([gather.input]), {scatter.output}, []
-    for node in program.nodes:
-        if node in before and not reached.isdisjoint(node.inputs):
-            reached.update(node.outputs)
-            nodes.append(node)
+def _middle(nodes: list[Node], scatter: Scatter, gather: Gather) -> RowWise:
     middle = rows.analyse(nodes, {scatter.output: scatter.collective.params["scatter_dimension"]})
     if middle.axes.get(gather.input) != gather.collective.params["all_gather_dimension"]:
         raise Unfit("the gather is not along the rows that were scattered")
@@ -142,12 +160,12 @@ def run(program: Program, chain: Chain, settings: Settings, values: dict[Value, 
         values.update(gather.results(products) if gather else ())
         return
 
-    bands, nodes = pipeline.Bands(chain.tiles(settings)), chain.nodes
+    bands, nodes = pipeline.Bands(chain.tiles(settings)), set(chain.nodes)
     made = [scatter.output, *(x for each in middle.operations for x in each.node.outputs)]
     kept = [value for value in made if program.escapes(value, nodes)]
 
     def between(band: int, total: Array) -> tuple[Array, Arrays]:
-        own = values | {scatter.output: scatter.result(total)}
+        own = collections.ChainMap({scatter.output: scatter.result(total)}, values)
         middle.run(own, lambda x, axis: bands.cut(x, axis)[band])
         return gather.shard(own[gather.input]), tuple(own[value] for value in kept)
 

@@ -117,6 +117,7 @@ class Gather(End):
 def scatter_at(program: Program, node: Node) -> Scatter:
     _check_collective(node)
     nodes, found = [node], []
+    wire = node.inputs[0].aval.dtype
     pending = [(node.inputs[0], False)]
     while pending:
         value, reshaped = pending.pop()
@@ -125,11 +126,16 @@ def scatter_at(program: Program, node: Node) -> Scatter:
             raise Unfit("it sums an argument of the function or loop around it, not a matmul")
         if source.name == "dot_general":
             found.append((source, reshaped))
+        elif _is_transparent(source) and _rounds_beyond(source, wire):
+            raise Unfit(
+                f"it sums a product that is first rounded to {source.outputs[0].aval.dtype},"
+                " which the fused sum would not do"
+            )
         elif _is_transparent(source) or _adds_like_shapes(source):
             pending += ((x, reshaped or source.name == "reshape") for x in source.inputs[::-1])
         else:
             raise Unfit(f"it sums the result of {source}, not of a matmul; do that after the sum")
-        if len(program.readers[value]) > 1 or value in program.outputs:
+        if len(program.readers[value]) > 1 or program.is_output(value):
             raise Unfit("the unsummed product is used elsewhere too")
         nodes.append(source)
     dimension, dots, axes = node.params["scatter_dimension"], [], set()
@@ -154,7 +160,7 @@ def gather_at(program: Program, node: Node, taken: Collection[Node]) -> Gather:
     nodes, dots, paths = [node], [], []
     pending: list[tuple[Value, DTypes, bool]] = [(gathered, (gathered.aval.dtype,), False)]
     for value, dtypes, reshaped in pending:
-        if value in program.outputs:
+        if program.is_output(value):
             raise Unfit("the gathered rows leave the function or loop around it")
         for reader in program.readers[value]:
             if reader.name == "dot_general":
@@ -219,6 +225,12 @@ def _is_transparent(node: Node) -> bool:
     if node.name == "reshape":
         return node.params["dimensions"] is None and before.shape[-1:] == after.shape[-1:]
     return all(jnp.issubdtype(aval.dtype, jnp.floating) for aval in (before, after))
+
+
+def _rounds_beyond(node: Node, wire: jnp.dtype) -> bool:
+    """Whether a cast loses more than a fused sum does, which rounds each term only to ``wire``."""
+    before, after = node.inputs[0].aval.dtype, node.outputs[0].aval.dtype
+    return not _widens(before, after) and (after.itemsize == 1 or not _widens(wire, after))
 
 
 def _adds_like_shapes(node: Node) -> bool:

@@ -2,9 +2,7 @@
 
 import collections
 import dataclasses
-import graphlib
-import heapq
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
 from jax.extend import core
@@ -55,51 +53,36 @@ class Program:
         self._gathers: dict[object, tuple[Value, ...]] = {}
         self.inputs = tuple(Value(x.aval) for x in equations.opened(jaxpr)[0].invars)
         self.outputs = self._read(jaxpr, self.inputs, None)
+        self._returned = frozenset(self.outputs)
         live = self.ancestors(self.outputs, also=filter(_has_side_effects, self.nodes))
         self.nodes = [node for node in self.nodes if node in live]
+        self.place = {node: i for i, node in enumerate(self.nodes)}
         self.readers: dict[Value, list[Node]] = collections.defaultdict(list)
         for node in self.nodes:
             for value in node.inputs:
                 self.readers[value].append(node)
 
-    def ancestors(self, values: Iterable[Value], also: Iterable[Node] = ()) -> set[Node]:
+    def ancestors(
+        self,
+        values: Iterable[Value],
+        also: Iterable[Node] = (),
+        within: Callable[[Node], bool] = lambda node: True,
+    ) -> set[Node]:
+        """What ``values`` and the nodes of ``also`` come from, by paths that stay ``within``."""
         found: set[Node] = set()
         pending = [*also, *(self.producer[value] for value in values if value in self.producer)]
         while pending:
-            if (node := pending.pop()) not in found:
+            if (node := pending.pop()) not in found and within(node):
                 found.add(node)
                 pending += (self.producer[x] for x in node.inputs if x in self.producer)
         return found
 
-    def escapes(self, value: Value, group: Group) -> bool:
+    def is_output(self, value: Value) -> bool:
+        return value in self._returned
+
+    def escapes(self, value: Value, group: Container[Node]) -> bool:
         """Whether anything outside ``group`` reads ``value``."""
-        return value in self.outputs or any(node not in group for node in self.readers[value])
-
-    def order(self, groups: Sequence[Group]) -> list[Group]:
-        """Each group as one, and every other node alone, as near the written order as may be.
-
-        Raises ``graphlib.CycleError`` if there is no such order.
-        """
-        grouped = {node: group for group in groups for node in group}
-        units = list(dict.fromkeys(grouped.get(node, (node,)) for node in self.nodes))
-        number = {node: place for place, unit in enumerate(units) for node in unit}
-        sorter: graphlib.TopologicalSorter[int] = graphlib.TopologicalSorter()
-        effects: list[int] = []
-        for node in self.nodes:
-            needs = {number[self.producer[x]] for x in node.inputs if x in self.producer}
-            if _has_side_effects(node):
-                needs, effects = needs.union(effects), [number[node]]
-            sorter.add(number[node], *needs - {number[node]})
-        sorter.prepare()
-        ready: list[int] = []
-        ordered = []
-        while sorter.is_active():
-            for place in sorter.get_ready():
-                heapq.heappush(ready, place)
-            place = heapq.heappop(ready)
-            ordered.append(units[place])
-            sorter.done(place)
-        return ordered
+        return self.is_output(value) or any(node not in group for node in self.readers[value])
 
     def _read(
         self, jaxpr: AnyJaxpr, inputs: Sequence[Value], call: core.JaxprEqn | None

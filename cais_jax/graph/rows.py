@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -50,7 +50,7 @@ class RowWise:
     operations: tuple[Operation, ...]
     axes: Mapping[Value, int]  # Of the values that are held as bands. Others are held whole.
 
-    def run(self, values: dict[Value, Array], cut: Cut) -> None:
+    def run(self, values: MutableMapping[Value, Array], cut: Cut) -> None:
         """Adds each operation's results to ``values``."""
         for operation in self.operations:
             node = operation.node

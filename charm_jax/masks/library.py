@@ -84,6 +84,8 @@ def _window(left: Term | None, right: Term | None) -> Term:
 
 def fixed_sides(formula: Term) -> tuple[int | None, int | None]:
     """``(left, right)`` if the formula is an edge of a `window` of Python integers."""
+    if formula.depth > _CAUSAL.depth:
+        return None, None
     for number in terms.parts([formula]):
         if number.operation == "constant" and number.dtype == np.int32:
             if formula is _window(number, None):

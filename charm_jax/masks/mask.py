@@ -1,5 +1,6 @@
 """The one type of mask."""
 
+import itertools
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
@@ -12,7 +13,7 @@ from charm_jax._base.checks import whole_number
 from charm_jax._base.promotion import standard_promotion
 from charm_jax.masks import terms
 from charm_jax.masks.rule import EVERYTHING, Rule
-from charm_jax.masks.terms import Inputs
+from charm_jax.masks.terms import Inputs, Source
 
 NAMED = ("query_data", "key_data", "row_data")
 
@@ -48,13 +49,24 @@ class Mask:
                 f"{symbol} joins two masks of charm_jax.masks, and one side is a"
                 f" {type(other).__name__}; give arrays to from_function as query_data or key_data"
             )
-        fields = (*NAMED, "tables")
-        theirs = terms.renumbered(other.rule.formula, {f: len(getattr(self, f)) for f in fields})
-        return Mask(
-            Rule(join(self.rule.formula, theirs)),
-            names=tuple(a + b for a, b in zip(self.names, other.names, strict=True)),
-            **{name: getattr(self, name) + getattr(other, name) for name in fields},
-        )
+        # The mask with more arrays keeps their places, so that a long formula is not rebuilt.
+        base, added = sorted((self, other), key=lambda mask: -_count_arrays(mask))
+        arrays: dict[str, Any] = {kind: getattr(base, kind) for kind in (*NAMED, "tables")}
+        names, added_names = (dict(zip(NAMED, mask.names, strict=True)) for mask in (base, added))
+        moves = {}
+        for kind in arrays:
+            # An array that both read is kept once, or a mask that uses itself would double them.
+            places = dict(zip(map(id, arrays[kind]), itertools.count()))
+            for old, x in enumerate(getattr(added, kind)):
+                if (new := places.get(id(x))) is None:
+                    new, arrays[kind] = len(arrays[kind]), (*arrays[kind], x)
+                    if kind in NAMED:
+                        names[kind] += (added_names[kind][old],)
+                if new != old:
+                    moves[Source(kind, old)] = Source(kind, new)
+        formulas = base.rule.formula, terms.renumbered(added.rule.formula, moves)
+        formula = join(*formulas) if base is self else join(*formulas[::-1])
+        return Mask(Rule(formula), names=tuple(names.values()), **arrays)
 
     def __bool__(self) -> NoReturn:
         raise ValueError("a Mask has no truth value; join masks with & and |, not `and` and `or`")
@@ -80,6 +92,10 @@ class Mask:
         return jnp.broadcast_to(seen[:, None], (batch, 1, rows, columns))
 
 
+def _count_arrays(mask: Mask) -> int:
+    return sum(map(len, (mask.query_data, mask.key_data, mask.row_data, mask.tables)))
+
+
 def inputs_of(mask: Mask, query_position: Any, key_position: Any) -> Inputs:
     arrays = mask.query_data, mask.key_data, mask.row_data, mask.tables
     return Inputs(query_position, key_position, *arrays)
@@ -87,6 +103,7 @@ def inputs_of(mask: Mask, query_position: Any, key_position: Any) -> Inputs:
 
 def fitted(mask: Mask, batch: int, queries: int, keys: int) -> Mask:
     """With its arrays checked against a call, and given that call's shapes."""
+    terms.check_size("the mask", len(terms.parts([mask.rule.formula])))
     shapes = {"query_data": (batch, queries), "key_data": (batch, keys), "row_data": (batch,)}
     meaning = {"query_data": "[batch, queries]", "key_data": "[batch, keys]", "row_data": "[batch]"}
 

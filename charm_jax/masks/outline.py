@@ -62,20 +62,19 @@ def outlines(rule: Rule, offset: int | None) -> tuple[Outline, Outline]:
     ``offset`` is ``None`` if it is traced.
     """
 
-    def is_known(part: Term) -> bool:
-        positions = {KEY_POSITION} if offset is None else {KEY_POSITION, QUERY_POSITION}
-        return terms.sources([part]) <= {position.detail for position in positions}
+    known = KEY_POSITION.fields if offset is None else KEY_POSITION.fields | QUERY_POSITION.fields
 
-    def settled(formula: Term, otherwise: Term | None) -> Term | None:
-        if formula.operation not in ("and", "or"):
-            return formula if is_known(formula) else otherwise
-        found = [x for part in formula.arguments if (x := settled(part, otherwise)) is not None]
-        join: Callable[[Term, Term], Term] = (
-            terms.both if formula.operation == "and" else terms.either
-        )
+    def settled(otherwise: Term | None, node: Term, arguments: list[Term | None]) -> Term | None:
+        if node.operation not in ("and", "or") or node.dtype != np.bool_:
+            return node if node.fields <= known else otherwise
+        found = [x for x in arguments if x is not None]
+        join: Callable[[Term, Term], Term] = terms.both if node.operation == "and" else terms.either
         return functools.reduce(join, found) if found else None
 
-    safe, usual = (settled(rule.formula, otherwise) or TRUE for otherwise in (TRUE, None))
+    safe, usual = (
+        terms.fold([rule.formula], functools.partial(settled, otherwise))[0] or TRUE
+        for otherwise in (TRUE, None)
+    )
     return _outline(safe, offset or 0), _outline(usual, offset or 0)
 
 

@@ -57,7 +57,7 @@ class Rule:
     def parts_documents(self) -> bool:
         """Whether a query sees only keys whose data equals its own, as under segment ids."""
         return any(
-            part.operation == "eq" and {"query_data", "key_data"} <= _fields(part)
+            part.operation == "eq" and {"query_data", "key_data"} <= part.fields
             for part in terms.conjuncts(self.pairing)
         )
 
@@ -72,7 +72,8 @@ class Rule:
         it reads an input that is not at hand. Otherwise, and without ``traces``, it is unknown."""
         wanted = [*self.marks, *self.validity.values()]
         found: dict[Term, Any] = dict(zip(wanted, evaluation.known(wanted, inputs), strict=True))
-        traced = [x for x in wanted if found[x] is None and _is_at_hand(x, inputs)]
+        at_hand = dict(zip(wanted, _are_at_hand(wanted, inputs), strict=True))
+        traced = [x for x in wanted if found[x] is None and at_hand[x]]
         if traced and traces:
             values = evaluation.traced(traced, jax.lax.stop_gradient(inputs))
             found.update(zip(traced, values, strict=True))
@@ -146,12 +147,11 @@ class Marked(NamedTuple):
         return xp.broadcast_to(some, shape), xp.broadcast_to(every, shape)
 
 
-def _fields(formula: Term) -> set[str]:
-    return {source.field for source in terms.sources([formula])}
+def _are_at_hand(formulas: list[Term], inputs: Inputs) -> list[bool]:
+    def visit(node: Term, arguments: list[bool]) -> bool:
+        return node.detail.of(inputs) is not None if node.operation == "input" else all(arguments)
 
-
-def _is_at_hand(formula: Term, inputs: Inputs) -> bool:
-    return all(source.of(inputs) is not None for source in terms.sources([formula]))
+    return terms.fold(formulas, visit)
 
 
 def _library(*arrays: Any) -> Any:

@@ -1,7 +1,9 @@
 """Formulas of one query and one key, as graphs that compare equal when they say the same."""
 
+import collections
+import functools
 import weakref
-from collections.abc import Callable, Container, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,6 +13,7 @@ from jax.typing import DTypeLike
 Value = TypeVar("Value")
 
 QUERY, KEY = "query", "key"
+MOST_TERMS = 2**16  # In one formula. Tracing and compiling take time in proportion.
 
 
 class Inputs(NamedTuple):
@@ -33,7 +36,9 @@ class Source(NamedTuple):
 
     def of(self, inputs: Inputs) -> Any:
         found = getattr(inputs, self.field)
-        return found if self.place is None else next(iter(found[self.place :]), None)
+        if self.place is None:
+            return found
+        return found[self.place] if self.place < len(found) else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +51,13 @@ class Term:
     dtype: np.dtype
     shape: tuple[int, ...]
     detail: Any  # of those first three: a `Source`, the value's bytes, or a `Primitive`
-    sides: frozenset[str]  # the tokens that it depends on
+    fields: frozenset[str]  # those of `Inputs` that it depends on
+    depth: int  # the operations on its longest path to an input or a constant
+
+    @functools.cached_property
+    def sides(self) -> frozenset[str]:
+        """The tokens that it depends on."""
+        return frozenset(x for x in (QUERY, KEY) for field in self.fields if field.startswith(x))
 
     @property
     def value(self) -> Any:
@@ -54,7 +65,13 @@ class Term:
         return np.frombuffer(self.detail, self.dtype)[0]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return term, (self.operation, self.arguments, self.dtype, self.shape, self.detail)
+        """As a flat list, since pickle recurses."""
+        number = {node: i for i, node in enumerate(parts([self]))}
+        rows = [
+            (x.operation, [number[each] for each in x.arguments], x.dtype, x.shape, x.detail)
+            for x in number
+        ]
+        return _from_rows, (rows,)
 
     def __deepcopy__(self, memo: object) -> "Term":
         return self
@@ -74,11 +91,19 @@ def term(
     detail: Hashable = None,
 ) -> Term:
     arguments = tuple(arguments)
-    sides = frozenset().union(*(argument.sides for argument in arguments))
+    fields = frozenset().union(*(argument.fields for argument in arguments))
     if isinstance(detail, Source):
-        sides = frozenset(side for side in (QUERY, KEY) if detail.field.startswith(side))
+        fields = frozenset([detail.field])
+    depth = max((argument.depth + 1 for argument in arguments), default=0)
     key: Any = operation, arguments, dtype if hasattr(dtype, "name") else np.dtype(dtype), shape
-    return _made.setdefault((*key, detail), Term(*key, detail, sides))  # type: ignore[call-arg]
+    return _made.setdefault((*key, detail), Term(*key, detail, fields, depth))  # type: ignore[call-arg]
+
+
+def _from_rows(rows: Iterable[tuple[Any, ...]]) -> Term:
+    made: list[Term] = []
+    for operation, arguments, *rest in rows:
+        made.append(term(operation, [made[i] for i in arguments], *rest))
+    return made[-1]
 
 
 def read(
@@ -114,45 +139,73 @@ def _joined(operation: str, neutral: Term, decisive: Term, a: Term, b: Term) -> 
 
 
 def conjuncts(formula: Term) -> list[Term]:
-    if formula.operation == "and":
-        return list(dict.fromkeys(part for side in formula.arguments for part in conjuncts(side)))
-    return [] if formula is TRUE else [formula]
+    """The distinct terms that the formula's outermost "and"s join, from left to right."""
+    seen: dict[Term, None] = {}
+    pending = [formula]
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen[node] = None
+            pending += node.arguments[::-1] if node.operation == "and" else ()
+    return [node for node in seen if node.operation != "and" and node is not TRUE]
+
+
+def parts(formulas: Iterable[Term], leaves: Iterable[Term] = ()) -> list[Term]:
+    """Every term once, after its arguments. Those of ``leaves`` are not looked into.
+
+    The deepest argument comes first, so that few results wait while a long chain is computed.
+    """
+    leaves, entered, found = set(leaves), set(), []
+    pending = [(formula, False) for formula in formulas][::-1]
+    while pending:
+        node, is_ready = pending.pop()
+        if is_ready:
+            found.append(node)
+        elif node not in entered:
+            entered.add(node)
+            arguments = () if node in leaves else node.arguments[::-1]
+            pending += [(node, True), *((x, False) for x in sorted(arguments, key=_depth))]
+    return found
+
+
+def _depth(node: Term) -> int:
+    return node.depth
 
 
 def fold(
     formulas: Iterable[Term],
     visit: Callable[[Term, list[Value]], Value],
-    leaves: Container[Term] = (),
+    leaves: Iterable[Term] = (),
 ) -> list[Value]:
-    """``visit(term, its arguments' results)``, once for each term. ``leaves`` get no arguments."""
+    """``visit(term, its arguments' results)``, once for each term. ``leaves`` get no arguments.
+
+    A result, which may be a large array, is let go after its last use.
+    """
+    formulas, leaves = list(formulas), set(leaves)
+    reads = {node: () if node in leaves else node.arguments for node in parts(formulas, leaves)}
+    uses = collections.Counter([*formulas, *(x for each in reads.values() for x in each)])
     found: dict[Term, Value] = {}
-
-    def result(node: Term) -> Value:
-        if node not in found:
-            found[node] = visit(node, [] if node in leaves else [*map(result, node.arguments)])
-        return found[node]
-
-    return [*map(result, formulas)]
-
-
-def parts(formulas: Iterable[Term], leaves: Container[Term] = ()) -> list[Term]:
-    """Every term, after its arguments."""
-    found: list[Term] = []
-    fold(formulas, lambda node, _: found.append(node), leaves)
-    return found
+    for node, arguments in reads.items():
+        found[node] = visit(node, [found[x] for x in arguments])
+        for x in arguments:
+            uses[x] -= 1
+            if not uses[x]:
+                del found[x]
+    return [found[formula] for formula in formulas]
 
 
-def sources(formulas: Iterable[Term]) -> set[Source]:
-    return {node.detail for node in parts(formulas) if node.operation == "input"}
+def check_size(what: str, count: int) -> None:
+    if count > MOST_TERMS:
+        raise ValueError(
+            f"{what} has over {MOST_TERMS:,} operations; put what varies in an array, and give"
+            " that to segments or key_ranges, or index it in a function"
+        )
 
 
-def renumbered(formula: Term, more: dict[str, int]) -> Term:
-    """For inputs that have ``more`` arrays before those that the formula reads."""
+def renumbered(formula: Term, moves: Mapping[Source, Source]) -> Term:
+    """For inputs in which some of the arrays that the formula reads have moved."""
 
     def rebuild(node: Term, arguments: list[Term]) -> Term:
-        detail = node.detail
-        if isinstance(detail, Source) and detail.place is not None:
-            detail = Source(detail.field, detail.place + more[detail.field])
+        detail = moves.get(node.detail, node.detail) if node.operation == "input" else node.detail
         return term(node.operation, arguments, node.dtype, node.shape, detail)
 
-    return fold([formula], rebuild)[0]
+    return fold([formula], rebuild)[0] if moves else formula

@@ -61,17 +61,20 @@ def trace(
         raise ValueError(
             f"{what} is not elementwise: for one pair of tokens it gives {scalar.out_avals}"
         )
-    if mixing := _mixing(jaxpr_at((PROBE,)).jaxpr, [True] * len(leaves)):
+    if mixing := _mixing(jaxpr_at((PROBE,)).jaxpr, (True,) * len(leaves), set()):
         raise ValueError(
             f"{what} is not elementwise: its {mixing} mixes tokens; compute that beforehand, and"
             " pass it as query_data or key_data"
         )
-    reader = _Reader(widen)
+    reader = _Reader(widen, what)
     return reader.results(scalar, leaves)[0], tuple(reader.tables)
 
 
-def _mixing(jaxpr: Any, of_tokens: Sequence[bool]) -> str | None:
+def _mixing(jaxpr: Any, of_tokens: tuple[bool, ...], searched: set[object]) -> str | None:
     """The first primitive whose result for one token depends on another token."""
+    if (id(jaxpr), of_tokens) in searched:
+        return None
+    searched.add((id(jaxpr), of_tokens))
     depends = {var for var, flag in zip(jaxpr.invars, of_tokens, strict=True) if flag}
     for equation in jaxpr.eqns:
         name, parameters = equation.primitive.name, equation.params
@@ -83,7 +86,7 @@ def _mixing(jaxpr: Any, of_tokens: Sequence[bool]) -> str | None:
             continue
         depends.update(equation.outvars)
         if name == "jit":
-            if found := _mixing(parameters["jaxpr"].jaxpr, flags):
+            if found := _mixing(parameters["jaxpr"].jaxpr, tuple(flags), searched):
                 return found
         elif not any(True for _ in jaxprs_in_params(parameters)):
             axes = np.ravel(parameters.get(MIXED_AXES.get(name, ""), ()))
@@ -96,12 +99,24 @@ def _mixing(jaxpr: Any, of_tokens: Sequence[bool]) -> str | None:
 class _Reader:
     """Turns equations into terms, and collects the arrays that they close over."""
 
-    def __init__(self, widen: bool) -> None:
-        self.widen = widen
+    def __init__(self, widen: bool, what: str) -> None:
+        self.widen, self.what = widen, what
         self.tables: list[Any] = []
+        self._places: dict[int, int] = {}  # Of the tables, by their identity.
+        self._calls: dict[object, list[Term]] = {}
+        self._equations = 0
 
     def results(self, closed: Any, arguments: Sequence[Term]) -> list[Term]:
+        """A ``jit`` that is called again with the same arguments is not read again."""
+        call = id(closed), *arguments
+        if call not in self._calls:
+            self._calls[call] = self._read(closed, arguments)
+        return self._calls[call]
+
+    def _read(self, closed: Any, arguments: Sequence[Term]) -> list[Term]:
         jaxpr = closed.jaxpr
+        self._equations += len(jaxpr.eqns)
+        terms.check_size(self.what, self._equations)
         found = dict(zip(jaxpr.invars, arguments, strict=True))
         found.update(zip(jaxpr.constvars, map(self._table, closed.consts), strict=True))
 
@@ -122,7 +137,7 @@ class _Reader:
         return np.dtype(np.float32) if self.widen and narrow else x.dtype
 
     def _table(self, x: Any) -> Term:
-        place = next((i for i, table in enumerate(self.tables) if table is x), len(self.tables))
+        place = self._places.setdefault(id(x), len(self.tables))
         self.tables[place : place + 1] = [x]
         return terms.read("tables", place, self._dtype(jax.typeof(x)), jnp.shape(x))
 

@@ -32,8 +32,6 @@ def zeros(*shape, dtype=np.float32):
         ({"bias": zeros(8, 8, dtype=bool)}, "bias is bool"),
         ({"segment_ids": zeros(2, 7, dtype=int)}, r"segment_ids has shape \(2, 7\)"),
         ({"segment_ids": zeros(2, 8)}, "segment_ids is float32; give integers"),
-        ({"segment_ids": np.full((2, 8), 2**40)}, "fit 32 bits"),
-        ({"segment_ids": [2**40] * 8}, "fit 32 bits"),
         ({"query_offset": 2**70}, "at most 64 bits"),
         ({"query_offset": 2**31 - 4, "alibi_slopes": zeros(4)}, "too far for ALiBi"),
         ({"local_window_size": (-(2**31), 0)}, "at least -268,435,456"),

@@ -33,7 +33,7 @@ def test_segments_spans_and_shifts(ids, traced):
         segments, spans, labels = (
             jax.jit(results)(ids) if traced else jax.jit(lambda: results(ids))()
         )
-    same = ids.T == ids
+    same = ids == ids.T
     np.testing.assert_array_equal(segments[0, 0], same)
     np.testing.assert_array_equal(spans[0, 0], np.tri(length, dtype=bool) | same & (ids > 0))
     np.testing.assert_array_equal(

@@ -11,8 +11,11 @@ from cais.graph import blocks
 from cais.graph.blocks import STREAM, gather, normal, scatter
 from cais.helpers import mesh_of, settings, value_and_cotangents
 from jax import P, lax
+from line_counts import lines_run
 
 import cais_jax
+from cais_jax.graph import chains
+from cais_jax.graph.program import Program
 
 BOTH = ("psum_scatter", "all_gather")
 WEIGHTS = blocks.weights(width=5, heads=2, head_dim=3, hidden=4)
@@ -238,6 +241,61 @@ def test_casts_keep_the_dtypes_and_never_widen_the_wire():
     assert jax.eval_shape(fused, *OPERANDS) == jax.eval_shape(plain, *OPERANDS)
     sent = traffic.sends(fused, *OPERANDS)
     assert [each.size // np.prod(each.shape) for each in sent] == [2] * 4
+
+
+@pytest.mark.parametrize(
+    ("casts", "is_fused"),
+    [
+        (("float8_e4m3fn", "float32"), False),
+        (("float8_e4m3fn",), False),
+        (("bfloat16", "float32"), False),
+        (("float16", "bfloat16"), False),
+        (("bfloat16", "float32", "bfloat16"), True),
+    ],
+)
+def test_a_cast_that_rounds_is_never_dropped(casts, is_fused):
+    def function(x, s, a, b):
+        def cast(h):
+            return functools.reduce(lambda h, dtype: h.astype(dtype), casts, h)
+
+        return cast(gather(s)).astype(b.dtype) @ b, scatter(cast(x @ a)).astype(s.dtype)
+
+    found = []
+    fused = cais_jax.fuse(function, report=found.extend)
+    ours, theirs = jax.jit(lambda *xs: [mapped(f)(*xs) for f in (fused, function)])(*OPERANDS)
+    assert_close(ours, theirs)
+    assert [each.fused for each in found] == [True, is_fused]
+    assert is_fused or "first rounded to" in found[1].reason
+
+
+def layers_in_a_row(x, s, a, b, count):
+    for _ in range(count):
+        s += scatter(x @ a)
+        x = jnp.tanh(gather(s) @ b)
+    return x, s
+
+
+def gathers_of_one_sum(x, s, a, b, count):
+    s = jnp.cumsum(scatter(x @ a), 1)
+    for _ in range(count):
+        s = jnp.sin(jnp.cos(s) + s)
+        x += gather(s) @ b
+    return x, s
+
+
+@pytest.mark.parametrize("function", [layers_in_a_row, gathers_of_one_sum])
+def test_the_search_for_chains_grows_as_the_program_does(function):
+    work = {}
+
+    def search(*shards):
+        for count in (16, 64):
+            traced = jax.make_jaxpr(functools.partial(function, count=count))(*shards)
+            work[count], (_, left) = lines_run(lambda x=traced: chains.find(Program(x, bool)))
+            assert not left
+        return shards[:2]
+
+    jax.eval_shape(mapped(search), *OPERANDS)
+    assert work[64] < 4.2 * work[16]
 
 
 def test_any_arguments_and_side_effects():
