@@ -13,7 +13,7 @@ import typer
 
 from charm_cli._base.mistakes import Mistake
 from charm_cli._base.output import say
-from charm_cli.runtime import cluster, devices
+from charm_cli.runtime import cluster, cuda, devices
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
@@ -44,6 +44,7 @@ def started(
     cpu_devices: int = devices.DEFAULT_CPU_DEVICES,
     absent_gpu: str | None = None,
     peer_timeout: int = devices.PEER_TIMEOUT,
+    strict_cuda: bool = False,
 ) -> Iterator["Mesh"]:
     """Gives the mesh, by default with every device on ``axis``.
 
@@ -51,6 +52,7 @@ def started(
         arguments: The command line, which an emulated cluster runs again on each rank.
         cpu_devices: How many to make where there is neither an accelerator nor a ``--mesh``.
         absent_gpu: The mesh is of such GPUs, which are only compiled for.
+        strict_cuda: Any sign that CUDA should have started, and did not, is an error.
     """
     sizes, rank = devices.parse_mesh(where.mesh), cluster.current()
     if rank:
@@ -68,6 +70,7 @@ def started(
     devices.start(
         count, where.coordinator, where.processes, where.process_id, where.slurm, peer_timeout
     )
+    cuda.start_backends(strict_cuda)
     several = jax.process_count() > 1
     try:
         with _only_results_on_stdout():
