@@ -19,6 +19,8 @@ from charm_jax.plans.plan import Cut, Span
 Tree = TypeVar("Tree")
 Index = Array | int
 
+HEAD_AXIS = {4: 2, 3: 1}  # By an array's rank.
+
 
 def token_axis(x: Array) -> int:
     return 2 if x.ndim == 3 else 1
@@ -98,11 +100,8 @@ class Window:
     def read(self, tree: Tree) -> Tree:
         return jax.tree.map(lambda x: read_box(x, *self._box(x)), tree)
 
-    def write(self, tree: Tree, new: Tree) -> Tree:
-        return jax.tree.map(lambda x, y: write_box(x, y, self._box(x)[0]), tree, new)
-
     def _box(self, x: Array) -> tuple[list[Index], list[int]]:
-        return self.box(x, 0, {4: 2, 3: 1, 2: None}[x.ndim], token_axis(x))
+        return self.box(x, 0, HEAD_AXIS.get(x.ndim), token_axis(x))
 
 
 def read_box(x: Array, starts: Sequence[Index], sizes: Sequence[int]) -> Array:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from charm_jax._base import overlap
 from charm_jax.executor.buffers import Index, Window, pick, read_box, write_box
 from charm_jax.plans.plan import Piece, Tile
 from charm_jax.plans.sizes import Sizes
@@ -29,7 +30,8 @@ class Strip(NamedTuple):
     def add_to(self, total: Array, gradient: Array) -> Array:
         edges = list(accumulate(sizes[3] for _, sizes in self.boxes))
         for box, block in zip(self.boxes, jnp.split(gradient, edges[:-1], axis=3), strict=True):
-            total = write_box(total, read_box(total, *box) + block, box[0])
+            # Unfenced, XLA fuses a chain of these into one kernel that takes minutes to compile.
+            total = overlap.fence(write_box(total, read_box(total, *box) + block, box[0]))
         return total
 
 

@@ -17,6 +17,7 @@ from charm_jax.executor.buffers import Index, Tree, Window
 from charm_jax.executor.dense import Dense
 from charm_jax.executor.job import Context, Job, Operands
 from charm_jax.executor.outlook import Outlook, Store, is_view, store_of, whole_store
+from charm_jax.executor.views import join_views
 from charm_jax.kernels.interface import Cotangent, Rules, TileArrays
 from charm_jax.plans.plan import (
     NOBODY,
@@ -83,6 +84,7 @@ class Run(ABC, Generic[Results]):
             Side.KEY: Data((operands.key, operands.value), context.visibility.key_data),
         }
         self.results: dict[Store, Results] = {}
+        self.of_views: dict[Piece, Results] = {}  # Results of views of the shards at home.
         self.waiting: dict[Store, Results] = {}  # Results that have arrived, for the next kernel.
         self.outlook = Outlook(plan)
         self.leaving: dict[Piece, Results] = {}  # Results whose return has begun.
@@ -132,7 +134,7 @@ class Run(ABC, Generic[Results]):
 
     def _fence(self, payloads: list[Any]) -> list[Any]:
         """Every live buffer goes through. Otherwise XLA runs ahead, and memory grows with it."""
-        stores: list[dict[Any, Any]] = [self.data, self.results, self.waiting]
+        stores: list[dict[Any, Any]] = [self.data, self.results, self.of_views, self.waiting]
         stores += [self.leaving, self.arrived, self.unsharded]
         leaves, tree = jax.tree.flatten((payloads, [list(store.values()) for store in stores]))
         distinct = {id(leaf): leaf for leaf in leaves}
@@ -162,8 +164,9 @@ class Run(ABC, Generic[Results]):
 
     def _for_travel(self, transfer: Transfer) -> Results:
         results = self.results.pop(transfer.source)
-        if transfer.running:
-            return results
+        return results if transfer.running else self._rounded(results)
+
+    def _rounded(self, results: Results) -> Results:
         dtype = self.operands.query.dtype
         return jax.tree.map(lambda x: x.astype(dtype) if x.ndim == 4 else x, results)
 
@@ -240,15 +243,24 @@ class Run(ABC, Generic[Results]):
         return self.window(piece).read(data) if is_view(piece) else data
 
     def total(self, side: Side) -> Results:
-        return self.results[side] if side in self.results else self.nothing(side)
+        """The home shard's results, once the plan has been played."""
+        whole = self.results.get(side)
+        views = {view: found for view, found in self.of_views.items() if view.side is side}
+        if not views:
+            return self.nothing(side) if whole is None else whole
+        if whole is None:  # Nothing is left to add, so they are joined in the smaller dtype.
+            views = {view: self._rounded(found) for view, found in views.items()}
+        joined = join_views(views, self.nothing(side), self.device)
+        return joined if whole is None else self.combine(whole, joined)
 
     def _add(self, piece: Piece, results: Results) -> None:
-        key = store_of(piece)
-        if is_view(piece):
-            window, total = self.window(piece), self.total(piece.side)
-            self.results[key] = window.write(total, self.combine(window.read(total), results))
-        else:
+        if not is_view(piece):
+            key = store_of(piece)
             self.results[key] = self.combine(self.results.get(key), results)
+        elif piece in self.of_views:
+            self.of_views[piece] = self.combine(self.of_views[piece], results)
+        else:
+            self.of_views[piece] = results
 
     def take(self, tile: Tile, side: Side) -> Taken[Results]:
         """The running total, where the kernel can add to it in place. `give` puts it back."""
