@@ -101,6 +101,8 @@ def _record(seen: marker.Sighting) -> Record:
         forward_bytes = backward_bytes = (
             2 * problem.batch * partial * (job.shards - 1) // job.shards
         )
+    plans = [job.plans.forward(), *([job.plans.backward()] if seen.backward else [])]
+    exposed = job.why_exposed(max(plans, key=lambda plan: plan.routes_behind_tiles))
     keys = problem.batch, problem.key_tokens, problem.kv_heads
     return Record(
         (problem.batch, problem.query_tokens, problem.heads, problem.head_dim),
@@ -119,7 +121,7 @@ def _record(seen: marker.Sighting) -> Record:
         found.peak_bytes if seen.backward else found.forward.peak_bytes,
         seen.backward,
         seen.repeats,
-        tuple(filter(None, (job.choice.warning, *note.setting.gathers))),
+        tuple(filter(None, (job.choice.warning, exposed, *note.setting.gathers))),
     )
 
 

@@ -20,6 +20,7 @@ from cais_jax.modes import Mode
 from cais_jax.switch import instructions
 from cais_jax.switch.settings import Switch
 from charm_jax._base import compat
+from charm_jax._base.compat import spmd_vmap
 from charm_jax._base.overlap import AxisName
 
 _Pair = tuple[Array, Array]
@@ -186,7 +187,12 @@ def matmul_all_reduce(
     x, ws, dtypes = _operands(x, w, axis_name, preferred_element_type)
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     typed = bool(axes.checked_axes(axis_name))
-    sums = _side_by_side(functools.partial(_all_reduce, options, typed), rows, ws, dtypes)
+
+    def reduction(dtype: jnp.dtype, x: Array, w: Array) -> Array:
+        summed = functools.partial(_all_reduce, options, typed, dtype)
+        return spmd_vmap.call_custom_vjp(summed, x, w)
+
+    sums = _side_by_side(reduction, rows, ws, dtypes)
     sums = tuple(y.reshape(*x.shape[:-1], y.shape[-1]) for y in sums)
     return sums if arguments.is_many(w) else sums[0]
 

@@ -7,6 +7,7 @@ at most once, however many devices there are.
 import functools
 from collections.abc import Callable, Sequence
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -14,8 +15,9 @@ from cais_jax._base import axes
 from cais_jax._base.dtypes import widen
 from cais_jax.matmuls.arguments import Arrays, MatmulOptions
 from cais_jax.matmuls.local import Load, Reduce, partial_sum, products
-from charm_jax._base import compat
-from charm_jax._base.overlap import fence, permute_together
+from charm_jax._base import compat, packing, performance
+from charm_jax._base.overlap import fence
+from charm_jax.cluster import exposure, meshes
 
 
 def in_turns(
@@ -24,9 +26,15 @@ def in_turns(
     """One turn for each device, whose transfers fly behind that turn's tile of each matmul.
 
     A reduction computes a peer's rows each turn and sends them during the next; its own come last.
-    A load multiplies its own rows first, and then each peer's while the next peer's arrive.
+    A load multiplies its own rows first, and then each peer's while the next peer's arrive. In
+    each turn both go to the same peer, since jax 0.10 hides only one route at a time.
     """
+    _warn_if_exposed(options)
     devices = options.devices
+    # How many devices on each turn's transfers go. The load has none in the last turn, where the
+    # reduction serves the peer that it had nothing for in the first.
+    shifts = [*range(1, devices), 1]
+    reduced_for = [*shifts[1:], 0]
     ws_in, ws_out = reduce.ws if reduce else (), load.ws if load else ()
     shard = rows = load.shard if load else None
     partial: Array | None = None
@@ -34,17 +42,18 @@ def in_turns(
     outputs: Arrays = ()
     for turn in range(devices):
         last = turn == devices - 1
-        term, next_rows = _send(options, [(partial, turn), (None if last else shard, turn + 1)])
+        route = [(i, (i + shifts[turn]) % devices) for i in range(devices)]
+        leaving = partial, None if last else shard
+        arrive = packing.start_permutes([leaving], [route], options.axis_name)
         if reduce:
-            tiles = [_rows_of(options, x, turn + 1) for x in reduce.xs]
+            tiles = [_rows_of(options, x, reduced_for[turn]) for x in reduce.xs]
             partial = partial_sum(options, tiles, ws_in)
         if load and rows is not None:
             tiles = [*products(options, rows, ws_out, load.dtypes), *[rows] * load.keep]
             outputs = _place(options, outputs, tiles, -turn)
         # The weights pass through the fence too, or XLA would run every matmul at the start.
-        term, partial, rows, shard, outputs, ws_in, ws_out = fence(
-            (term, partial, next_rows, shard, outputs, ws_in, ws_out)
-        )
+        [(term, rows)], live = arrive((partial, shard, outputs, ws_in, ws_out))
+        partial, shard, outputs, ws_in, ws_out = live
         terms += [] if term is None else [term]
     return None if partial is None else _total([*terms, partial]), outputs
 
@@ -53,6 +62,7 @@ def behind(
     options: MatmulOptions, reduce: Reduce, work: Callable[[Arrays], Arrays]
 ) -> tuple[Array, Arrays]:
     """A whole matmul, and then its terms' transfer behind ``work(reduce.xs)``. Nothing is tiled."""
+    _warn_if_exposed(options)
     axis, devices = options.axis, options.devices
     # With the homes in front, the terms travel as they lie.
     by_home = [jnp.moveaxis(axes.unfold(x, axis, devices), axis, 0) for x in reduce.xs]
@@ -63,13 +73,10 @@ def behind(
     return _total(list(terms)), results
 
 
-def _send(options: MatmulOptions, sends: Sequence[tuple[Array | None, int]]) -> list[Array | None]:
-    """Moves each array so many devices on, all in one launch."""
-    devices = options.devices
-    given = [(x, shift) for x, shift in sends if x is not None]
-    routes = [[(i, (i + shift) % devices) for i in range(devices)] for _, shift in given]
-    arrived = iter(permute_together([x for x, _ in given], routes, options.axis_name))
-    return [None if x is None else next(arrived) for x, _ in sends]
+def _warn_if_exposed(options: MatmulOptions) -> None:
+    chip = meshes.chip_of(jax.sharding.get_abstract_mesh(), [])
+    if reason := exposure.why_exposed(chip, routes=min(options.devices - 1, 1)):
+        performance.warn(reason)
 
 
 def _peer(options: MatmulOptions, distance: int) -> Array:

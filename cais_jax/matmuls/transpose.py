@@ -14,7 +14,7 @@ from cais_jax.matmuls import local, steps
 from cais_jax.matmuls.arguments import Arrays, DTypes, MatmulOptions
 from cais_jax.matmuls.local import Load, Reduce
 from charm_jax._base import compat
-from charm_jax._base.compat import equations
+from charm_jax._base.compat import equations, spmd_vmap
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +41,8 @@ _Saved = tuple[Reduce | None, Array | None, Arrays, Array]
 @functools.partial(jax.jit, static_argnums=0)
 def step(options: StepOptions, reduce: Reduce | None, shard: Array | None, ws: Arrays) -> _Results:
     """This device's rows of the sum, and the gathered ``shard`` times each of ``ws``."""
-    return _step(options, (reduce, shard, () if shard is None else ws))
+    operands = reduce, shard, () if shard is None else ws
+    return spmd_vmap.call_custom_vjp(functools.partial(_step, options), operands)
 
 
 def _worth_joining(options: StepOptions, gathered_rows: int, ws: Arrays) -> bool:

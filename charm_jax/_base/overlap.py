@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 
 from charm_jax._base import compat
+from charm_jax._base.compat import spmd_vmap
 
 AxisName = str | tuple[str, ...]
 Pairs = Sequence[tuple[int, int]]
@@ -67,4 +68,4 @@ def _in_mesh_order(names: tuple[str, ...]) -> tuple[tuple[str, ...], list[int]]:
 
 def fence(tree: Tree) -> Tree:
     """Nothing that reads a leaf starts before all the leaves exist."""
-    return lax.optimization_barrier(tree)
+    return spmd_vmap.optimization_barrier(tree)

@@ -5,7 +5,8 @@ import warnings
 from types import FrameType
 
 # Their frames lie between a user's line and the warning.
-_LIBRARIES = {"charm_jax", "charm_models", "jax", "jaxlib", "flax", "contextlib", "functools"}
+_OURS = {"charm_jax", "cais_jax", "charm_models"}
+_LIBRARIES = _OURS | {"jax", "jaxlib", "flax", "contextlib", "functools"}
 
 _told: set[str] = set()
 

@@ -141,6 +141,7 @@ def _job(
         plans.problem,
         rules,
         choice,
+        setting.chip,
         axis_name,
         plans.problem.layout,
         shards,

@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 import jax.numpy as jnp
 from jax import Array
 
+from charm_jax.cluster import exposure
+from charm_jax.cluster.chips import Chip
 from charm_jax.kernels.interface import Kernel, Rules
 from charm_jax.kernels.table import Choice
 from charm_jax.masks import Bias, Mask
@@ -65,6 +67,7 @@ class Job:
     sizes: Sizes
     rules: Rules
     choice: Choice
+    chip: Chip
     axis_name: tuple[str, ...]
     layout: str
     shards: int
@@ -75,3 +78,7 @@ class Job:
     @property
     def kernel(self) -> Kernel:
         return self.choice.row.kernel
+
+    def why_exposed(self, plan: Plan) -> str | None:
+        """Why this set-up won't hide the plan's transfers behind its tiles, with the fix."""
+        return exposure.why_exposed(self.chip, 0 if self.vmapped else plan.routes_behind_tiles)

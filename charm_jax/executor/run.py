@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from charm_jax._base import overlap
+from charm_jax._base import overlap, packing, performance
 from charm_jax.executor import buffers, tokens
 from charm_jax.executor.buffers import Index, Tree, Window
 from charm_jax.executor.dense import Dense
@@ -108,6 +108,8 @@ class Run(ABC, Generic[Results]):
         return results
 
     def play(self) -> None:
+        if reason := self.job.why_exposed(self.plan):
+            performance.warn(reason)
         steps = [*self.plan.steps, Step()]  # A dense gradient may need one more.
         last_read = {store_of(piece): 0 for piece in self.plan.last_read}
         for piece, index in self.plan.last_read.items():
@@ -119,30 +121,38 @@ class Run(ABC, Generic[Results]):
 
     def _step(self, step: Step, spent: list[Store]) -> None:
         mail, self.mail = self.mail, []
-        payloads = [message.payload for message in mail]
         if mail:
-            payloads = self._fence(payloads)
+            live, put_back = self._live([message.payload for message in mail])
+            payloads = put_back(overlap.fence(live))
             routes = [pairs(message.sender) for message in mail]
-            payloads = overlap.permute_together(payloads, routes, self.job.axis_name)
+            arrive = packing.start_permutes(payloads, routes, self.job.axis_name)
         for tile in step.tiles:
             self._tile(tile)
         for key in spent:
             del self.data[key]
         if mail:
-            for message, payload in zip(mail, self._fence(payloads), strict=True):
+            live, put_back = self._live([])
+            payloads, live = arrive(live)
+            put_back(live)
+            for message, payload in zip(mail, payloads, strict=True):
                 message.deliver(payload)
 
-    def _fence(self, payloads: list[Any]) -> list[Any]:
-        """Every live buffer goes through. Otherwise XLA runs ahead, and memory grows with it."""
+    def _live(self, payloads: list[Any]) -> tuple[list[Array], Callable[[list[Array]], list[Any]]]:
+        """Every live buffer, once, for a fence: otherwise XLA runs ahead, and memory grows with
+        it. The function stores the fenced buffers in their place, and gives the payloads."""
         stores: list[dict[Any, Any]] = [self.data, self.results, self.of_views, self.waiting]
         stores += [self.leaving, self.arrived, self.unsharded]
         leaves, tree = jax.tree.flatten((payloads, [list(store.values()) for store in stores]))
         distinct = {id(leaf): leaf for leaf in leaves}
-        fenced = dict(zip(distinct, overlap.fence(list(distinct.values())), strict=True))
-        payloads, contents = jax.tree.unflatten(tree, [fenced[id(leaf)] for leaf in leaves])
-        for store, values in zip(stores, contents, strict=True):
-            store.update(zip(list(store), values, strict=True))
-        return payloads
+
+        def put_back(arrays: list[Array]) -> list[Any]:
+            fenced = dict(zip(distinct, arrays, strict=True))
+            payloads, contents = jax.tree.unflatten(tree, [fenced[id(leaf)] for leaf in leaves])
+            for store, values in zip(stores, contents, strict=True):
+                store.update(zip(list(store), values, strict=True))
+            return payloads
+
+        return list(distinct.values()), put_back
 
     def _post(self, index: int, step: Step, next_tiles: tuple[Tile, ...]) -> None:
         for transfer in step.fetches:

@@ -140,6 +140,12 @@ class Plan:
     def last_read(self) -> dict[Piece, int]:
         return {piece: index for index, step in enumerate(self.steps) for piece in step.reads()}
 
+    @cached_property
+    def routes_behind_tiles(self) -> int:
+        """The most distinct permutations that a step has in flight while it computes."""
+        busy = (step.fetches + step.returns for step in self.steps if step.tiles)
+        return max((len({t.sender.tobytes() for t in each}) for each in busy), default=0)
+
 
 def home(side: Side, devices: int) -> Piece:
     return Piece(side, np.arange(devices))

@@ -37,11 +37,9 @@ def compiled(schedule, nodes, per_node, tokens=2048, heads=8, kv_heads=8, **opti
         )
         for n in (heads, heads, kv_heads, kv_heads)
     )
-    return hlo.assert_groups_hold_only_permutes(jax.jit(both).lower(*arguments))
-
-
-def exposed(order):
-    return order.count("B") + order.count("SD")
+    return hlo.assert_groups_hold_only_permutes(
+        jax.jit(both).lower(*arguments), h100.OVERLAP_OPTIONS
+    )
 
 
 def test_the_topology_is_read_from_the_devices():
@@ -52,24 +50,26 @@ def test_the_topology_is_read_from_the_devices():
 
 @pytest.mark.parametrize(
     ("schedule", "nodes", "per_node"),
-    [("ring", 2, 2), ("merge", 1, 4), ("remerge", 1, 6), ("charm", 3, 4), ("charm", 4, 8)],
+    [("merge", 1, 4), ("remerge", 1, 6), ("charm", 3, 4), ("charm", 4, 8), ("ring", 4, 8)],
 )
 def test_every_transfer_but_each_passs_last_flies_behind_a_kernel(schedule, nodes, per_node):
     order = h100.order(compiled(schedule, nodes, per_node))
-    assert len(re.findall("SK+D", order)) >= per_node, order
-    assert exposed(order) <= 2, order
+    assert h100.hidden(order) >= per_node, order
+    assert h100.exposed(order) <= 2, order
 
 
-@pytest.mark.parametrize(("nodes", "per_node"), [(3, 4), (4, 8)])
+@pytest.mark.parametrize(
+    ("nodes", "per_node"), [pytest.param(3, 4, marks=pytest.mark.every_jax), (4, 8)]
+)
 def test_charms_last_output_returns_behind_a_kernel_too(nodes, per_node):
     order = h100.order(compiled("charm", nodes, per_node))
     # What is left is the last keys' gradients, which stay inside a node.
-    assert exposed(order) == 1 and order.endswith(("B", "SD")), order
+    assert h100.exposed(order) == 1 and order.endswith(("B", "SD")), order
 
 
 def test_a_causal_call_with_grouped_heads_overlaps_too():
     order = h100.order(compiled("charm", 2, 2, kv_heads=2, is_causal=True, layout="zigzag"))
-    assert "SKD" in order and exposed(order) <= 2, order
+    assert "SKD" in order and h100.exposed(order) <= 2, order
 
 
 def test_temporary_memory_hardly_grows_with_the_devices():
@@ -145,9 +145,10 @@ def test_a_sharded_flax_block_gathers_only_weights_and_overlaps(explicit):
     )
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         traced = jax.jit(jax.grad(loss, (0, 1))).trace(*arguments)
-    program = hlo.assert_groups_hold_only_permutes(traced.lower(lowering_platforms=("cuda",)))
+    lowered = traced.lower(lowering_platforms=("cuda",))
+    program = hlo.assert_groups_hold_only_permutes(lowered, h100.OVERLAP_OPTIONS)
 
     gathered = re.findall(r"= (.*) (?:all-gather|all-to-all)(?:-start)?\(", program.as_text())
     assert gathered and not re.search(r"\b(1280|2560|5120)\b", str(gathered)), gathered
     order = h100.order(program, within="attend_shards")
-    assert len(re.findall("SK+D", order)) >= 6 and exposed(order) <= 2, order
+    assert h100.hidden(order) >= 6 and h100.exposed(order) <= 2, order

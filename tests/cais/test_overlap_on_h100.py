@@ -54,13 +54,14 @@ def collectives(compiled):
     return collections.Counter(re.findall(rf" ({kinds})(?:-start)?\(", compiled.as_text()))
 
 
+@pytest.mark.every_jax
 @pytest.mark.parametrize("name", CASES)
 def test_a_matmul_runs_during_every_transfer_and_groups_hold_only_permutes(name):
     function, in_specs, out_specs, hidden = CASES[name]
     function, shapes = functools.partial(function, axis_name="t"), [(4096, 4096)] * len(in_specs)
     lowered = lower_both_passes(function, shapes, in_specs, out_specs)
     order = h100.order(hlo.assert_groups_hold_only_permutes(lowered), kernel=passes.MATMUL)
-    assert len(re.findall("SK+D", order)) == hidden, order
+    assert h100.hidden(order) == hidden, order
     # Only the all-reduce's closing all-gather has no matmul left to hide behind.
     assert order.count("S") + order.count("B") - hidden == (name == "all_reduce"), order
 
@@ -102,10 +103,11 @@ def test_no_more_on_the_wire_than_plain_xla_and_little_beside_the_matmuls(mode, 
     assert beside <= most
 
 
+@pytest.mark.every_jax
 def test_overlap_hides_every_transfer_of_an_mlp():
     order = llama_mlp("overlap")[2]
     # Seven turns for each gather and for the scatter, and one transfer behind a weight's gradient.
-    assert len(re.findall("SK+D", order)) == order.count("S") == 22, order
+    assert h100.hidden(order) == order.count("S") == 22, order
     assert "B" not in order
 
 
@@ -136,7 +138,7 @@ def test_fuse_leaves_no_blocking_collective_in_a_block():
     order, found = h100.order(fused, kernel=passes.MATMUL), collectives(fused)
     # The all-reduce sums the gradients of the norms' parameters, as in the plain block.
     assert found == {"collective-permute": 6 * 7, "all-to-all": 2, "all-reduce": 1}
-    assert len(re.findall("SK+D", order)) >= 6 * 7 + 2, order
+    assert h100.hidden(order) >= 6 * 7 + 2, order
     assert passes.on_the_wire(fused, 8) == pytest.approx(passes.on_the_wire(plain, 8), rel=1e-3)
 
 

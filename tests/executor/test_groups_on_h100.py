@@ -77,6 +77,7 @@ def test_reordering_and_its_gradient(layout):
     hlo.assert_groups_hold_only_permutes(jax.jit(both).lower(x))
 
 
+@pytest.mark.skipif(not compat.GROUPS_OVERLAP, reason="this jax gets no groups")
 def test_a_group_that_also_computes_is_noticed():
     mesh = h100.mesh(1, 4)
 

@@ -17,6 +17,7 @@ from charm_jax import (
     schedules,
     to_layout,
 )
+from charm_jax._base import compat
 
 
 def sends(shards, group, tokens=8, **options):
@@ -39,8 +40,10 @@ def test_shards_on_the_busiest_link_between_groups(shards, group):
     assert busiest("ring") == 2 * (shards - 1)
 
 
+@pytest.mark.every_jax
 def test_a_ring_makes_no_spare_hop():
-    assert [send.launch for send in sends(4, 4, schedule="ring")] == [0, 0, 1, 1, 2, 2]
+    launches = [0, 0, 1, 1, 2, 2] if compat.GROUPS_OVERLAP else [None] * 6
+    assert [send.launch for send in sends(4, 4, schedule="ring")] == launches
 
 
 def test_on_cpu_no_permute_is_inside_a_launch():

@@ -16,24 +16,26 @@ from jax._src import mesh as private_mesh
 from jax.experimental import xla_metadata
 
 JAX_VERSION: tuple[int, ...] = jax.__version_info__
+# Earlier, XLA's scheduler takes a group of collectives for a blocking call, whatever the flags.
+GROUPS_OVERLAP = JAX_VERSION >= (0, 11, 1)
 
 Tree = TypeVar("Tree")
 
 _barriers = itertools.count()
 
 
+def mesh_is_on_cpu() -> bool:
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return device is not None and device.device_kind == "cpu"
+
+
 def one_launch(collectives: Callable[..., Tree]) -> Callable[..., Tree]:
     """Has XLA:GPU start all the collectives of a function together, as one asynchronous call."""
-    device = jax.sharding.get_abstract_mesh().abstract_device
-    if device is not None and device.device_kind == "cpu":
-        # XLA:CPU may start a later call's collectives before the last of an earlier one's, in
-        # another order on each process, and gloo matches messages by their order alone.
+    # XLA:CPU may start a later call's collectives before the last of an earlier one's, in
+    # another order on each process, and gloo matches messages by their order alone.
+    if not GROUPS_OVERLAP or mesh_is_on_cpu():
         return collectives
-    source: Any = xla_metadata
-    if not hasattr(source, "xla_metadata_call"):  # jax 0.10
-        from jax.experimental import scheduling_groups
-
-        source = scheduling_groups
+    source: Any = xla_metadata  # jax 0.10 has no such function here.
     return source.xla_metadata_call(collectives, _collectives_group="", inlineable="false")
 
 

@@ -62,6 +62,7 @@ def started(
 
     import jax
 
+    _ask_xla_for_overlap()
     # JAX's own handler would swallow a SIGTERM.
     jax.config.update("jax_enable_preemption_service", False)
     if absent_gpu is not None:  # The CUDA plugin then loads without a driver, and takes no GPU.
@@ -90,6 +91,19 @@ def started(
         if rank.rank:  # The ranks share their files and a terminal, so the first speaks for all.
             raise typer.Exit(0) from None
         raise
+
+
+def _ask_xla_for_overlap() -> None:
+    """XLA reads its flags as JAX starts, before the GPU is known. Those that the user gave stand,
+    and CPUs ignore the rest."""
+    from charm_jax._base import xla_flags
+
+    given = os.environ.get("XLA_FLAGS", "").strip()
+    if given and not given.startswith("-"):  # The name of a file of flags.
+        return
+    wanted = xla_flags.for_overlap().items()
+    added = [f"--{name}={str(x).lower()}" for name, x in wanted if xla_flags.value(name) is None]
+    os.environ["XLA_FLAGS"] = " ".join([given, *added]).strip()
 
 
 def _emulated(where: Where) -> cluster.Cluster | None:
