@@ -26,14 +26,11 @@ from charm_jax.kernels.interface import (
     normalised,
     per_token,
 )
-from charm_jax.masks.mask import inputs_of
 from charm_jax.masks.outline import outlines
 from charm_jax.masks.rule import EVERYTHING
-from charm_jax.masks.terms import TRUE
 from charm_jax.planner.choose import choose, planned
 from charm_jax.planner.plans import Planned
 from charm_jax.planner.problem import Problem
-from charm_jax.plans.plan import WHOLE, Side
 from charm_jax.schedules import Schedule
 
 Outputs = tuple[Array, Array | None]
@@ -173,7 +170,7 @@ def _with_coordinates(context: Context, operands: Operands, axes: Axes, shared: 
 def _attend(job: Job, operands: Operands, context: Context) -> Partial:
     if job.choice.row.ignores_unused:
         return attend(job, operands, context)
-    queries, keys = _slots_in_use(job, context)
+    queries, keys = tokens.slots_in_use(job, context)
 
     def clean(x: Array, used: Array | None) -> Array:
         return x if used is None else jnp.where(used[:, :, None, None], x, 0)
@@ -181,25 +178,6 @@ def _attend(job: Job, operands: Operands, context: Context) -> Partial:
     query, key, value = map(clean, operands[:3], (queries, keys, keys))
     found = attend(job, operands._replace(query=query, key=key, value=value), context)
     return found._replace(out=clean(found.out, queries))
-
-
-def _slots_in_use(job: Job, context: Context) -> tuple[Array | None, Array | None]:
-    """``[B or 1, tokens]``: false for padding, and for keys beyond the reach of every query."""
-    mask, count = context.visibility, job.sizes.query_tokens * job.sizes.devices
-    aligned = count == job.sizes.key_tokens * job.shards and context.offset is None
-    if not mask.rule.validity and (aligned or not mask.rule.hides):
-        return None, None
-    shard = lax.axis_index(job.axis_name) if job.shards > 1 else 0
-    rows, columns = (tokens.positions(job, side, shard, WHOLE)[None] for side in Side)
-    offset = 0 if context.offset is None else context.offset[:, None]
-    own = inputs_of(mask, rows + offset, columns)
-    queries, keys = mask.rule.marked(own).valid.values()
-    if mask.rule.pairing is not TRUE and (queries is not None or not aligned):
-        # Against all the queries, whose data is on other devices.
-        everywhere = jnp.arange(count, dtype=jnp.int32)[None] + offset
-        marked = mask.rule.marked(own._replace(query_position=everywhere, query_data=()))
-        keys = marked.classify(count, 1)[0][:, 0]
-    return queries, keys
 
 
 def _decode(job: Job, operands: Operands, context: Context) -> Partial:

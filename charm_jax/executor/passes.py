@@ -9,11 +9,12 @@ from jax import Array
 from charm_jax._base import compat
 from charm_jax._base.promotion import wide
 from charm_jax.executor import buffers
+from charm_jax.executor.centering import Centered
 from charm_jax.executor.dense import Strip
 from charm_jax.executor.job import Context, Job, Operands
 from charm_jax.executor.run import Data, Message, Run
 from charm_jax.kernels import interface
-from charm_jax.kernels.interface import Cotangent, Gradients, Partial, Rules, TileArrays
+from charm_jax.kernels.interface import Gradients, Partial, Rules, TileArrays
 from charm_jax.masks.bias import is_parameter
 from charm_jax.plans.plan import Side, Tile, Transfer
 
@@ -60,12 +61,12 @@ class BackwardRun(Run[Sums]):
     def __init__(
         self,
         job: Job,
-        operands: Operands,
+        inputs: Centered,
         context: Context,
-        cotangent: Cotangent,
         wanted: frozenset[str],
         pulls_residual: bool,
     ) -> None:
+        operands, cotangent, self.key_center = inputs
         plan = job.plans.backward()
         queries = Data(operands[:1], context.visibility.query_data, cotangent)
         super().__init__(job, plan, operands, context, queries)
@@ -79,6 +80,9 @@ class BackwardRun(Run[Sums]):
 
     def compute(self, tile: Tile, arrays: TileArrays, rules: Rules, queries: Data) -> None:
         assert queries.cotangent is not None
+        if self.key_center is not None:
+            center = self.window(tile.keys[0]).take(self.key_center, batch=0, heads=1)
+            arrays = arrays._replace(key_center=center)
         of_queries, of_keys = (self.take(tile, side) for side in Side)
         (d_query,), (d_key, d_value) = of_queries.carry or (None,), of_keys.carry or (None, None)
         arrival = Gradients(None, *(of_keys.arrival or ()))

@@ -13,7 +13,9 @@ from charm_jax.executor.buffers import Index, Window, pick
 from charm_jax.executor.job import Context, Job
 from charm_jax.kernels import dropout
 from charm_jax.kernels.interface import Tokens
-from charm_jax.plans.plan import Piece, Side, Span, Tile
+from charm_jax.masks.mask import inputs_of
+from charm_jax.masks.terms import TRUE
+from charm_jax.plans.plan import WHOLE, Piece, Side, Span, Tile
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
@@ -39,6 +41,25 @@ def positions(job: Job, side: Side, owner: Index, chunk: Span) -> Array:
             return jnp.asarray(_replicated_positions(job))
         owner = lax.axis_index(job.axis_name)
     return shard_positions(owner, job.layout, job.shards, tokens, chunk)
+
+
+def slots_in_use(job: Job, context: Context) -> tuple[Array | None, Array | None]:
+    """``[B or 1, tokens]``: false for padding, and for keys beyond the reach of every query."""
+    mask, count = context.visibility, job.sizes.query_tokens * job.sizes.devices
+    aligned = count == job.sizes.key_tokens * job.shards and context.offset is None
+    if not mask.rule.validity and (aligned or not mask.rule.hides):
+        return None, None
+    shard = lax.axis_index(job.axis_name) if job.shards > 1 else 0
+    rows, columns = (positions(job, side, shard, WHOLE)[None] for side in Side)
+    offset = 0 if context.offset is None else context.offset[:, None]
+    own = inputs_of(mask, rows + offset, columns)
+    queries, keys = mask.rule.marked(own).valid.values()
+    if mask.rule.pairing is not TRUE and (queries is not None or not aligned):
+        # Against all the queries, whose data is on other devices.
+        everywhere = jnp.arange(count, dtype=jnp.int32)[None] + offset
+        marked = mask.rule.marked(own._replace(query_position=everywhere, query_data=()))
+        keys = marked.classify(count, 1)[0][:, 0]
+    return queries, keys
 
 
 def why_unlisted(layout: str, shards: int, context: Context) -> str | None:

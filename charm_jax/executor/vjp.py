@@ -11,6 +11,7 @@ from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero, custom_vjp_pri
 
 from charm_jax._base import compat
 from charm_jax._base.promotion import standard_promotion
+from charm_jax.executor import centering
 from charm_jax.executor.job import Context, Job, Operands
 from charm_jax.executor.passes import BackwardRun, ForwardRun
 from charm_jax.kernels.interface import Cotangent, Partial, finite_base
@@ -72,14 +73,21 @@ def _attend_backward(job: Job, saved: Saved, upstream: Partial) -> tuple[Operand
     with jax.named_scope("attention_backward"), compat.vmapped_axes(dict(job.vmapped)):
         cotangent = _cotangent(found, upstream, operands.query.dtype)
         pulled = not isinstance(upstream.lse, SymbolicZero)
-        run = BackwardRun(job, operands, context, cotangent, wanted, pulls_residual=pulled)
+        center = centering.key_center(job, operands.key, context)
+        inputs = centering.centered(job, operands, cotangent, center)
+        run = BackwardRun(job, inputs, context, wanted, pulls_residual=pulled)
         run.play()
         (d_query,), (d_key, d_value) = run.total(Side.QUERY), run.total(Side.KEY)
+        if center is not None and (pulled or operands.sinks is not None):
+            row_sums = _row_sums(operands.sinks, cotangent, upstream)
+            scale = job.rules.scale * (1.0 if run.scales is None else run.scales[1])
+            missing = centering.missing_gradient(job, operands, center, row_sums)
+            d_query = d_query.astype(missing.dtype) + scale * missing
         sums = Operands(
             d_query, d_key, d_value, run.unsharded.get("bias"), run.unsharded.get("slopes")
         )
         if operands.sinks is not None and "sinks" in wanted:
-            sums = sums._replace(sinks=_sink_gradient(operands.sinks, cotangent))
+            sums = sums._replace(sinks=_sink_logit_gradients(operands.sinks, cotangent).sum((0, 2)))
         if run.scales is not None:
             sums = _with_scale_gradient(sums, operands.query, run.scales)
     cast = jax.tree.map(
@@ -113,10 +121,20 @@ def _dot(anything: Array, factor: Array, dtype: jnp.dtype) -> Array:
     return jnp.where(ignored, 0, anything).astype(dtype) * factor.astype(dtype)
 
 
-def _sink_gradient(sinks: Array, cotangent: Cotangent) -> Array:
+def _sink_logit_gradients(sinks: Array, cotangent: Cotangent) -> Array:
+    """``[B, N, T]``: each query's gradient of its sink's logit."""
     logits = sinks[:, None] - finite_base(cotangent.lse)
     weights = jnp.exp(logits if cotangent.low is None else logits - cotangent.low)
-    return -(weights * cotangent.delta).sum((0, 2))
+    return -weights * cotangent.delta
+
+
+def _row_sums(sinks: Array | None, cotangent: Cotangent, upstream: Partial) -> Array:
+    """``[B, N, T]``: the gradients of a query's logits, summed over its keys. Raising all its
+    logits, the sink's too, raises the log-sum-exp by as much and leaves the output as it is."""
+    total = jnp.zeros_like(cotangent.lse)
+    if not isinstance(upstream.lse, SymbolicZero):
+        total = jnp.where(jnp.isneginf(cotangent.lse), 0.0, upstream.lse)
+    return total if sinks is None else total - _sink_logit_gradients(sinks, cotangent)
 
 
 def _with_scale_gradient(sums: Operands, query: Array, scales: Array) -> Operands:

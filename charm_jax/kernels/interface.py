@@ -68,6 +68,9 @@ class TileArrays(NamedTuple):
     heads: Array | None = None  # int32 [N], global; with the next, what `Rules.bias` reads
     bias_tables: tuple[Array, ...] = ()
     placing: Array | None = None  # int32 []: which of `Rules.placings` holds
+    # [B, K, H], for the XLA kernel's backward: it has been taken off the keys, to keep rounding
+    # out of dQ, and is added back for the logits
+    key_center: Array | None = None
 
 
 class Partial(NamedTuple):

@@ -72,8 +72,15 @@ def backward(
         more = bias_functions.gradients(rules.bias, *_bias_inputs(tile, rules), _ungroup(d_logits))
         tables = tuple(map(jnp.add, tables, more))
     scale = rules.scale if tile.scales is None else rules.scale * tile.scales[1]
+    d_query = _sum_over_keys(d_scores, key)
+    if cap_slope is not None and tile.key_center is not None:
+        # The center cancels only as far as the cap's slope is the same along a row.
+        center = tile._replace(query=query, key=jnp.zeros_like(key[:, :1]))
+        _, slope_at_center = _capped_logits(center, rules)
+        uneven = (d_scores - d_logits * slope_at_center).sum(-1, keepdims=True)
+        d_query += _sum_over_keys(uneven, tile.key_center[:, None].astype(uneven.dtype))
     return Gradients(
-        sums.query + scale * _sum_over_keys(d_scores, key),
+        sums.query + scale * d_query,
         sums.key + scale * _sum_over_queries(d_scores, query),
         sums.value + _sum_over_queries(_drop(weights, tile, rules), d_out),
         bias,
@@ -82,14 +89,20 @@ def backward(
     )
 
 
+def _capped_logits(tile: TileArrays, rules: Rules) -> tuple[Array, Array | None]:
+    """The logits before any bias, and the soft cap's derivative."""
+    scale = rules.scale if tile.scales is None else rules.scale * tile.scales[0]
+    key = tile.key if tile.key_center is None else tile.key + tile.key_center[:, None]
+    logits = scale * _pairs(tile.query, key)
+    if rules.soft_cap is None:
+        return logits, None
+    squashed = jnp.tanh(logits / rules.soft_cap)
+    return rules.soft_cap * squashed, 1 - squashed**2
+
+
 def _logits(tile: TileArrays, rules: Rules) -> tuple[Array, Array | None]:
     """The logits, and the soft cap's derivative."""
-    scale = rules.scale if tile.scales is None else rules.scale * tile.scales[0]
-    logits = scale * _pairs(tile.query, tile.key)
-    cap_slope = None
-    if rules.soft_cap is not None:
-        squashed = jnp.tanh(logits / rules.soft_cap)
-        logits, cap_slope = rules.soft_cap * squashed, 1 - squashed**2
+    logits, cap_slope = _capped_logits(tile, rules)
     if tile.bias is not None:
         logits += _group(tile.bias.astype(logits.dtype), tile)
     if rules.bias is not None:

@@ -186,7 +186,7 @@ def test_under_jaxs_checking_modes(queries):
     cases.assert_close(found, {name: expected[name] for name in found}, 3e-2)
 
 
-@pytest.mark.lowering
+@pytest.mark.every_jax
 @pytest.mark.parametrize("queries", [128, 1])
 def test_the_pallas_kernels_lower_under_jaxs_checking_modes(queries):
     def attend(query, key, value):
@@ -197,20 +197,3 @@ def test_the_pallas_kernels_lower_under_jaxs_checking_modes(queries):
     both = jax.jit(lambda *x: jax.vjp(attend, *x)[1](x[0]))
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         assert "mosaic_gpu" in both.trace(*arrays).lower(lowering_platforms=("cuda",)).as_text()
-
-
-def test_keys_with_a_common_offset_are_best_centred():
-    """The manual's remedy: in bfloat16, the offset multiplies the rounding of dS into dQ."""
-    arrays = cases.qkv(32, batch=1, heads=2, size=32, dtype=jnp.bfloat16)
-    d_out = arrays["value"][:, ::-1].copy()
-    arrays["key"] = (np.float32(arrays["key"]) + 100).astype(jnp.bfloat16)
-    expected = reference.attention(**arrays, d_out=d_out, is_causal=True)["query"]
-
-    def error(centred):
-        def attend(query, key, value):
-            key -= centred * jax.lax.stop_gradient(key[:, :1])
-            return dot_product_attention(query, key, value, is_causal=True)
-
-        return reference.error(with_gradients(attend, arrays, d_out)["query"], expected)
-
-    assert error(centred=True) < 0.01 and 0.05 < error(centred=False) < 0.5
