@@ -45,6 +45,9 @@ def gpu_kernel(
     if interpret:
         options["interpret"] = _mosaic_gpu().InterpretGPUParams(detect_races=True)
     with private_config._check_vma(False):
+        if JAX_VERSION < (0, 12):
+            # There `warp_map` refuses operands typed as varying. A reshape in here drops the type.
+            operands = [x[None].squeeze(0) for x in operands]
         call = mpmd._mpmd_map(
             [(mesh, body)], tuple(results), input_output_aliases=aliases, **options
         )
