@@ -12,6 +12,7 @@ import tempfile
 from dataclasses import dataclass, replace
 from unittest import mock
 
+import wgmma_hazards
 from jax.extend.mlir import ir
 
 
@@ -82,12 +83,14 @@ def compile(lowered):
 
 
 def assert_at_full_speed(kernels, opcode="HGMMA"):
-    """Every kernel runs on the tensor cores, asynchronously and without spills."""
+    """Every kernel runs on the tensor cores, asynchronously and without spills, and ptxas has left
+    its running products' registers alone."""
     assert kernels, "the program has no Mosaic GPU kernel"
     for kernel in kernels:
         assert kernel.count(opcode), f"{kernel.name} has no {opcode}"
         assert not kernel.spilled_bytes, kernel.log
         assert not kernel.serialised, kernel.log
+        assert wgmma_hazards.hazards(kernel.sass) == [], kernel.name
 
 
 def _forget_compilations(module):
