@@ -16,6 +16,7 @@ def run(gpu, arguments, shards, layout, **how):
     return cases.run(arguments, shards, layout, **cases.over(shards), **how)
 
 
+@pytest.mark.every_jax
 @pytest.mark.parametrize("gpu", ["h100", "b200"], indirect=True)
 def test_a_whole_charm_plan(gpu):
     arguments = cases.qkv(512, batch=1, heads=2, kv_heads=1, size=64, dtype=jnp.float16)

@@ -26,6 +26,7 @@ def train(folder, *flags):
 
 
 @pytest.mark.ptxrun
+@pytest.mark.every_jax
 def test_training_on_real_text_follows_the_xla_kernel(gpu, tmp_path, monkeypatch):
     xla_losses, xla_norms, xla_weights = train(tmp_path / "xla", "--implementation xla")
     assert gpu.launches == 0

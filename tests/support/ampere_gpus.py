@@ -25,7 +25,7 @@ def target(chip):
     and shared memory, so those are replaced meanwhile."""
     from jax.experimental.mosaic.gpu import core, utils
 
-    capability, memory, _ = CHIPS[chip]
+    capability, memory = CHIPS[chip].chip.capability, CHIPS[chip].shared_memory
     text = description(CHIPS[chip])
     topology = topologies.get_topology_desc(chip, "cuda", target_config=text, topology="1x1x1")
     with (
@@ -48,7 +48,7 @@ def main(chip, *head_sizes):
             kernels += sass.compile(jax.jit(lambda *x, run=run: run(*x)[0]).lower(*arguments))[1]
             assert len(kernels) >= 4
             for kernel in kernels:
-                assert "sm_{}{}".format(*CHIPS[chip][0]) in kernel.log
+                assert "sm_{}{}".format(*CHIPS[chip].chip.capability) in kernel.log
                 assert all(kernel.count(opcode) for opcode in ("HMMA", "LDSM", "LDGSTS"))
                 assert not kernel.spilled_bytes, kernel.log
 

@@ -12,6 +12,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from known_kernels import SWIZZLED, Case, example, normal
 
+from charm_jax._base.compat.mosaic import gpu_load, gpu_store
+
 
 def jax_matmul(tile_n: int, tile_k: int, dtype: Any) -> Case:
     """``tile_k`` sets the swizzle. Thread blocks take over each other's tiles."""
@@ -27,10 +29,8 @@ def branches() -> Case:
 
     def body(left: Any, right: Any, out: Any) -> None:
         def take(index: int) -> None:
-            x, y = (
-                plgpu.load(z, layout=plgpu.Layout.TCGEN05, optimized=False) for z in (left, right)
-            )
-            plgpu.store(out.at[index], ways[index](x, y), optimized=False)
+            x, y = (gpu_load(z, plgpu.Layout.TCGEN05) for z in (left, right))
+            gpu_store(out.at[index], ways[index](x, y))
 
         lax.switch(lax.axis_index("way"), [functools.partial(take, i) for i in range(len(ways))])
 
@@ -74,7 +74,7 @@ def chain(fault: str = "", layouts: tuple[str, str] = ("TCGEN05", "TCGEN05")) ->
 
     def compute(c: Any, out: Any, tensors: Any, barriers: Any) -> None:
         (scores, rounded, total), (_, scored, stored, summed) = tensors, barriers
-        plgpu.async_store_tmem(total, plgpu.load(c, layout=inner, optimized=False))
+        plgpu.async_store_tmem(total, gpu_load(c, inner))
         unless("scores read early", plgpu.barrier_wait, scored)
         products = plgpu.async_load_tmem(scores, layout=inner)
         plgpu.async_store_tmem(rounded, products.astype(rounded.dtype))
@@ -86,7 +86,7 @@ def chain(fault: str = "", layouts: tuple[str, str] = ("TCGEN05", "TCGEN05")) ->
         start = 1024 * lax.axis_index("group") if fault == "columns out of bounds" else 0
         value = plgpu.async_load_tmem(total.at[:, pl.ds(start, 128)], layout=outer)
         unless("load not awaited", plgpu.wait_load_tmem)
-        plgpu.store(out, value, optimized=False)
+        gpu_store(out, value)
 
     def body(left: Any, right: Any, c: Any, out: Any, a: Any, b: Any, *rest: Any) -> None:
         pl.when(lax.axis_index("group") == 0)(lambda: multiply(left, right, a, b, *rest))

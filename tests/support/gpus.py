@@ -33,12 +33,15 @@ class RealGpu:
 
 def real(chip):
     """Skips the test unless this machine's GPU runs the same kernels as `chip`."""
-    architecture, device = ARCHITECTURES[chip], jax.devices()[0]
+    device = jax.devices()[0]
     if str(device.compute_capability).split(".")[0] != GENERATIONS[chip]:
         pytest.skip(f"an {device.device_kind} is not of the generation of {chip}")
+    return RealGpu(chip)
+
+
+def skip_if_jax_is_too_old(architecture):
     if architecture == "ampere" and JAX_VERSION < (0, 12, 1):
         pytest.skip("the ampere kernels need jax 0.12.1")
-    return RealGpu(chip)
 
 
 def kernel(gpu, **options):

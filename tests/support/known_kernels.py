@@ -14,6 +14,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from charm_jax._base.compat.mosaic import gpu_kernel, gpu_store
+
 SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
 Case = tuple[Callable[..., Any], list[Any], Any]  # a function, its arguments, and what it gives
 
@@ -91,9 +93,9 @@ def pipeline(fault: str = "") -> Case:
 
         value = pl.run_scoped(products, plgpu.ACC((64, 64), jnp.float32))
         if fault == "global store out of bounds":
-            plgpu.store(out.at[pl.ds(96 + 64 * group, 64)], value, optimized=False)
+            gpu_store(out.at[pl.ds(96 + 64 * group, 64)], value)
         own = sums.at[group + (fault == "shared store out of bounds")]
-        plgpu.store(own, value, optimized=False)
+        gpu_store(own, value)
         if fault == "no proxy fence":
             plgpu.wait_smem_to_gmem(0)  # for its barrier
         else:
@@ -113,7 +115,6 @@ def pipeline(fault: str = "") -> Case:
             plgpu.copy_gmem_to_smem(right.at[part], b.at[step % 2], loaded.at[step % 2])
 
     def run(a: Any, b: Any, c: Any) -> Any:
-        out = jax.new_ref(c)
         arrivals = {"too few arrivals": 1, "too many arrivals": 3}.get(fault, 2)
         scratch: list[Any] = [
             plgpu.SMEM((2, 128, 64), a.dtype, transforms=SWIZZLED),
@@ -123,19 +124,17 @@ def pipeline(fault: str = "") -> Case:
             plgpu.Barrier(num_arrivals=arrivals, num_barriers=2),
         ]
 
-        def body(a: Any, b: Any, *scratch: Any) -> None:
-            branches = (lambda: compute(out, *scratch)), (lambda: load(a, b, *scratch))
-            lax.cond(lax.axis_index("group") < 2, *branches)
+        def body(a: Any, b: Any, _: Any, out: Any) -> None:
+            def scoped(*refs: Any) -> None:
+                branches = (lambda: compute(out, *refs)), (lambda: load(a, b, *refs))
+                lax.cond(lax.axis_index("group") < 2, *branches)
 
-        mesh: Any = {
-            "grid": (2,),
-            "grid_names": ("half",),
-            "num_threads": 3,
-            "thread_name": "group",
-        }
+            pl.run_scoped(scoped, *scratch, collective_axes="group")
+
+        mesh = plgpu.Mesh(grid=(2,), grid_names=("half",), num_threads=3, thread_name="group")
         lane = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane)
-        plgpu.kernel(body, scratch_types=scratch, compiler_params=lane, **mesh)(a, b)
-        return out[...]
+        results = [jax.ShapeDtypeStruct(c.shape, c.dtype)]
+        return gpu_kernel(body, mesh, [a, b, c], results, {2: 0}, False, compiler_params=lane)[0]
 
     (a, b), [c] = normal((128, 512), (512, 64)), normal((128, 64), dtype=np.float32)
     return run, [a, b, c], a.astype(float) @ b.astype(float) + c
@@ -152,7 +151,7 @@ def ampere(fault: str = "") -> Case:
         for ref in (b, b.transpose((1, 0))):
             x = plgpu.load(a, layout=plgpu.Layout.MMA_LHS(a.dtype))
             total = plgpu.mma(total, x, plgpu.load(ref, layout=plgpu.Layout.MMA_RHS(a.dtype)))
-        plgpu.store(out, total, optimized=False)
+        gpu_store(out, total)
 
     run = plgpu.kernel(
         body,

@@ -4,6 +4,7 @@ import functools
 from dataclasses import replace
 
 import blackwell_kernels as blackwell
+import gpus
 import jax
 import jax.numpy as jnp
 import known_kernels as known
@@ -12,6 +13,7 @@ import ptxrun
 import pytest
 
 from charm_jax import reference
+from charm_jax._base.compat import JAX_VERSION
 
 pytestmark = pytest.mark.ptxrun
 SEEDS = range(3)
@@ -42,6 +44,9 @@ RIGHT = {
 
 @pytest.mark.parametrize(("make", "options"), RIGHT.values(), ids=RIGHT)
 def test_a_right_kernel_gives_its_numbers(make, options):
+    gpus.skip_if_jax_is_too_old(gpus.ARCHITECTURES[options.get("chip", "h100")])
+    if options is UNAWAITED and JAX_VERSION < (0, 11):
+        pytest.skip("there a warp's idle lanes can miss a phase of the matmul's mbarrier")
     with ptxrun.on_cpu(**options) as gpu:
         function, arguments, expected = make()
         run, limit = jax.jit(function), max(1e-3, jnp.finfo(arguments[0].dtype).eps)
@@ -81,6 +86,7 @@ PLANTED = {
 }
 
 
+@pytest.mark.every_jax
 @pytest.mark.parametrize(("fault", "kinds"), PLANTED.items(), ids=PLANTED)
 def test_a_planted_fault_is_found_on_every_seed(fault, kinds):
     assert faults(lambda: known.pipeline(fault)) <= set(kinds.split("|"))
@@ -134,6 +140,7 @@ def test_jaxs_blackwell_matmul_fails_without_an_instruction(opcode, kind, monkey
 
 
 def test_a_missing_wait_for_cp_async_is_a_race():
+    gpus.skip_if_jax_is_too_old("ampere")
     assert faults(lambda: known.ampere("no wait for cp.async"), "a100") == {"race"}
 
 

@@ -4,10 +4,16 @@ import os
 import subprocess
 import sys
 
+import gpus
 import numpy as np
 import pytest
 
 pytestmark = pytest.mark.h100
+
+
+@pytest.fixture(autouse=True)
+def new_enough_jax():
+    gpus.skip_if_jax_is_too_old("ampere")
 
 
 @pytest.mark.parametrize("arguments", ["a100 64+ 128", "ada 192 256"])

@@ -127,6 +127,7 @@ def test_arrivals_are_merged_and_last_results_rounded(gpu, head_size):
     indirect=["gpu"],
 )
 def test_the_mma_kernels_serve_where_tcgen05_does_not(gpu, kernel, queries):
+    gpus.skip_if_jax_is_too_old("ampere")
     problem = Problem(queries, 200, heads=2, head_size=128, right=0, offset=90, carry=True)
     tile, carry, sums, *upstream = problem.arrays()
     partial, cotangent, gradients = solve(tile, problem.rules, carry, sums, *upstream)
@@ -167,7 +168,7 @@ def test_compiles_to_tcgen05_without_spills(name):
     assert run.returncode == 0, run.stderr[-4000:]
 
 
-@pytest.mark.parametrize("head_size", [128, pytest.param(64, marks=pytest.mark.lowering)])
+@pytest.mark.parametrize("head_size", [64, pytest.param(128, marks=pytest.mark.every_jax)])
 def test_every_feature_lowers(head_size):
     problem = Problem(head_size=head_size, **EVERY_FEATURE)
     run, arguments = both_passes(PallasKernel(architecture="blackwell"), problem)

@@ -33,14 +33,15 @@ def on_h100(problem, kernel=None, select=lambda results: results):
     )
 
 
-@pytest.mark.lowering
+@pytest.mark.every_jax
 @pytest.mark.parametrize("head_size", tuning.HEAD_SIZES)
 def test_lowers(head_size):
     run, arguments = both_passes(PallasKernel(), replace(CAUSAL, head_size=head_size))
     assert for_cuda(run, *arguments).count("@mosaic_gpu") == (2 if head_size <= 128 else 4)
 
 
-@pytest.mark.parametrize("check_vma", [True, pytest.param(False, marks=pytest.mark.lowering)])
+@pytest.mark.every_jax
+@pytest.mark.parametrize("check_vma", [True, False])
 def test_every_feature_lowers_in_shard_map(check_vma):
     run, (tile, *rest) = both_passes(PallasKernel(), SMALL)
     mesh = jax.make_mesh((2,), ("seq",), axis_types=(jax.sharding.AxisType.Auto,))
@@ -58,7 +59,7 @@ def test_every_feature_lowers_in_shard_map(check_vma):
     assert for_cuda(mapped, tile, *rest).count("@mosaic_gpu") == 3
 
 
-@pytest.mark.lowering
+@pytest.mark.every_jax
 def test_lowers_under_nested_vmap_with_64_bit_types():
     run, arguments = both_passes(PallasKernel(), SMALL)
     stacked = jax.tree.map(lambda x: x.update(shape=(2, 3, *x.shape)), arguments)
@@ -68,7 +69,7 @@ def test_lowers_under_nested_vmap_with_64_bit_types():
     assert "stablehlo.while" not in text
 
 
-@pytest.mark.lowering
+@pytest.mark.every_jax
 def test_repeated_tiles_lower_once():
     _, (tile, carry, *_) = both_passes(PallasKernel(), CAUSAL)
 
