@@ -12,9 +12,11 @@ and nowhere larger than K: the logits are those of the forward pass, and no inpu
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from charm_jax._base import overlap
 from charm_jax.executor import tokens
 from charm_jax.executor.job import Context, Job, Operands
 from charm_jax.kernels.interface import Cotangent, per_token
@@ -29,7 +31,7 @@ class Centered(NamedTuple):
     key_center: Array | None = None  # for `TileArrays.key_center`
 
 
-def key_center(job: Job, key: Array, context: Context) -> Array | None:
+def key_center(job: Job, key: Array, context: Context, cotangent: Cotangent) -> Array | None:
     """``[B, K, H]``, the same on every device: a query must meet one center in all its tiles.
 
     None in float32, which has bits to spare. None too for a soft cap on a kernel that can't add the
@@ -38,12 +40,16 @@ def key_center(job: Job, key: Array, context: Context) -> Array | None:
     if key.dtype.itemsize > 2 or (job.rules.soft_cap is not None and not _adds_it_back(job)):
         return None
     key, (_, in_use) = lax.stop_gradient(key), tokens.slots_in_use(job, context)
-    counted = jnp.isfinite(key)
-    if in_use is not None:
-        counted &= in_use[:, :, None, None]
-    ends = jnp.stack([jnp.where(counted, x, -jnp.inf).max(1) for x in (key, -key)])
+    counted = None if in_use is None else in_use[:, :, None, None]
+    ends = jnp.stack(
+        [key.max(1, where=counted, initial=-jnp.inf), -key.min(1, where=counted, initial=jnp.inf)]
+    )
+    ends = jnp.where(jnp.isnan(ends), jnp.inf, ends)  # Such a channel stays as it is.
     if job.sizes.devices > 1:
-        ends = lax.pmax(ends, job.axis_name)
+        # Unfenced, XLA would run it during a forward step, and leave that step's transfer exposed.
+        ends, *_ = overlap.fence([ends, cotangent.out, cotangent.lse])
+        with jax.named_scope("key_range"):
+            ends = lax.pmax(ends, job.axis_name)
     highest, lowest = ends[0], -ends[1]
     return _exact_center(lowest, highest) - _exact_center(-highest, -lowest)
 
@@ -86,7 +92,8 @@ def _logits_of(center: Array, job: Job, operands: Operands) -> Array:
     """``[B, N, T]``, before any cap. A faulty query is left to the kernels, which confine it."""
     products = operands.query.astype(jnp.float32) * _for_each_query_head(center, operands)
     scale = job.rules.scale * (1.0 if operands.scale is None else operands.scale)
-    return scale * jnp.where(jnp.isfinite(products), products, 0).sum(-1).swapaxes(1, 2)
+    logits = scale * products.sum(-1).swapaxes(1, 2)
+    return jnp.where(jnp.isfinite(logits), logits, 0)
 
 
 def _for_each_query_head(center: Array, operands: Operands) -> Array:

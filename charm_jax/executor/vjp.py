@@ -73,7 +73,7 @@ def _attend_backward(job: Job, saved: Saved, upstream: Partial) -> tuple[Operand
     with jax.named_scope("attention_backward"), compat.vmapped_axes(dict(job.vmapped)):
         cotangent = _cotangent(found, upstream, operands.query.dtype)
         pulled = not isinstance(upstream.lse, SymbolicZero)
-        center = centering.key_center(job, operands.key, context)
+        center = centering.key_center(job, operands.key, context, cotangent)
         inputs = centering.centered(job, operands, cotangent, center)
         run = BackwardRun(job, inputs, context, wanted, pulls_residual=pulled)
         run.play()

@@ -72,25 +72,32 @@ def test_a_causal_call_with_grouped_heads_overlaps_too():
     assert "SKD" in order and h100.exposed(order) <= 2, order
 
 
+def test_the_only_other_collective_is_the_range_of_each_key_channel():
+    found = re.findall(
+        r"(\w+\[[\d,]*\])\S* (all-\w+)(?:-done)?\(", compiled("charm", 3, 4).as_text()
+    )
+    assert found == [("bf16[2,1,8,128]", "all-reduce")]
+
+
 def test_temporary_memory_hardly_grows_with_the_devices():
     few, many = (
         compiled("charm", *cluster).memory_analysis().temp_size_in_bytes
         for cluster in ((3, 4), (4, 8))
     )
     print(f"temporaries on 32 devices over those on 12: {many / few:.2f}")
-    assert many / few == pytest.approx(1.06, rel=0.03)
+    assert many / few == pytest.approx(1.05, rel=0.03)
 
 
 def test_charm_needs_little_more_memory_than_the_ring():
     charm, ring = (h100.memory(compiled(schedule, 4, 8)) for schedule in ("charm", "ring"))
     print(f"charm's memory over the ring's: {charm / ring:.2f}")
-    assert charm / ring == pytest.approx(1.20, rel=0.03)
+    assert charm / ring == pytest.approx(1.24, rel=0.03)
 
 
 def test_a_million_tokens_fit_32_devices():
     program = compiled("charm", 4, 8, 2**20 // 32, 32, 32, is_causal=True, layout="zigzag")
     print(f"a million tokens: {h100.memory(program) / 1e9:.1f} GB a device")
-    assert h100.memory(program) == pytest.approx(8.7e9, rel=0.03)
+    assert h100.memory(program) == pytest.approx(9.1e9, rel=0.03)
 
 
 class Block(nnx.Module):
