@@ -18,6 +18,7 @@ def double(x):
 
 
 @pytest.mark.parametrize("manual", [{"a"}, {"a", "b"}])
+@pytest.mark.every_jax
 def test_an_interpreted_kernel_runs_under_check_vma_and_vmap(manual):
     def function(x):
         y = jax.vmap(lambda row: call_unchecked(double, row))(x)

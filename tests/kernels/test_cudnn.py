@@ -45,6 +45,7 @@ def test_patches_cover_each_visible_pair_once(queries, keys):
 @pytest.mark.parametrize(
     ("mapped", "schedule", "calls"), [(0, "ring", 3), (0, "all_to_all", 1), (1, "charm", None)]
 )
+@pytest.mark.every_jax
 def test_it_lowers_for_cuda_under_a_schedule(mapped, schedule, calls):
     """A ring's first tile is one causal call. Each other is half the keys or half the queries."""
     attend = functools.partial(dot_product_attention, mesh=cases.mesh(seq=4))

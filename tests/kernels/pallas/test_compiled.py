@@ -84,6 +84,7 @@ def test_repeated_tiles_lower_once():
 @pytest.mark.h100
 @pytest.mark.parametrize("features", [{}, EVERY_FEATURE], ids=["causal", "every feature"])
 @pytest.mark.parametrize("head_size", tuning.HEAD_SIZES)
+@pytest.mark.old_ptxas
 def test_compiles_without_spills_or_serialised_wgmma(head_size, features):
     problem = replace(CAUSAL, head_size=head_size, **features)
     _, kernels = on_h100(problem, PallasKernel(deterministic=True))
@@ -110,6 +111,7 @@ def tensor_work(kernel):
 
 @pytest.mark.h100
 @pytest.mark.parametrize("head_size", [64, 128])
+@pytest.mark.every_jax
 def test_the_backward_is_five_products_to_the_forwards_two(head_size):
     _, kernels = on_h100(replace(CAUSAL, head_size=head_size))
     sass.assert_at_full_speed(kernels)
@@ -133,6 +135,7 @@ EVERY_MASK = {"left": 150, "segments": True, "valid": True}
     ],
     ids=str,
 )
+@pytest.mark.old_ptxas
 def test_the_one_kernel_backward_spills_nothing_where_it_is_the_default(head_size, extra):
     problem = replace(CAUSAL, head_size=head_size, **EVERY_MASK, **extra)
     _, kernels = on_h100(problem, select=lambda results: results[1])
@@ -142,6 +145,7 @@ def test_the_one_kernel_backward_spills_nothing_where_it_is_the_default(head_siz
 
 @pytest.mark.h100
 @pytest.mark.parametrize("head_size", tuning.HEAD_SIZES)
+@pytest.mark.old_ptxas
 def test_merging_rounding_and_decoding_spill_nothing(head_size):
     problem = replace(CAUSAL, head_size=head_size)
     sharding = jax.NamedSharding(h100.mesh(1, 1), jax.P())

@@ -55,6 +55,7 @@ def test_what_no_query_sees_may_hold_anything(gpu, size):
     assert np.isnan(kernel.forward(tile, problem.rules, None).out[0, 1, :, 3]).all()
 
 
+@pytest.mark.every_jax
 def test_a_query_that_sees_nothing(gpu):
     check(kernel_for(gpu), Problem(2, 128, right=0, offset=-1))
 

@@ -70,7 +70,13 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(("problem", "tuning"), CASES.values(), ids=CASES)
+@pytest.mark.parametrize(
+    ("problem", "tuning"),
+    [
+        pytest.param(*case, id=name, marks=[pytest.mark.every_jax] * (name == "every feature"))
+        for name, case in CASES.items()
+    ],
+)
 def test_hopper_matches_float64(gpu, problem, tuning):
     for gpu.seed in SEEDS:
         check(gpus.kernel(gpu, tuning=tuning), problem)

@@ -72,6 +72,7 @@ RESULTS = {
 
 @pytest.mark.h100
 @pytest.mark.slow
+@pytest.mark.old_ptxas
 @pytest.mark.parametrize(
     ("head_size", "name", "candidate"),
     [
