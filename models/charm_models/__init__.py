@@ -11,7 +11,7 @@ from charm_models.model.layers.mlp import MLP
 from charm_models.model.layers.norm import Norm
 from charm_models.model.lora import add_lora, merge_lora
 from charm_models.model.rotary import RotaryScaling, YaRN
-from charm_models.model.tokenizer import Tokenizer
+from charm_models.tokenizer.tokenizer import Tokenizer
 from charm_models.training.pretrained import from_pretrained, load_tokenizer
 from charm_models.training.step import build_step
 from charm_models.training.trainer import Trainer

@@ -1,6 +1,7 @@
 """An unsharded GPT that shares no code with the real one, and small models to compare with it."""
 
 import dataclasses
+import functools
 import math
 
 import jax
@@ -89,6 +90,18 @@ def losses(config, w, tokens):
     """`[B, T - 1]`: of each token but the first."""
     log_p = jax.nn.log_softmax(logits(config, w, tokens[:, :-1]))
     return -jnp.take_along_axis(log_p, tokens[:, 1:, None], -1)[..., 0]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def mean_loss_and_gradients(config, w, tokens, counted):
+    """`counted` is as `losses`. Tests that differ only in it share one compilation."""
+    return jax.value_and_grad(lambda w: losses(config, w, tokens).mean(where=counted))(w)
+
+
+def each_alone(documents, length):
+    """As `mean_loss_and_gradients` takes them: a row each, whose padding doesn't count."""
+    rows = np.stack([np.pad(tokens, (0, length - len(tokens))) for tokens in documents])
+    return rows, np.arange(1, length) < np.array([[len(tokens)] for tokens in documents])
 
 
 def assert_close(actual, expected, tolerance=2e-5):

@@ -2,13 +2,31 @@
 
 import json
 
-from charm_models import Tokenizer
+from charm_models import Tokenizer, load_tokenizer
+from charm_models.tokenizer.settings import completed
 
 START, END = 0, 1
+GO, STOP = 264, 265  # Of `for_chats`.
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content | trim }}{{ eos_token }}\n"
     "{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
 )
+LLAMAS = {"tokenizer_class": "LlamaTokenizerFast", "unk_token": "<s>"}
+# Files beside tokenizer.json, a text, and the tokens that transformers gives for it.
+TOKENIZER_FILES = {
+    "added_tokens_decoder": (
+        {"tokenizer_config": {"added_tokens_decoder": {"264": {"content": "<a>", "lstrip": True}}}},
+        "b <a>",
+        ["b", "<a>"],
+    ),
+    "a named token": ({"tokenizer_config": {"image_token": "<a>"}}, "<a>b", ["<a>", "b"]),
+    "extra tokens": ({"tokenizer_config": {"extra_special_tokens": ["<a>"]}}, "<a>", ["<a>"]),
+    "the map": ({"special_tokens_map": {"pad_token": "<a>"}}, "<a>", ["<a>"]),
+    "added_tokens.json": ({"added_tokens": {"<b>": 265, "<a>": 264}}, "<a><b>", ["<a>", "<b>"]),
+    "a space only first": ({"tokenizer_config": LLAMAS}, "a</s>b", ["▁a", "</s>", "b"]),
+    "legacy": ({"tokenizer_config": LLAMAS | {"legacy": True}}, " a</s>b", ["▁a", "</s>", "▁b"]),
+    "no space": ({"tokenizer_config": LLAMAS | {"add_prefix_space": False}}, "a", ["a"]),
+}
 
 
 def byte_level(template=TEMPLATE):
@@ -42,6 +60,27 @@ def byte_fallback(template=TEMPLATE):
     )
 
 
+def with_files(tokenizer, folder, /, **files):
+    """As it is loaded from a folder that has these JSON files too, merged into its own."""
+    save(tokenizer, folder)
+    for stem, body in files.items():
+        name = f"{stem}.json"
+        (folder / name).write_text(json.dumps(json.loads(tokenizer.files.get(name, "{}")) | body))
+    return load_tokenizer(folder)
+
+
+def for_chats(template):
+    """A base model's: it has the tokens of `small_templates`, and only ``</s>`` ends a text."""
+    special = ["<go>", "<stop>"]
+    tokenizer = byte_level(template)
+    settings = json.loads(tokenizer.files["tokenizer_config.json"])
+    files = {
+        **tokenizer.files,
+        "tokenizer_config.json": json.dumps(settings | {"additional_special_tokens": special}),
+    }
+    return Tokenizer(files | {"tokenizer.json": completed(files, "llama")}, (END,)).ending_turns()
+
+
 def save(tokenizer, folder):
     folder.mkdir(exist_ok=True)
     for name, text in tokenizer.files.items():
@@ -73,6 +112,10 @@ def _tokenizer(alphabet, merges, template, **parts):
         },
         **parts,
     }
-    settings = {"bos_token": {"content": "<s>"}, "eos_token": "</s>", "chat_template": template}
+    settings = {
+        "bos_token": {"__type": "AddedToken", "content": "<s>"},
+        "eos_token": "</s>",
+        "chat_template": template,
+    }
     files = {"tokenizer.json": description, "tokenizer_config.json": settings}
     return Tokenizer({name: json.dumps(body) for name, body in files.items()}, (END,))

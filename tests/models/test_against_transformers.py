@@ -1,4 +1,4 @@
-"""Needs torch and transformers, and for the real models the Hugging Face hub."""
+"""Needs torch, transformers and peft, and for the real models the Hugging Face hub."""
 
 import dataclasses
 import importlib.util
@@ -21,7 +21,7 @@ def missing(request, reason):
 
 @pytest.fixture(autouse=True)
 def needs_transformers(request):
-    for name in ("torch", "transformers"):
+    for name in ("torch", "transformers", "peft"):
         if not importlib.util.find_spec(name):
             missing(request, f"no {name}")
 

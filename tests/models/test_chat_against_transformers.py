@@ -6,7 +6,9 @@ import charm_models
 import pytest
 from charm_cli.main import run
 from charm_models.data.corpus import load_corpus
+from charm_models.tokenizer.settings import CONFIG
 from models.commands import words
+from models.small_tokenizers import TOKENIZER_FILES, byte_fallback, byte_level, with_files
 from models.test_against_transformers import (  # noqa: F401 (fixtures)
     instruct_model,
     load,
@@ -50,3 +52,17 @@ def test_a_chat_file_has_the_same_tokens_and_loss(tmp_path, capsys, request):
     loss = json.loads(capsys.readouterr().out)["loss"]
     print(f"loss {loss:.6f}, and in torch {total / count:.6f}")
     assert loss == pytest.approx(total / count, abs=1e-3)
+
+
+@pytest.mark.parametrize(("files", "text", "_"), TOKENIZER_FILES.values(), ids=TOKENIZER_FILES)
+def test_the_files_beside_a_tokenizer_give_the_same_ids(tmp_path, files, text, _):
+    import transformers
+
+    kind = byte_fallback if "tokenizer_class" in files.get("tokenizer_config", {}) else byte_level
+    ours = with_files(kind(), tmp_path, **files)
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast"} | json.loads(ours.files[CONFIG])
+    (tmp_path / CONFIG).write_text(json.dumps(settings))
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert ours.encode(text) == theirs.encode(text)
+    assert ours.vocab_size == len(theirs)

@@ -74,10 +74,15 @@ def test_another_run_never_touches_the_checkpoints(copy, capsys, flags, message)
     assert contents(copy) == before
 
 
-def test_fine_tuning_starts_from_the_weights_given(finished, tmp_path, capsys):
-    flags = "train --steps 1 --batch 4 --length 16 --mesh seq=1 --json --checkpoint-dir", tmp_path
-    assert run(words(*flags, "--model", finished / "export")) == 0
-    assert json.loads(capsys.readouterr().out)["loss"] < losses(finished / "m.jsonl")[0] - 0.05
+def test_fine_tuning_starts_from_the_weights_given_and_keeps_the_old_log(copy, capsys):
+    flags = (
+        "train --steps 1 --batch 4 --length 16 --mesh seq=1 --json --checkpoint-dir",
+        copy / "new",
+    )
+    old = losses(copy / "m.jsonl")
+    assert run(words(*flags, "--model", copy / "export", "--metrics", copy / "m.jsonl")) == 0
+    assert json.loads(capsys.readouterr().out)["loss"] < old[0] - 0.05
+    assert (len(losses(copy / "m.jsonl")), losses(copy / "m.1.jsonl")) == (1, old)
     assert run(words(*flags, SMALL)) == 2
     assert "it began from --model" in capsys.readouterr().err
 
@@ -117,6 +122,8 @@ def test_a_dry_run_describes_the_run_and_writes_nothing(tmp_path, capsys):
     assert (facts["schedule"], facts["groups"]) == ("ring", 2)
     assert facts["state_bytes_per_device"] == pytest.approx(12 * facts["parameters"] / 2, rel=0.05)
     assert facts["memory_bytes_per_device"] > facts["state_bytes_per_device"]
+    assert (facts["length"], facts["steps"]) == (16, 6)
+    assert facts["epochs"] == pytest.approx(6 * 4 * 16 / facts["corpus_tokens"], rel=1e-3)
     assert not list(tmp_path.iterdir())
 
 
@@ -160,7 +167,15 @@ def test_options_come_from_a_file_and_flags_win(tmp_path, capsys):
         ("train --checkpoint-every 5", "does nothing without --checkpoint-dir"),
         ("train --accumulate 3", "use a batch of 9"),
         ("train --learning-rate inf", "learning_rate is inf"),
-        ("train --vocab-size 100", "the tokenizer has 257 tokens"),
+        ("train --vocab-size 100", "is outside the model's 0 to 99"),
+        ("train --steps 5 --epochs 1", "both end the run"),
+        ("train --epochs 0", "is no number of passes"),
+        ("train --lora-alpha 8", "does nothing without --lora-rank"),
+        ("train --lora-rank 2 --lora-alpha 0", "lora_alpha is 0"),
+        ("train --lora-rank 2 --lora-targets q_proj,c_attn", "list some of query, key"),
+        ("train --lora-rank 2 --adapter-only", "does nothing without --export"),
+        ("train --chat-template a.txt", "a.txt: it is no Jinja template"),
+        ("train --base .", "needs no base"),
         ("train --model ./absent", "./absent is not a folder"),
         ("train --config typo.toml", "unknown option 'step'; did you mean steps?"),
         ("train --config kind.toml", "steps is 1.5; give a whole number"),

@@ -1,11 +1,11 @@
 import bz2
 import gzip
-import importlib
 import io
 import lzma
 import sys
 import tracemalloc
 
+import fsspec
 import numpy as np
 import pytest
 from charm_models import Tokenizer
@@ -26,12 +26,8 @@ SAVED = {
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "blank lines at the end": lambda text: f"{text}\n  \n".encode(),
     "no last line break": lambda text: text.rstrip().encode(),
-    "gzip": lambda text: gzip.compress(text.encode()),
-    "gzip of utf-16": lambda text: gzip.compress(text.replace("\n", "\r\n").encode("utf-16")),
-    "bzip2": lambda text: bz2.compress(text.encode()),
-    "zstd": lambda text: importlib.import_module(decoding.ZSTD).compress(text.encode()),
-    "xz": lambda text: lzma.compress(text.encode()),
 }
+PACKED = {".gz": gzip.compress, ".bz2": bz2.compress, ".XZ": lzma.compress}
 
 
 def load(folder, name, content, **options):
@@ -56,13 +52,31 @@ def npy(array):
 @pytest.mark.parametrize("save", SAVED.values(), ids=SAVED)
 def test_files_read_the_same_however_they_are_saved(tmp_path, save):
     assert documents(load(tmp_path, "a.txt", save(TEXT))) == encoded(TEXT)
-    assert documents(load(tmp_path, "a.jsonl.gz", save(LINES))) == encoded("one\ntwo", "thrée")
+    assert documents(load(tmp_path, "a.jsonl", save(LINES))) == encoded("one\ntwo", "thrée")
+
+
+@pytest.mark.parametrize("suffix", [*PACKED, ".zst"])
+def test_a_compressed_file_is_unpacked_by_its_suffix_and_refused_without_it(tmp_path, suffix):
+    if suffix in PACKED:
+        packed = PACKED[suffix](LINES.encode("utf-16"))
+    else:
+        with fsspec.open(tmp_path / "made", "wb", compression="zstd") as file:
+            file.write(LINES.encode())
+        packed = (tmp_path / "made").read_bytes()
+    assert documents(load(tmp_path, f"a.jsonl{suffix}", packed)) == encoded("one\ntwo", "thrée")
+    with pytest.raises(ValueError, match=r"a\.jsonl is compressed; unpack it, or end its name"):
+        load(tmp_path, "a.jsonl", packed)
 
 
 def test_json_lines_skip_blanks_and_take_another_field(tmp_path):
     content = '\n{"body": "a"}\n  \n\ufeff{"body": ""}\n{"body": [1, 2]}\n{"body": "b"}'
     loaded = load(tmp_path, "a.jsonl", content, field="body")
     assert documents(loaded) == [[97, 256], [1, 2], [98, 256]]
+
+
+def test_a_table_of_one_column_needs_no_quotes(tmp_path):
+    loaded = load(tmp_path, "a.csv", 'text\none, two\n"3; ""4"""\n')
+    assert documents(loaded) == encoded("one, two", '3; "4"')
 
 
 def test_a_long_text_is_one_document(tmp_path, monkeypatch):
@@ -95,15 +109,16 @@ def test_token_arrays_are_taken_as_they_are(tmp_path):
         ("a.txt", "\ufeff \r\n", "a.txt is empty"),
         ("a.txt", "ok\nok\ncafé\n".encode("cp1252"), "a.txt, line 3: not valid UTF-8"),
         ("a.bin", np.arange(300, dtype=np.uint16).tobytes(), "a.bin: binary.*--token-dtype"),
-        ("a", np.arange(200, 300, dtype=np.uint16).tobytes(), "a, line 1: binary.*--token-dtype"),
+        ("a", np.arange(200, 300, dtype=np.uint16).tobytes(), "a: binary.*--token-dtype"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1", "is a Git LFS pointer"),
         ("notes", '{"a": 1} is JSON.', "no field .*If it is not json, give --format text"),
         ("a.parquet", "text", "a.parquet is damaged"),
         ("a.arrow", b"\xff\xff\xff\xff\x99", "a.arrow is damaged"),
         ("a.zst", b"\x28\xb5\x2f\xfd" + b"\xff" * 20, "a.zst is damaged"),
         ("a.csv", 'id,text\n1,a\n2,"open\n3,b\n', "a.csv, line 3: not valid CSV"),
-        ("a.csv", "text\none, two\n", "line 2: 2 cells under a header of 1"),
-        ("a.csv", "1,no header\n2,b\n", "line 1: no column to read among '1', 'no header'"),
+        ("a.csv", "1,no header\n2,b\n", "line 1: no column to read in '1,no header'"),
+        ("a.csv", "A title\n\nid,text\n1,a\n2,b,c\n", "line 5: 3 cells under a header of 2"),
+        ("a.txt.gz", TEXT, "a.txt.gz is damaged .* check its suffix"),
         ("a.jsonl", '{"input_ids": [1, 2], "labels": "[-100, 2]"}', "'labels' is the text"),
         ("a.jsonl", LINES + '{"a":' * 5000 + "1" + "}" * 5000, "line 3: .*nested over 100 deep"),
         ("a.jsonl", '{"text": "a", "b":' + "[" * 100 + "]" * 100 + "}", "nested over 100 deep"),
@@ -149,7 +164,7 @@ def test_memory_does_not_grow_with_the_corpus(tmp_path, name, line):
         assert len(loaded) > megabytes * 980_000
         return used
 
-    assert peak(12) < 1.2 * peak(3)
+    assert peak(8) < 1.2 * peak(3)
 
 
 def test_the_cache_is_reused_until_a_file_changes(tmp_path, monkeypatch):

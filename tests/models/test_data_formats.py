@@ -40,6 +40,11 @@ def as_csv(path, rows=ROWS, **options):
         writer.writerows(rows)
 
 
+def as_titled(path, title, rows=ROWS, **options):
+    as_csv(path, rows, **options)
+    path.write_bytes(title.encode() + path.read_bytes().removeprefix(b"\xef\xbb\xbf"))
+
+
 def as_parquet(path, rows=ROWS):
     parquet.write_table(pa.Table.from_pylist(rows), path, row_group_size=3)
 
@@ -74,6 +79,11 @@ WRITERS = {
     "array.json": lambda path: path.write_text(json.dumps(ROWS, indent=1)),
     "a.csv": as_csv,
     "semicolons.csv": lambda path: as_csv(path, delimiter=";"),
+    "titled.csv": lambda path: as_titled(path, "Some text, and more;;\r\n\r\n", delimiter=";"),
+    "excel.csv": lambda path: as_titled(path, "sep=;\r\n", delimiter=";"),
+    "excel, one column.csv": lambda path: as_titled(
+        path, "sep=|\r\n", [{"text": text} for text in TEXTS], delimiter="|"
+    ),
     "a.tsv": lambda path: as_csv(path, delimiter="\t"),
     "typed.csv": lambda path: path.write_text(
         "ID, Text\n" + "".join('1, "{}"\n'.format(text.replace('"', '""')) for text in TEXTS),

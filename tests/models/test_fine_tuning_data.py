@@ -79,6 +79,10 @@ def test_conversations_are_packed_whole_and_those_too_long_are_reported(tmp_path
     fitting = {number: size for number, size in sizes.items() if size <= 32}
     (line,) = loaded.pack(32).findings.lines()
     assert f"and {len(sizes) - len(fitting) - 1} more: longer than --length 32" in line
+    lost = [size for size in sizes.values() if size > 32]
+    assert line.endswith(
+        f"({sum(lost)} tokens, {sum(lost) - 2 * len(lost)} that would count in the loss)"
+    )
     assert loaded.pack(32).tally.padding < 0.1 * len(loaded)  # Filled in order, a quarter.
     found = {}
     for batch in batches.evaluation_batches(loaded, Parallelism(mesh(seq=1)), 64, 32, most=9):
@@ -94,7 +98,7 @@ def test_conversations_are_packed_whole_and_those_too_long_are_reported(tmp_path
 
 
 def test_what_is_not_trained_on_is_reported(tmp_path):
-    typo = [CHAT[0], CHAT[1] | {"role": "Assistant"}]
+    typo = [CHAT[0], CHAT[1] | {"role": "asistant"}]
     rows = [{"messages": CHAT}, {"messages": typo}, {"text": "a", "messages": CHAT}]
     found = "\n".join(load(tmp_path, rows).findings.lines())
     assert "line 2: a role is unusual" in found
@@ -107,9 +111,11 @@ def test_holding_out_cuts_no_conversation(tmp_path):
     assert (training.tally.documents, training.tally.counted, len(held_out)) == (2, 16, 20)
 
 
-def test_a_cache_of_format_2_still_opens():
-    """Never write the sample anew."""
-    file = token_file.TokenFile((Path(__file__).parent / "format_2.tokens").open("rb"))
+@pytest.mark.parametrize(("version", "amount"), [(2, ""), (3, "(9 characters)")])
+def test_a_cache_of_each_format_still_opens(version, amount):
+    """Never write the samples anew."""
+    file = token_file.TokenFile(Path(__file__).with_name(f"format_{version}.tokens").open("rb"))
+    assert "".join(file.findings.lines()).endswith(amount)
     file.verify()
     kept = corpus.Corpus(file, 0, file.size)
     assert kept.read(0, 9)[0].tolist() == [7, 7, 7, 7, 8, 9]

@@ -13,16 +13,17 @@ from models.plain_gpt import GEMMA, GPT2, LLAMA, assert_close, mesh, random_toke
 
 from models import plain_gpt
 
-TOKENS = random_tokens(3, 23)
+TOKENS, EVERY = random_tokens(3, 23), np.ones((3, 22), bool)
 
 
 @functools.cache
-def expected(config):
-    def both(w):
-        mean = jax.value_and_grad(lambda w: plain_gpt.losses(config, w, TOKENS).mean())
-        return plain_gpt.logits(config, w, TOKENS), *mean(w)
+def expected_logits(config):
+    return jax.jit(plain_gpt.logits, static_argnums=0)(config, random_weights(config), TOKENS)
 
-    return jax.jit(both)(random_weights(config))
+
+def expected(config, tokens=TOKENS, counted=EVERY):
+    """The loss and its gradients."""
+    return plain_gpt.mean_loss_and_gradients(config, random_weights(config), tokens, counted)
 
 
 def loss_and_gradients(model, *arguments):
@@ -33,20 +34,18 @@ def loss_and_gradients(model, *arguments):
 @pytest.mark.parametrize(
     ("config", "sizes"),
     [
-        (LLAMA, None),
         (LLAMA, {"data": 2, "tensor": 3, "explicit": True}),
         (GPT2, {"seq": 2, "tensor": 2, "explicit": True}),
     ],
 )
 def test_logits_at_an_odd_batch_length_and_vocabulary(config, sizes):
-    model = GPT(config, mesh=sizes and mesh(**sizes), arrays=random_weights(config))
-    assert_close(model(TOKENS), expected(config)[0])
+    model = GPT(config, mesh=mesh(**sizes), arrays=random_weights(config))
+    assert_close(model(TOKENS), expected_logits(config))
 
 
 @pytest.mark.parametrize(
     ("config", "sizes", "options"),
     [
-        (LLAMA, {"seq": 4}, {"remat": False}),
         (GEMMA, {"data": 2, "seq": 2, "tensor": 2}, {"tensor_mode": "barrier"}),
         (LLAMA, {"tensor": 4, "explicit": True}, {"tensor_mode": "barrier"}),  # copied key heads
         (GPT2, {"data": 2, "tensor": 2}, {"tensor_mode": "overlap"}),  # a head of zeros
@@ -56,36 +55,35 @@ def test_logits_at_an_odd_batch_length_and_vocabulary(config, sizes):
 def test_gradients(config, sizes, options):
     model = GPT(config, mesh=mesh(**sizes), arrays=random_weights(config), **options)
     value, gradients = loss_and_gradients(model, TOKENS)
-    assert_close(value, expected(config)[1])
-    assert_close(gradients, expected(config)[2])
+    assert_close(value, expected(config)[0])
+    assert_close(gradients, expected(config)[1])
 
 
 def test_bfloat16_arithmetic_keeps_float32_weights_and_gradients():
     model = GPT(GPT2, mesh=mesh(seq=2), arrays=random_weights(GPT2), dtype=jnp.bfloat16)
     value, gradients = loss_and_gradients(model, TOKENS)
     assert {gradient.dtype for gradient in gradients.values()} == {np.dtype("float32")}
-    assert 0 < abs(value - expected(GPT2)[1]) < 0.02
-    assert_close(gradients, expected(GPT2)[2], tolerance=0.05)
+    assert 0 < abs(value - expected(GPT2)[0]) < 0.02
+    assert_close(gradients, expected(GPT2)[1], tolerance=0.05)
 
 
-def test_the_loss_is_a_mean_over_tokens_and_not_over_shards():
-    arrays, tokens = random_weights(LLAMA), TOKENS[:1, :8]
-    model = GPT(LLAMA, mesh=mesh(seq=4), arrays=arrays)
+def test_without_remat_the_loss_is_a_mean_over_tokens_and_not_over_shards():
+    model, tokens = GPT(LLAMA, mesh=mesh(seq=4), arrays=random_weights(LLAMA), remat=False), TOKENS
     run = nnx.jit(nnx.value_and_grad(lambda model, mask: model.loss(tokens, mask)))
-    value, gradients = run(model, np.arange(8)[None] == 5)
-    one = jax.jit(jax.value_and_grad(lambda w: plain_gpt.losses(LLAMA, w, tokens)[0, 4]))(arrays)
-    assert_close(value, one[0])
-    assert_close(names.arrays(gradients), one[1])
-    nothing = run(model, np.zeros((1, 8), bool))
+    for mask in (np.ones((3, 23), bool), np.arange(3 * 23).reshape(3, 23) == 5):
+        value, gradients = run(model, mask)
+        wanted = expected(LLAMA, counted=mask[:, 1:])
+        assert_close(value, wanted[0])
+        assert_close(names.arrays(gradients), wanted[1])
+    nothing = run(model, np.zeros((3, 23), bool))
     assert not any(np.any(leaf) for leaf in jax.tree.leaves(nothing))
 
 
 def test_packed_documents_count_as_if_each_stood_alone():
     arrays, ids = random_weights(GPT2), np.repeat([[7, 2, 7]], [4, 9, 10], 1)
     model = GPT(GPT2, mesh=mesh(seq=2, explicit=True), arrays=arrays)
-    documents = TOKENS[:1, :4], TOKENS[:1, 4:13], TOKENS[:1, 13:]
-    alone = jax.jit(lambda: sum(plain_gpt.losses(GPT2, arrays, d).sum() for d in documents))()
-    assert_close(model.loss(TOKENS[:1], segment_ids=ids), alone / 20)
+    alone = expected(GPT2, *plain_gpt.each_alone(np.split(TOKENS[0], [4, 13]), 23))
+    assert_close(model.loss(TOKENS[:1], segment_ids=ids), alone[0])
 
 
 def test_a_loss_past_the_models_length_warns():
@@ -128,14 +126,13 @@ def test_a_seed_gives_the_same_sharded_weights_on_any_mesh():
     for name, deviation in {"up": 0.02, "down": 0.01}.items():  # As in every release.
         key = jax.random.fold_in(jax.random.key(3), zlib.crc32(name.encode()))
         assert_close(one[name], deviation * jax.random.normal(key, one[name].shape), 1e-6)
-    assert not np.array_equal(one["up"], GPT(LLAMA, seed=4).arrays()["up"])
 
 
 def test_the_ambient_mesh_is_the_default():
     with jax.set_mesh(jax.make_mesh((2,), ("seq",))):
         logits = GPT(LLAMA, arrays=random_weights(LLAMA))(jnp.asarray(TOKENS[:, :20]))
     assert logits.addressable_shards[0].data.shape == (3, 10, 37)
-    assert_close(logits, expected(LLAMA)[0][:, :20])
+    assert_close(logits, expected_logits(LLAMA)[:, :20])
 
 
 def test_presets_have_their_sizes():

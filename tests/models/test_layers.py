@@ -85,8 +85,9 @@ def test_lora_trains_only_its_adapters_and_merges():
     arrays = random_weights(LLAMA)
     grid = mesh(tensor=3, explicit=True)  # It divides neither the heads nor the hidden units.
     model = GPT(LLAMA, mesh=grid, arrays=arrays, tensor_mode="barrier")
-    charm_models.add_lora(model, 2)
-    assert len(jax.tree.leaves(nnx.state(model, nnx.LoRAParam))) == 2 * 7
+    targets = "q_proj", "value", "out", "up", "down"
+    charm_models.add_lora(model, 2, alpha=5, targets=targets, tokens=[30, 4])
+    assert len(jax.tree.leaves(nnx.state(model, nnx.LoRAParam))) == 2 * 5 + 2
     plain = jax.jit(lambda w: plain_gpt.losses(LLAMA, w, TOKENS).mean())
     trainer = Trainer(model, optax.adam(0.003))
     assert_close(trainer.step(TOKENS)["loss"], plain(arrays))
@@ -95,6 +96,10 @@ def test_lora_trains_only_its_adapters_and_merges():
     charm_models.merge_lora(merged)
     assert merged.config == LLAMA
     assert merged.arrays()["up"].sharding == model.arrays()["up"].sharding
+    moved = {k: np.asarray(x) != arrays[k] for k, x in merged.arrays().items()}
+    tables = {"embedding", "unembedding"}
+    assert {k for k in moved if moved[k].any()} == {"query", *targets[1:], *tables}
+    assert np.flatnonzero(moved["unembedding"].any(1)).tolist() == [4, 30]
     after = plain(jax.device_get(merged.arrays()))
     assert_close(trainer.step(TOKENS)["loss"], after)
     assert after < plain(arrays) - 0.01
@@ -123,6 +128,9 @@ def with_one_unstacked(model):
         (lambda gpt: gpt().blocks.mlp(np.zeros((4, 24))), r"give \[batch, length, 24\]"),
         (lambda gpt: MLP(LLAMA, rngs=nnx.Rngs(0), layout="zigzag"), r"Context\(layout="),
         (lambda gpt: charm_models.add_lora(gpt(), 25), "rank of 25 is not low"),
+        (lambda gpt: charm_models.add_lora(gpt(), 2, tokens=[37]), "lora_tokens is 37"),
+        (lambda gpt: charm_models.add_lora(gpt().blocks.mlp, 2, targets=["key"]), "has no key"),
+        (lambda gpt: dataclasses.replace(LLAMA, lora_alpha=2), "no use without a lora_rank"),
         (lambda gpt: GPT(dataclasses.replace(LLAMA, lora_rank=0)), "lora_rank is 0"),
         (lambda gpt: Trainer(gpt(), optax.adam), "give one such as optax"),
     ],

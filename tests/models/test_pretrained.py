@@ -9,8 +9,11 @@ import numpy as np
 import pytest
 from charm_models import GPT, RotaryScaling, YaRN
 from charm_models.data import corpus
-from charm_models.hf import hub
+from charm_models.hf import export as exporting
+from charm_models.hf import hub, tensor_files
+from charm_models.model import weights
 from models.plain_gpt import GEMMA, GPT2, LLAMA, mesh, random_weights
+from models.small_tokenizers import byte_level, with_files
 from safetensors.numpy import load_file, save_file
 
 
@@ -106,9 +109,51 @@ def test_rotary_settings_that_transformers_drops_are_dropped_aloud(tmp_path, fie
         assert charm_models.from_pretrained(export(tmp_path, **fields)).config == LLAMA
 
 
-def test_a_head_that_tying_drops_is_named(tmp_path):
-    with pytest.warns(UserWarning, match=r"its own lm_head\.weight, which is dropped"):
-        charm_models.from_pretrained(export(tmp_path, tie_word_embeddings=True))
+def test_a_head_of_its_own_is_used_whatever_the_config_says(tmp_path):
+    with pytest.warns(UserWarning, match=r"its own lm_head\.weight, which is used"):
+        model = charm_models.from_pretrained(export(tmp_path, tie_word_embeddings=True))
+    jax.tree.map(np.testing.assert_array_equal, model.arrays(), random_weights(LLAMA))
+
+
+def test_a_field_that_is_not_applied_is_named_and_exported(tmp_path):
+    fields = {"dual_chunk_attention_config": {"chunk_size": 8}, "use_cache": True}
+    with pytest.warns(UserWarning, match="has dual_chunk_attention_config, which is not applied"):
+        model = charm_models.from_pretrained(export(tmp_path / "a", **fields))
+    charm_models.save_pretrained(model, tmp_path / "b")
+    assert fields.items() <= json.loads((tmp_path / "b/config.json").read_text()).items()
+
+
+@pytest.mark.parametrize("config", [LLAMA, GPT2])
+def test_an_export_in_several_files_holds_one_of_them_at_a_time(tmp_path, monkeypatch, config):
+    arrays, given, held = random_weights(config), [], []
+
+    def layers(name):
+        for layer in (
+            arrays[name] if weights.dimensions(config)[name][0] == "layers" else [arrays[name]]
+        ):
+            given.append(layer.nbytes)
+            yield layer
+
+    def save(path, tensors, real=tensor_files.save):
+        held.append(sum(given))
+        given.append(-sum(tensor.nbytes for tensor in tensors.values()))
+        real(path, tensors)
+
+    monkeypatch.setattr(tensor_files, "save", save)
+    exporting.write(exporting.Export(tmp_path, max_file_bytes=7000), config, layers, None)
+    assert len(held) > 3 and max(held) <= 2 * 7000
+    assert (tmp_path / f"model-00001-of-{len(held):05}.safetensors").is_file()
+    jax.tree.map(
+        np.testing.assert_array_equal, charm_models.from_pretrained(tmp_path).arrays(), arrays
+    )
+
+
+def test_a_large_weight_leaves_the_devices_a_layer_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(exporting, "GATHERED_WHOLE", 3500)
+    model = GPT(LLAMA, arrays=random_weights(LLAMA), mesh=mesh(seq=2, explicit=True))
+    charm_models.save_pretrained(model, tmp_path)
+    exported = charm_models.from_pretrained(tmp_path).arrays()
+    jax.tree.map(np.testing.assert_array_equal, exported, random_weights(LLAMA))
 
 
 def test_an_export_keeps_token_ids_and_records_an_extended_context(tmp_path):
@@ -178,33 +223,9 @@ TEXT = "the théâtre  of the thin 🙂 things\n\nthe end\n"
 
 @pytest.fixture
 def tokenizer(tmp_path):
-    """Byte-level BPE that starts texts with token 0, ends them with 1, and asks to be cut short."""
-    alphabet = map(chr, [*range(33, 127), *range(161, 173), *range(174, 324)])
-    merges = [["t", "h"], ["th", "e"], ["Ġ", "the"], ["Ġ", "th"]]
-    words = ["<s>", "</s>", *alphabet, *map("".join, merges)]
-    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
-    plain = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
-    template = [
-        {"SpecialToken": {"id": "<s>", "type_id": 0}},
-        {"Sequence": {"id": "A", "type_id": 0}},
-    ]
-    description = {
-        "version": "1.0",
-        "truncation": {"max_length": 4, "strategy": "LongestFirst", "stride": 0},
-        "added_tokens": [{"id": n, "content": words[n], "special": True, **plain} for n in (0, 1)],
-        "pre_tokenizer": byte_level,
-        "decoder": byte_level,
-        "post_processor": {
-            "type": "TemplateProcessing",
-            "single": template,
-            "pair": [*template, {"Sequence": {"id": "B", "type_id": 0}}],
-            "special_tokens": {"<s>": {"id": "<s>", "ids": [0], "tokens": ["<s>"]}},
-        },
-        "model": {"type": "BPE", "vocab": {w: n for n, w in enumerate(words)}, "merges": merges},
-    }
-    (tmp_path / "tokenizer.json").write_text(json.dumps(description))
-    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "</s>"}')
-    return charm_models.load_tokenizer(tmp_path)
+    """Its file asks for every text to be cut short."""
+    cut = {"truncation": {"max_length": 4, "strategy": "LongestFirst", "stride": 0}}
+    return with_files(byte_level(), tmp_path, tokenizer=cut)
 
 
 def test_a_tokenizer_goes_there_and_back(tokenizer):

@@ -80,8 +80,8 @@ def test_only_checkpoints_need_grain_and_orbax(start, tmp_path):
 
 
 def test_a_switch_run_on_twelve_devices_ends_with_its_counters(start, unbroken):
-    flags = "--steps 2 --mesh data=2,seq=2,tensor=3 --tensor-mode switch --json"
-    summary = json.loads(finish(start(TRAIN, flags))[0])
+    flags = f"--steps 2 --decay-steps {STEPS} --mesh data=2,seq=2,tensor=3 --tensor-mode switch"
+    summary = json.loads(finish(start(TRAIN, flags, "--json"))[0])
     assert summary["loss"] == pytest.approx(unbroken[1], abs=1e-4)
     assert 0 < summary["switch"]["merges"] < summary["switch"]["requests"]
 

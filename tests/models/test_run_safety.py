@@ -70,13 +70,12 @@ def test_an_old_run_goes_on_where_its_data_was_misread(old, capsys, monkeypatch)
 
 def test_without_a_checkpoint_a_failed_export_goes_elsewhere(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    real = running.train
 
-    def train(*arguments):
+    def train(options, setup, traced, record, state):
         (tmp_path / "out").write_text("taken meanwhile")
-        return real(*arguments)
+        return state, {"step": 1}, 0
 
-    monkeypatch.setattr(running, "train", train)
+    monkeypatch.setattr(running, "_train", train)
     assert run(words("train --steps 1 --mesh seq=1", SMALL, "--export", tmp_path / "out")) == 2
     (spare,) = tmp_path.glob("charm-jax-export-*")
     assert f"The model is in {spare}" in capsys.readouterr().err

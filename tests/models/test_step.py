@@ -67,8 +67,9 @@ def plain_curve():
     return values
 
 
-@pytest.mark.parametrize("mode", ["barrier", "overlap", "switch"])
+@pytest.mark.parametrize("mode", ["overlap", "switch"])
 def test_twenty_steps_follow_a_plain_model_on_one_device(mode):
+    """`test_gradients` has the barrier mode."""
     switch = cais_jax.Switch(meter=cais_jax.Meter()) if mode == "switch" else None
     parallel = Parallelism(mesh(seq=2, tensor=2), tensor_mode=mode, switch=switch)
     np.testing.assert_allclose(curve(parallel), plain_curve(), atol=1e-4)
@@ -80,13 +81,10 @@ def test_packed_documents_with_accumulation_give_the_gradient_of_each_alone():
     starts = np.zeros(TOKENS.shape, bool)
     starts[:3, 6] = True  # The parts of the batch then have unequal numbers of targets.
 
-    def separately(w):
-        parts = TOKENS[:3, :6], TOKENS[:3, 6:], TOKENS[3:]
-        return sum(plain_gpt.losses(GPT2, w, part).sum() for part in parts) / (4 * 16 - 3)
-
     run = jax.jit(functools.partial(loss_and_gradients, trained=w.keys(), accumulate=2))
     value, gradients = run(weights.model(GPT2, parallel, w), on_devices(parallel, starts))
-    wanted = jax.jit(jax.value_and_grad(separately))(w)
+    documents = *TOKENS[:3, :6], *TOKENS[:3, 6:], TOKENS[3]
+    wanted = plain_gpt.mean_loss_and_gradients(GPT2, w, *plain_gpt.each_alone(documents, 17))
     assert_close(value, wanted[0])
     assert_close(gradients, wanted[1])
 

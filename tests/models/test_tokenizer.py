@@ -1,7 +1,22 @@
+import json
+
 import pytest
 from charm_models import Tokenizer
-from charm_models.model.chat import ChatTemplate
-from models.small_tokenizers import END, START, TEMPLATE, byte_fallback, byte_level
+from charm_models.tokenizer.template import ChatTemplate
+from charm_models.tokenizer.turns import transcribe
+from models.small_tokenizers import (
+    END,
+    START,
+    STOP,
+    TEMPLATE,
+    TOKENIZER_FILES,
+    byte_fallback,
+    byte_level,
+    for_chats,
+    with_files,
+)
+
+from models import small_templates
 
 CHAT = [
     {"role": "user", "content": "one"},
@@ -45,16 +60,38 @@ def test_a_chat_goes_through_the_template_and_has_one_start_token():
         ),
         (EACH + "{{ m.content }}</s>" + ASK.replace(":", ":<t>"), [" two </s>", "four</s>"]),
         (
+            EACH + "<b>{{ m.content }}</s>" + ASK.replace(":", ":<t>"),
+            ["<b> two </s>", "<b>four</s>"],
+        ),
+        (
+            EACH
+            + "{{ m.content }}{{ '</s>' if loop.last and loop.index is even else '<e>' }}"
+            + ASK,
+            [" two <e>", "four</s>"],
+        ),
+        (EACH + "{{ m.content }};{% endfor %}\n\n\n", ["assistant: two ;", "assistant:four;\n"]),
+        ("{{ messages | length }}" + TEMPLATE, [" two</s>", " four</s>"]),
+        (
             EACH + "{% if loop.index is even %} {%- generation %}{{ m.content | tojson }}"
             "{% endgeneration %}{% endif %}</s>" + ASK,
             ['" two "', '"four"'],
         ),
     ],
-    ids=["usual", "no end token", "another last turn", "an opened answer", "generation blocks"],
+    ids=[
+        "usual",
+        "no end token",
+        "another last turn",
+        "an opened answer",
+        "opened by another tag",
+        "another end",
+        "blank lines at the end",
+        "another beginning",
+        "generation blocks",
+    ],
 )
 def test_the_assistants_turns_are_found(source, written):
     template = ChatTemplate(source, {"eos_token": "</s>"})
-    text, spans = template.assistant_spans(CHAT, ["</s>"], {})
+    text, spans, _ = transcribe(template, CHAT, ["</s>"])
     assert [text[start:stop] for start, stop in spans] == written
 
 
@@ -63,9 +100,50 @@ def test_the_assistants_turns_are_found(source, written):
     [
         ("{{ messages.append(1) }}", "is unsafe"),
         ("{{ raise_exception('no system role') }}", r"failed \(no system role\)"),
-        ("{{ messages | length }}" + TEMPLATE, "rewrites earlier turns"),
+        ("{{ messages | length }}", "rewrites earlier turns"),
     ],
 )
 def test_a_template_that_cannot_serve_says_why(source, message):
     with pytest.raises(ValueError, match=message):
-        ChatTemplate(source, {}).assistant_spans(CHAT, ["</s>"], {})
+        transcribe(ChatTemplate(source, {}), CHAT, ["</s>"])
+
+
+@pytest.mark.parametrize(("files", "text", "tokens"), TOKENIZER_FILES.values(), ids=TOKENIZER_FILES)
+def test_the_files_beside_a_tokenizer_are_read_as_transformers_reads_them(
+    tmp_path, files, text, tokens
+):
+    kind = byte_fallback if "tokenizer_class" in files.get("tokenizer_config", {}) else byte_level
+    tokenizer = with_files(kind(), tmp_path, **files)
+    pieces = tokenizer.encode_pieces([text])[0]
+    assert [tokenizer._backend.id_to_token(int(token)) for token in pieces] == tokens
+
+
+def test_the_special_tokens_map_names_the_end_unless_the_config_lists_its_tokens(tmp_path):
+    files = {"special_tokens_map": {"eos_token": {"content": "<s>"}}}
+    assert with_files(byte_level(None), tmp_path, **files).end_tokens == (START,)
+    files["tokenizer_config"] = {"added_tokens_decoder": {}}
+    assert with_files(byte_level(None), tmp_path, **files).end_tokens == (END,)
+
+
+def test_tools_take_their_own_template_and_files_come_before_the_config(tmp_path):
+    def sources(tokenizer):
+        return [tokenizer.chat_template({"tools": tools}).source for tools in (None, [{}])]
+
+    listed = [{"name": "default", "template": "A"}, {"name": "tool_use", "template": "B"}]
+    assert sources(with_files(byte_level(listed), tmp_path)) == ["A", "B"]
+    (tmp_path / "chat_template.jinja").write_text("C")
+    assert sources(with_files(byte_level(listed), tmp_path)) == ["C", "C"]
+    (tmp_path / "additional_chat_templates").mkdir()
+    (tmp_path / "additional_chat_templates/tool_use.jinja").write_text("D")
+    both = with_files(byte_level(listed), tmp_path)
+    assert sources(both) == ["C", "D"]
+    replaced = both.with_chat_template(TEMPLATE)
+    assert sources(replaced) == [TEMPLATE] * 2
+    assert "chat_template" not in json.loads(replaced.files["tokenizer_config.json"])
+
+
+def test_the_end_of_a_turn_is_an_end_token(tmp_path):
+    for source in (small_templates.QWEN, small_templates.LLAMA, small_templates.GEMMA):
+        assert with_files(for_chats(source), tmp_path).end_tokens == (END, STOP)
+        assert for_chats(None).with_chat_template(source).end_tokens == (END, STOP)
+    assert for_chats(small_templates.MISTRAL).end_tokens == for_chats(None).end_tokens == (END,)

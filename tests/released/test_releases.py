@@ -21,6 +21,8 @@ from released import record
 import charm_jax
 
 RELEASES = [Path(__file__).with_name(commit) for commit in ("6ed04bf",)]
+# Their defaults now depend on the run, and CHANGELOG.md says how to get the old ones.
+NEW_DEFAULTS = {f"charm-jax train --{flag}" for flag in ("length", "steps", "warmup-steps")}
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 
 
@@ -102,7 +104,7 @@ def test_commands_and_flags(release):
             (now := today[words])["takes_value"] != then["takes_value"]
             or now["repeats"] < then["repeats"]
             or now["required"] > then["required"]
-            or then["default"] not in (None, now["default"])
+            or (then["default"] not in (None, now["default"]) and words not in NEW_DEFAULTS)
         ):
             faults.append(f"{words} went from {then} to {now}")
     for words in today.keys() - released.keys():

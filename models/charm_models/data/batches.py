@@ -54,7 +54,7 @@ class Sequences:
     padded_length: int
 
     def __len__(self) -> int:
-        return -(-(len(self.corpus) - 1) // self.length)
+        return self.corpus.sequences(self.length)
 
     def __getitem__(self, index: int) -> Example:
         if index >= len(self):

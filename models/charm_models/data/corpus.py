@@ -1,6 +1,7 @@
 """A corpus: the tokens of some files, or a part of them."""
 
 import dataclasses
+import datetime
 import functools
 import hashlib
 import os
@@ -15,7 +16,7 @@ from charm_models.data.documents import Document, Findings, Reading, Text
 from charm_models.data.files import find_files
 from charm_models.data.token_file import START, UNCOUNTED, WHOLE, Tally, TokenFile
 from charm_models.data.tokenizing import Encoder
-from charm_models.model.tokenizer import Tokenizer
+from charm_models.tokenizer.tokenizer import Tokenizer
 
 TOKENS_SAMPLED, MOST_SAMPLES = 1 << 24, 256
 
@@ -50,6 +51,23 @@ class Corpus:
         for block in self.blocks():
             tally.add(block)
         return tally
+
+    @property
+    def longest_whole(self) -> int:
+        """The tokens of the longest document that belongs in one sequence, as a chat does."""
+        return packing.longest_whole(self.blocks()) if self.file.tally.whole else 0
+
+    def occurring(self, tokens: Iterable[int]) -> list[int]:
+        """Those of ``tokens`` that it has."""
+        wanted, found = np.array(list(tokens), np.int32), set()
+        for block in self.blocks():
+            ids = token_file.ids(block[block != token_file.PADDING])
+            found.update(np.unique(ids[np.isin(ids, wanted)]).tolist())
+        return sorted(found)
+
+    def sequences(self, length: int) -> int:
+        """How many of ``length`` it is cut into. The last token is only a target."""
+        return -(-(len(self) - 1) // length)
 
     def blocks(self) -> Iterator[np.ndarray]:
         return self.file.blocks(self.start, self.stop)
@@ -115,19 +133,23 @@ def load_corpus(
     format: str | None = None,
     token_dtype: str | None = None,
     cache_dir: Path | None = None,
+    date: datetime.date | None = None,
 ) -> Corpus:
     """Checks and tokenizes files, folders and globs; with none, Python's own documentation.
 
-    The tokens go to a temporary file, or to one in ``cache_dir`` that later calls reuse.
+    The tokens go to a temporary file, or to one in ``cache_dir`` that later calls reuse. A chat
+    template that writes the date gets ``date``, or else today's.
     """
     reading, of_names, of_contents = Reading(field, format, token_dtype), Findings(), Findings()
     files = find_files(paths, of_names)
     documents = (d for path in files for d in readers.read_documents(path, reading, of_contents))
-    encoder = Encoder(tokenizer, vocab_size, of_contents)
+    date = date or datetime.date.today()
+    encoder = Encoder(tokenizer, vocab_size, of_contents, date)
     blocks = encoder.blocks(documents if files else _python_documentation())
     if cache_dir and files and all(path.is_file() for path in files):
         stamps = [(str(p.resolve()), p.stat().st_size, p.stat().st_mtime_ns) for p in files]
-        coder = sorted(tokenizer.files.items()), tokenizer.end_tokens, vocab_size
+        dated = any("strftime_now" in source for source in tokenizer.chat_templates.values())
+        coder = sorted(tokenizer.files.items()), tokenizer.end_tokens, vocab_size, dated and date
         key = hashlib.sha256(ascii((token_file.FORMAT_VERSION, stamps, coder, reading)).encode())
         path = cache_dir / f"{key.hexdigest()[:32]}.tokens"
         tokens = _reused(path, of_names) or _kept(path, blocks, of_contents)

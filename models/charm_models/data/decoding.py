@@ -6,7 +6,6 @@ import io
 import json
 import lzma
 import re
-import sys
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,14 +14,7 @@ from typing import IO
 
 HEAD = 1 << 16
 MOST_LINE = 1 << 27  # Characters.
-ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
-UNPACKERS = {
-    rb"\x1f\x8b": "gzip",
-    rb"\xfd7zXZ": "lzma",
-    rb"BZh\d1AY&SY": "bz2",
-    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": ZSTD,
-}
-COMPRESSED_SUFFIXES = {".gz", ".bz2", ".xz", ".zst", ".zstd"}
+COMPRESSED_SUFFIXES = {".gz", ".bz2", ".xz", ".zst"}
 NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 BINARY = "binary data; for raw token ids, give --token-dtype"
 
@@ -32,7 +24,7 @@ def library(name: str, path: Path) -> ModuleType:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        package = name.partition(".")[0] if name != ZSTD else name
+        package = name.partition(".")[0]
         raise ValueError(f"reading {path} needs {package}; pip install {package}") from error
 
 
@@ -44,10 +36,16 @@ def plain_name(path: Path) -> Path:
 
 @contextlib.contextmanager
 def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
+    """Unpacked, if its suffix is that of a compression."""
     with path.open("rb", buffering=HEAD) as file, naming_damage(path):
         assert isinstance(file, io.BufferedReader)
-        name = next((v for magic, v in UNPACKERS.items() if re.match(magic, file.peek())), None)
-        yield io.BufferedReader(library(name, path).open(file), HEAD) if name else file
+        if path.suffix.lower() not in COMPRESSED_SUFFIXES:
+            yield file
+            return
+        fsspec = library("fsspec", path)
+        if (codec := fsspec.utils.infer_compression(path.name)) is None:
+            raise ValueError(f"reading {path} needs backports.zstd; pip install backports.zstd")
+        yield io.BufferedReader(fsspec.compression.compr[codec](file, mode="rb"), HEAD)
 
 
 @contextlib.contextmanager
@@ -57,10 +55,12 @@ def naming_damage(path: Path) -> Iterator[None]:
     except UnicodeError as error:
         raise ValueError(f"{path} is damaged ({error}); save it as UTF-8") from error
     except Exception as error:
-        zstd = getattr(sys.modules.get(ZSTD), "ZstdError", EOFError)
-        if not isinstance(error, (EOFError, OSError, zlib.error, lzma.LZMAError, zstd)):
+        is_zstd = type(error).__name__ == "ZstdError"  # Its module depends on Python's version.
+        if not (is_zstd or isinstance(error, EOFError | OSError | zlib.error | lzma.LZMAError)):
             raise
-        raise ValueError(f"{path} is damaged or cut short ({error}); copy it again") from error
+        raise ValueError(
+            f"{path} is damaged or cut short ({error}); copy it again, and check its suffix"
+        ) from error
 
 
 def head_text(file: io.BufferedReader) -> str:
@@ -69,12 +69,8 @@ def head_text(file: io.BufferedReader) -> str:
     return head.decode(json.detect_encoding(head), "ignore")
 
 
-def decode(file: io.BufferedReader, path: Path) -> IO[str]:
+def decode(file: io.BufferedReader) -> IO[str]:
     encoding = json.detect_encoding(file.peek())
-    if encoding.endswith(("-le", "-be")):  # Told by its zeros alone, which token ids have too.
-        head = head_text(file)[:512]
-        if len(re.findall(r"[ -~\t\r\n]", head)) <= 0.8 * len(head):
-            raise ValueError(f"{path}, line 1: {BINARY}; for text, save it as UTF-8")
     # Bad bytes come through as lone surrogates, so that the error can name their line.
     errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
     return io.TextIOWrapper(file, encoding, errors, newline=None)

@@ -1,12 +1,13 @@
 """What a file is read into, before it is tokenized. ``place`` says where, for errors."""
 
+import collections
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from charm_models.model.chat import Message
+from charm_models.tokenizer.template import Message
 
 
 class Text(NamedTuple):
@@ -25,11 +26,18 @@ class Pair(NamedTuple):
 
 
 class Conversation(NamedTuple):
-    """The assistant's turns count. ``variables`` go to the template."""
+    """The assistant's turns count, but for the messages whose numbers are ``skipped``.
+
+    ``variables`` go to the template, and ``rest`` has the record's other fields. An instruction and
+    its answer are ``plain`` for a tokenizer that has no template.
+    """
 
     messages: Sequence[Message]
+    skipped: Collection[int]
     variables: Mapping[str, object]
+    rest: Mapping[str, object]
     place: str
+    plain: Pair | None = None
 
 
 class Row(NamedTuple):
@@ -63,31 +71,40 @@ class Reading:
 class Findings:
     """What the user should hear of a reading.
 
-    ``warnings`` has, for each, how often it arose and its first place. ``corrected`` says that the
-    first release took other tokens from the same files, so that its runs may resume on these.
+    ``warnings`` has, for each, how often it arose and its first place, and ``amounts`` how much it
+    concerns, by unit. ``corrected`` says that the first release took other tokens from the same
+    files, so that its runs may resume on these.
     """
 
     kinds: list[str] = dataclasses.field(default_factory=list)
     warnings: dict[str, tuple[int, str]] = dataclasses.field(default_factory=dict)
     corrected: bool = False
+    amounts: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)
 
     def saw(self, kind: str) -> None:
         if kind not in self.kinds:
             self.kinds.append(kind)
 
-    def warn(self, message: str, place: object) -> None:
+    def warn(self, message: str, place: object, amounts: Mapping[str, int] | None = None) -> None:
         count, first = self.warnings.get(message, (0, str(place)))
         self.warnings[message] = count + 1, first
+        if amounts:
+            totals = collections.Counter(self.amounts.get(message))
+            totals.update(amounts)
+            self.amounts[message] = dict(totals)
 
     def lines(self) -> list[str]:
-        return [
-            f"{first}{f' and {count - 1:,} more' * (count > 1)}: {message}"
-            for message, (count, first) in self.warnings.items()
-        ]
+        lines = []
+        for message, (count, first) in self.warnings.items():
+            places = first + f" and {count - 1:,} more" * (count > 1)
+            sizes = ", ".join(f"{n:,} {unit}" for unit, n in self.amounts.get(message, {}).items())
+            lines.append(f"{places}: {message}" + f" ({sizes})" * bool(sizes))
+        return lines
 
     def __add__(self, other: "Findings") -> "Findings":
         return Findings(
             self.kinds + other.kinds,
             self.warnings | other.warnings,
             self.corrected or other.corrected,
+            self.amounts | other.amounts,
         )

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from charm_models.model.tokenizer import Tokenizer
+from charm_models.tokenizer.tokenizer import Tokenizer
 
 OVERLAP = 512  # Characters.
 WINDOWS_AT_ONCE = 16  # Keeps a tokenizer's threads busy.

@@ -27,7 +27,9 @@ def pack(
                 continue
             if (document & UNCOUNTED).any():
                 message = f"longer than --length {length}, so left out; raise that to train on all"
-                findings.warn(message, f"document {number:,} ({len(document):,} tokens)")
+                counted = int(np.count_nonzero(document & PADDING == 0))
+                amounts = {"tokens": len(document), "that would count in the loss": counted}
+                findings.warn(message, f"document {number:,}", amounts)
                 continue
             parts = iter([document])
         for part in parts:
@@ -36,6 +38,11 @@ def pack(
     yield _padding(-size % length)
     kept = (np.concatenate(list(parts)) for whole, parts in _documents(source()) if whole)
     yield from _best_fit((each & ~np.uint32(WHOLE) for each in kept if len(each) <= length), length)
+
+
+def longest_whole(blocks: Iterable[np.ndarray]) -> int:
+    """The least length at which `pack` leaves out no document and cuts none that is whole."""
+    return max((sum(map(len, parts)) for whole, parts in _documents(blocks) if whole), default=0)
 
 
 def _best_fit(documents: Iterable[np.ndarray], length: int) -> Iterator[np.ndarray]:

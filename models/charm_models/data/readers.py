@@ -29,6 +29,9 @@ NOT_DATA = {
     rb"/annex/objects/": "a git-annex pointer; fetch the file itself with git annex get",
     rb"PK\x03\x04": "a zip archive, as .npz, .xlsx and .docx are; unpack it, or save it as text",
     rb"(?s).{257}ustar[\0 ]": "a tar archive; unpack it, and give the folder",
+    rb"\x1f\x8b\x08|\xfd7zXZ|BZh\d1AY&SY|\x28\xb5\x2f\xfd": (
+        "compressed; unpack it, or end its name in .gz, .xz, .bz2 or .zst"
+    ),
     rb"%PDF-": "a PDF; give its text",
     rb"\{\\rtf": "rich text; save it as plain text",
     rb"MMIDIDX\0": "Megatron's index; give its .bin alone, with --token-dtype",
@@ -47,22 +50,25 @@ def read_documents(path: Path, reading: Reading, findings: Findings) -> Iterator
         if kind == "text":
             if NUMBERS.match(head):
                 findings.warn("numbers are read as text; save token ids as .npy", path)
-            yield Text(_text_blocks(decoding.decode(file, path), path), str(path))
+            yield Text(_text_blocks(decoding.decode(file), path), str(path))
         elif kind == "tokens":
             yield Stream(arrays.raw_blocks(file, path, reading.token_dtype), str(path))
         elif kind == "npy":
             yield from arrays.npy_documents(stack.enter_context(_on_disk(file, path)), path)
         else:
             if kind == "json":
-                found = tables.json_records(decoding.decode(file, path), path, head)
+                found = tables.json_records(decoding.decode(file), path, head)
             elif kind == "csv":
-                found = tables.csv_records(decoding.decode(file, path), path, head, reading.field)
+                found = tables.csv_records(
+                    decoding.decode(file), path, head, reading.field, findings
+                )
             else:
                 source = stack.enter_context(_on_disk(file, path))
                 found = tables.arrow_records(source, path, kind, reading.field)
             try:
                 for record, place in found:
-                    yield records.document(record, place, reading.field, findings)
+                    if document := records.document(record, place, reading.field, findings):
+                        yield document
             except ValueError as error:
                 if reading.format or named or kind not in ("json", "csv"):
                     raise
@@ -77,7 +83,7 @@ def format_of(path: Path, reading: Reading) -> str:
 def read_text(path: Path) -> str:
     """A small text file, whole."""
     with decoding.open_bytes(path) as file:
-        text = decoding.decode(file, path).read(decoding.MOST_LINE + 1)
+        text = decoding.decode(file).read(decoding.MOST_LINE + 1)
     if len(text) > decoding.MOST_LINE:
         raise ValueError(f"{path} is over {decoding.MOST_LINE:,} characters; check the path")
     if bad := decoding.NOT_TEXT.search(text):
@@ -100,11 +106,13 @@ def _format(file: io.BufferedReader, path: Path, reading: Reading) -> str:
     text = decoding.head_text(file)
     if JSON_START.match(text):
         return "json"
-    names = tables.csv_header(text)[0]
-    is_header = len(names) > 1 and all(re.fullmatch(r"[\w.:-]*", name) for name in names)
-    if is_header and records.columns(reading.field) & set(names):
+    names = tables.csv_header(text.lstrip().partition("\n")[0], reading.field).names
+    if len(names) > 1 and all(re.fullmatch(r"[\w.:-]*", name) for name in names):
         return "csv"
-    return "tokens" if reading.token_dtype and suffix not in (".txt", ".md") else "text"
+    is_binary = b"\0" in head and not head.startswith((b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff"))
+    return (
+        "tokens" if (reading.token_dtype or is_binary) and suffix not in (".txt", ".md") else "text"
+    )
 
 
 @contextlib.contextmanager

@@ -1,136 +1,211 @@
 """What a record means, be it an object of JSON or a row of a table."""
 
-import json
+import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from charm_models.data import left_out, marks
 from charm_models.data.documents import Conversation, Document, Findings, Pair, Row, Text
-from charm_models.model import chat
+from charm_models.data.json_values import shown, unpacked
+from charm_models.data.messages import Object, read_messages, read_tools
 
 Record = Mapping[str, Any]  # As yet unchecked.
-FIELDS = ("text", "messages", "conversations", "input_ids", "prompt,completion")
+CHATS = ("messages", "conversations")
+# Alpaca's and Dolly's. Their second field may be absent.
+INSTRUCTIONS = ("instruction,input,output", "instruction,context,response")
+FIELDS = ("text", *CHATS, "input_ids", "prompt,completion", "conversation", *INSTRUCTIONS)
 LOSS_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
-BESIDE = ("labels", "attention_mask", "position_ids", *LOSS_MASKS, "tools", "chat_template_kwargs")
+BESIDE_IDS = ("labels", "attention_mask", "position_ids", *LOSS_MASKS)
+SYSTEM, TOOLS = ("system", "system_prompt"), ("tools", "functions")
+BESIDE_CHATS = (*SYSTEM, *TOOLS, "history", "documents", "chat_template_kwargs")
 IGNORED_LABEL = -100
-MOST_DEPTH = 100
-SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 SURROGATE = re.compile("[\ud800-\udfff]")
-DECODER = json.JSONDecoder(strict=False)
 
 
 def columns(field: str | None) -> set[str]:
-    """All that `document` may look at."""
-    return {*",".join([*FIELDS, *BESIDE, field or "text"]).split(","), field or "text"}
+    """All that `document` gives a meaning to."""
+    names = [*FIELDS, *BESIDE_IDS, *BESIDE_CHATS, *marks.NAMES, field or "text"]
+    return {*",".join(names).split(","), field or "text"}
 
 
-def document(record: object, place: str, field: str | None, findings: Findings) -> Document:
-    """From ``field``, or else the first of ``FIELDS`` that is there. A comma names a pair."""
-    if not isinstance(record, dict):
-        raise ValueError(
-            f'{place}: not a JSON object; write each as {{"{field or "text"}": "..."}}'
+@functools.lru_cache(64)
+def readable(names: tuple[str, ...], field: str | None) -> list[list[str]]:
+    """The ways in which a record with these names can be read, each as the fields that it takes."""
+    present, ways = set(names), []
+    for choice in [field] if field else FIELDS:
+        way = [choice] if choice in present else [name.strip() for name in choice.split(",")]
+        needed = way[::2] if choice in INSTRUCTIONS else way
+        if len(way) <= 3 and present.issuperset(needed):
+            ways.append(way)
+    return ways
+
+
+def document(record: object, place: str, field: str | None, findings: Findings) -> Document | None:
+    """From ``field``, or else the first of ``FIELDS`` that is there; None if it is marked as bad.
+
+    Two fields are a prompt and its completion, and three an instruction, its input and the answer.
+    """
+    try:
+        if not isinstance(record, dict):
+            raise ValueError(f'not a JSON object; write each as {{"{field or "text"}": "..."}}')
+        names = _chosen_fields(record, place, field, findings)
+        rest = {name: value for name, value in record.items() if name not in names}
+        found = _read(record, names, rest, place, findings)
+        # Beside a text or token ids, a label is a class and a mask is one for each token.
+        is_answer = isinstance(found, Pair | Conversation)
+        given = rest if is_answer else {"train": rest.get("train")}
+        if isinstance(found, Pair) and _is_the_answer(rest.get("label"), found.completion):
+            given = {**given, "label": None}
+        if name := marks.excluding(given, place, findings):
+            findings.warn(f"{name!r} marks the record as not to be trained on, so skipped", place)
+            return None
+    except ValueError as error:
+        raise ValueError(f"{place}: {error}") from error
+    if isinstance(found, Pair):
+        left_out.check_fields(rest, found.prompt + found.completion, place, findings)
+    elif not isinstance(found, Conversation):  # Whose text only its template knows.
+        left_out.check_fields(
+            rest, record[names[0]] if type(found) is Text else "", place, findings
         )
-    choices = [[c] if c in record else c.split(",") for c in ([field] if field else FIELDS)]
-    present = [names for names in choices if len(names) < 3 and record.keys() >= set(names)]
-    if not present:
+    return found
+
+
+def _chosen_fields(record: Record, place: str, field: str | None, findings: Findings) -> list[str]:
+    ways = readable(tuple(record), field)
+    names, *others = [w for w in ways if record[w[-1]] not in (None, "")] or ways or [[]]
+    is_preference = all(_is_answer(record.get(name)) for name in ("chosen", "rejected"))
+    reads_one = names and (names[-1] == "rejected" or record[names[-1]] == record.get("chosen"))
+    if is_preference and not reads_one:
+        asked = [n for n in ("prompt", "question", "instruction", *CHATS) if record.get(n)]
+        raise ValueError(
+            "'chosen' and 'rejected' are a preference pair, and there is no preference training;"
+            f" to train on the chosen answers, give --field {','.join([*asked[:1], 'chosen'])}"
+        )
+    if not names:
         wanted = repr(field) if field else "'text', 'messages', 'input_ids' or 'prompt,completion'"
         raise ValueError(
-            f"{place}: no field {wanted}; it has {', '.join(map(repr, record)) or 'none'}."
-            " Name one with --field, or a prompt and its completion as --field question,answer"
+            f"no field {wanted}; it has {', '.join(map(repr, record)) or 'none'}. Name one with"
+            " --field, a prompt and its completion as --field question,answer, or a user's turn in"
+            " two parts and its answer as --field question,context,answer"
         )
-    filled = [names for names in present if record[names[-1]] not in (None, "")]
-    names, *others = filled or present
     for other in others:
         chosen, other_name = ",".join(names), ",".join(other)
         findings.warn(f"read {chosen!r} and not {other_name!r}; choose with --field", place)
-    try:
-        if len(names) == 2:
-            return _pair(record, names[0], names[1], place)
-        return _single(record, names[0], place)
-    except ValueError as error:
-        raise ValueError(f"{place}: {error}") from error
+    return names
 
 
-def parse(text: str, start: int = 0) -> tuple[object, int]:
-    """The JSON value at ``start``, and its end."""
-    too_deep = f"nested over {MOST_DEPTH} deep"
-    try:
-        value, end = DECODER.raw_decode(text, start)
-    except RecursionError:
-        raise json.JSONDecodeError(too_deep, text, start) from None
-    except json.JSONDecodeError:
-        raise
-    except ValueError:  # Python reads no integer of thousands of digits.
-        raise json.JSONDecodeError("a number is too long", text, start) from None
-    if text.count("[", start, end) + text.count("{", start, end) > MOST_DEPTH:
-        level = [value]
-        for _ in range(MOST_DEPTH):
-            inside = (x.values() if isinstance(x, dict) else x for x in level)
-            level = [x for items in inside if not isinstance(items, str) for x in items]  # type: ignore[attr-defined]
-            level = [x for x in level if isinstance(x, list | dict)]
-        if level:
-            raise json.JSONDecodeError(too_deep, text, start)
-    return value, end
+def _is_the_answer(label: object, completion: str) -> bool:
+    """As where the task is to tell true from false."""
+    return str(label).lower() == completion.strip().lower()
 
 
-def _single(record: Record, name: str, place: str) -> Document:
-    value = record[name]
-    if isinstance(value, list) and all(type(item) is int for item in value):
-        return _row(record, np.array(value), place)
-    if isinstance(value, list) and isinstance(value[0], dict):
-        return _conversation(record, _messages(value), place)
-    if name in ("messages", "conversations", "input_ids") and value != "":
-        raise ValueError(f"{name!r} is {_shown(value)}; give a list of messages or of token ids")
-    return Text(_text(record, name), place)
+def _is_answer(value: object) -> bool:
+    return isinstance(value, str | list | dict) and str(value).lower() not in ("", *marks.TRUTH)
 
 
-def _pair(record: Record, prompt: str, completion: str, place: str) -> Document:
-    if not (isinstance(record[prompt], list) and isinstance(record[completion], list)):
-        return Pair(_text(record, prompt), _text(record, completion), place)
-    given = [{**message, "weight": 0} for message in _messages(record[prompt])]
-    return _conversation(record, given + _messages(record[completion]), place)
+def _read(
+    record: Record, names: Sequence[str], rest: Record, place: str, findings: Findings
+) -> Document:
+    first, last = record[names[0]], record[names[-1]]
+    if len(names) == 1:
+        value = unpacked(last, repr(names[0])) if names[0] in CHATS else last
+        if isinstance(value, list) and all(type(item) is int for item in value):
+            return _row(record, np.array(value), place)
+        if isinstance(value, list) and (names[0] in CHATS or isinstance(value[0], dict)):
+            return _conversation(rest, [], value, place, findings)
+        if names[0] in (*CHATS, "input_ids") and value != "":
+            raise ValueError(
+                f"{names[0]!r} is {shown(value)}; give a list of messages or of token ids"
+            )
+        return Text(_text(record, names[0]), place)
+    if len(names) == 2 and (isinstance(first, list) or isinstance(last, list | dict)):
+        prompt, answer = _turns(record, names[0], "user"), _turns(record, names[1], "assistant")
+        # Some preference sets repeat the prompt before each answer.
+        repeats = read_messages(answer)[: len(prompt)] == read_messages(prompt)
+        return _conversation(rest, prompt, answer[repeats * len(prompt) :], place, findings)
+    inputs = names[1:-1] or ["input"] * (names[0] == "instruction" and "input" in rest)
+    parts = [_text(record, names[0]), *(_cell(record, name) for name in inputs)]
+    question, answer_text = "\n\n".join(filter(None, parts)), _text(record, names[-1])
+    system = _system(rest)
+    prompt_text = f"{system}\n\n{question}" if system not in question else question
+    if len(names) == 2:
+        return Pair(prompt_text, answer_text, place)
+    turns = [{"role": "user", "content": question}, {"role": "assistant", "content": answer_text}]
+    found = _conversation(rest, [], turns, place, findings)
+    return found._replace(plain=Pair(f"{prompt_text}\n\n", answer_text, place))
 
 
 def _text(record: Record, name: str) -> str:
     if not isinstance(value := record[name], str):
-        raise ValueError(f"{name!r} is {_shown(value)}; give text, messages or token ids")
+        raise ValueError(f"{name!r} is {shown(value)}; give text, messages or token ids")
     if SURROGATE.search(value):
         raise ValueError(f"{name!r} has half of a surrogate pair; fix or drop the line")
     return value
 
 
-def _messages(given: list[Any]) -> list[dict[str, Any]]:
-    """ShareGPT's names and OpenAI's lists of parts become what every template takes."""
-    messages = []
-    for message in given:
-        if isinstance(message, dict) and "role" not in message and "from" in message:
-            role = SHAREGPT_ROLES.get(str(message["from"]), message["from"])
-            message = {**message, "role": role, "content": message.get("value")}
-        if isinstance(message, dict) and isinstance(parts := message.get("content"), list):
-            if not all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in parts):
-                raise ValueError("a message has a part that is not text; drop that part")
-            message = {**message, "content": "".join(part["text"] for part in parts)}
-        messages.append(message)
-    chat.check_messages(messages)
-    return messages
+def _cell(record: Record, name: str) -> str:
+    """A text that may be absent."""
+    return "" if record.get(name) is None else _text(record, name)
 
 
-def _conversation(record: Record, messages: list[dict[str, Any]], place: str) -> Conversation:
-    variables, tools = record.get("chat_template_kwargs") or {}, record.get("tools") or None
-    if isinstance(tools, str):  # A table can't hold objects of many shapes.
-        tools = parse(tools.strip())[0]
+def _system(rest: Record) -> str:
+    texts = (_text(rest, name) for name in SYSTEM if isinstance(rest.get(name), str))
+    return "\n\n".join(dict.fromkeys(filter(str.strip, texts)))
+
+
+def _turns(record: Record, name: str, role: str) -> list[Any]:
+    if isinstance(value := record[name], list | dict):
+        return value if isinstance(value, list) else [value]
+    return [{"role": role, "content": _text(record, name)}]
+
+
+def _conversation(
+    rest: Record, prompt: list[Any], given: list[Any], place: str, findings: Findings
+) -> Conversation:
+    """No answer within ``prompt`` counts."""
+    tools = read_tools(rest.get("tools") or rest.get("functions"))
+    opening = _history(rest.get("history")) if given else []
+    messages = read_messages([*opening, *prompt, *given], tools)
+    answered = len(read_messages([*opening, *prompt], tools)) if prompt else 0
+    if (system := _system(rest)) and not any(system in m.get("content", "") for m in messages[:1]):
+        if messages[0]["role"] in ("system", "developer"):
+            messages[0]["content"] = f"{system}\n\n{messages[0]['content']}"
+        else:
+            messages, answered = [{"role": "system", "content": system}, *messages], answered + 1
+    skipped = {
+        number
+        for number, message in enumerate(messages)
+        if message["role"] == "assistant"
+        and (number < answered or marks.excluding(message, place, findings))
+    }
+    variables = unpacked(rest.get("chat_template_kwargs") or {}, "'chat_template_kwargs'")
     if not isinstance(variables, dict):
-        raise ValueError(f"'chat_template_kwargs' is {_shown(variables)}; give an object")
-    return Conversation(messages, {"tools": tools, **variables}, place)
+        raise ValueError(f"'chat_template_kwargs' is {shown(variables)}; give an object")
+    variables = {"tools": tools or None, "documents": rest.get("documents") or None, **variables}
+    # What was spelled as JSON is checked as it was read.
+    checked = {**rest, "history": opening or rest.get("history"), "tools": tools}
+    checked["functions"] = rest.get("tools") and rest.get("functions")
+    checked["chat_template_kwargs"] = {k: variables[k] for k in list(variables)[2:]}
+    return Conversation(messages, skipped, variables, checked, place)
+
+
+def _history(given: object) -> list[Object]:
+    """Earlier questions and answers in pairs, as beside an instruction."""
+    pairs = unpacked(given, "'history'") if str(given).startswith(("[[", "[]")) else None
+    if not isinstance(pairs, list) or not all(isinstance(p, list) and len(p) == 2 for p in pairs):
+        return []
+    roles = "user", "assistant"
+    return [{"role": r, "content": text} for p in pairs for r, text in zip(roles, p, strict=True)]
 
 
 def _row(record: Record, tokens: np.ndarray, place: str) -> Row:
     def beside(name: str, allowed: np.ndarray | None = None) -> np.ndarray | None:
         value = record.get(name)
         if isinstance(value, str) and re.match(r"\s*\[|\s*-?\d+[\s,]+-?\d", value):
-            raise ValueError(f"{name!r} is the text {_shown(value)}; give a list of numbers")
+            raise ValueError(f"{name!r} is the text {shown(value)}; give a list of numbers")
         if not isinstance(value, list):  # Such as the label of a class.
             return None
         if len(value) != len(tokens) or not all(isinstance(item, int | float) for item in value):
@@ -152,7 +227,3 @@ def _row(record: Record, tokens: np.ndarray, place: str) -> Row:
     if (positions := beside("position_ids")) is not None and (np.diff(positions[real]) != 1).any():
         raise ValueError("'position_ids' start again; give each document its own row")
     return Row(tokens[real], None if counted.all() else counted[real], place)
-
-
-def _shown(value: object) -> str:
-    return json.dumps(value, default=repr)[:40]

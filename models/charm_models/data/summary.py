@@ -7,7 +7,7 @@ import numpy as np
 
 from charm_models.data.corpus import Corpus
 from charm_models.data.token_file import Tally
-from charm_models.model.tokenizer import Tokenizer
+from charm_models.tokenizer.tokenizer import Tokenizer
 
 SAMPLE_TOKENS, RUN_TOKENS, MOST_RUNS = 1 << 16, 80, 12
 
@@ -48,7 +48,7 @@ def sample(corpus: Corpus, tokenizer: Tokenizer) -> str:
         if stop - start > RUN_TOKENS:
             half = RUN_TOKENS // 2
             return f"{shown(start, start + half)} … {shown(stop - half, stop)}"
-        if not tokenizer.files and "token ids" in corpus.findings.kinds:
+        if tokenizer.is_bytes and "token ids" in corpus.findings.kinds:
             return " ".join(map(str, tokens[start:stop]))
         # A token's leading space shows only after other text.
         before, both = (tokenizer.decode(tokens[:end], False) for end in (start, stop))

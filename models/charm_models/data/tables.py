@@ -6,17 +6,23 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, NamedTuple
 
-from charm_models.data import decoding, records
+from charm_models.data import decoding, json_values, left_out, records
+from charm_models.data.documents import Findings
 
 Records = Iterator[tuple[object, str]]
 MOST_WHOLE = 1 << 30  # Characters of JSON that is not in lines.
 ROWS_AT_ONCE = 256
 DELIMITERS = ",\t;|"
+ONE_COLUMN = "\x1f"  # As its delimiter. Whichever one it was saved with, no cell holds this.
+MOST_TITLE_LINES = 20
 BLANK = re.compile(r"[\s\ufeff\x1a]*")
 LIST = re.compile(r"\s*\[\s*(\{|-?\d+\s*[,\]]|-?\d+\s+-?\d)")
-MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
+# The columns in which a list of numbers or of objects is text like any other.
+PROSE = {"text", "prompt", "completion", "chosen", "rejected", *records.SYSTEM}
+PROSE |= set(",".join(records.INSTRUCTIONS).split(","))
+MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
 
 
 def json_records(file: IO[str], path: Path, head: str) -> Records:
@@ -37,7 +43,7 @@ def _json_values(text: str, path: Path, first_line: int) -> Records:
     while (start := BLANK.match(text, start).end()) < len(text):  # type: ignore[union-attr]
         line, counted = line + text.count("\n", counted, start), start
         try:
-            value, start = records.parse(text, start)
+            value, start = json_values.parse(text, start)
         except json.JSONDecodeError as error:
             raise ValueError(
                 f"{path}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg}, column"
@@ -49,39 +55,65 @@ def _json_values(text: str, path: Path, first_line: int) -> Records:
             yield value, f"{path}, line {line}"
 
 
-def csv_header(head: str) -> tuple[list[str], str]:
-    """The first row's names, and the delimiter that parts them."""
-    first = re.split("[\r\n]", head.lstrip(), maxsplit=1)[0]
-    delimiter = max(DELIMITERS, key=first.count)
-    return [name.strip(' "') for name in first.split(delimiter)], delimiter
+class Header(NamedTuple):
+    """A CSV's names, which are none if no line names a field, and the lines ``above`` them."""
+
+    names: list[str]
+    above: list[str]
+    dialect: dict[str, Any]
 
 
-def csv_records(file: IO[str], path: Path, head: str, field: str | None) -> Records:
+def csv_header(head: str, field: str | None) -> Header:
+    """The first line that names a field."""
+    lines, wanted = re.split(r"\r\n?|\n", head)[:MOST_TITLE_LINES], records.columns(field)
+    stated = re.fullmatch(r'"?sep=(.)"?[,;]*', lines[0], re.IGNORECASE)  # As Excel writes it.
+    for number, line in enumerate(lines):
+        try:
+            found = csv.Sniffer().sniff(line[:4096], stated[1] if stated else DELIMITERS)
+            dialect = {"delimiter": found.delimiter, "skipinitialspace": found.skipinitialspace}
+        except csv.Error:
+            dialect = {"delimiter": stated[1] if stated else ONE_COLUMN}
+        # Spreadsheets have capitals in their headers.
+        cells = [cell.strip() for cell in next(csv.reader([line], **dialect), [])]  # type: ignore[arg-type]
+        names = [n.lower() if n not in wanted and n.lower() in wanted else n for n in cells]
+        if records.readable(tuple(names), field) or {"chosen", "rejected"} <= set(names):
+            return Header(names, lines[:number], dialect)
+    return Header([], lines, {})
+
+
+def csv_records(
+    file: IO[str], path: Path, head: str, field: str | None, findings: Findings
+) -> Records:
     """Python's reader, unlike pyarrow's, refuses a quote that is left open and knows the line."""
-    header, delimiter = csv_header(head)
-    if len(header) == 1 and decoding.plain_name(path).suffix == ".tsv":
-        delimiter = "\t"
     csv.field_size_limit(decoding.MOST_LINE)
-    spaced = len(header) > 1 and head.lstrip().partition(delimiter)[2].startswith(" ")
-    rows = decoding.lines(file, path)
-    reader = csv.reader(rows, delimiter=delimiter, skipinitialspace=spaced, strict=True)
-    wanted, names, line = records.columns(field), None, 1
+    (names, above, dialect), rows = csv_header(head, field), decoding.lines(file, path)
+    # Reading them names a line that is not text.
+    titles = [line for line in itertools.islice(rows, len(above)) if re.search(r"\w", line)]
+    if not names and titles:
+        raise ValueError(
+            f"{path}, line 1: no column to read in {titles[0].strip()!r:.200}; give a header within"
+            f" {MOST_TITLE_LINES} lines, and name a column with --field"
+        )
+    if size := sum(len(line) for line in titles if not line.lower().lstrip('"').startswith("sep=")):
+        findings.warn("the lines above the header are left out", path, {"characters": size})
+    wanted, line = records.columns(field), len(above) + 1
+    prose = PROSE | set(field.split(",") if field and "," in field else ())
+    if twice := [name for name in wanted if names.count(name) > 1]:
+        raise ValueError(f"{path}, line {line}: two columns are named {twice[0]!r}; rename one")
+    reader, header = csv.reader(rows, strict=True, **dialect), [name.lower() for name in names]
     try:
         for row in reader:
-            place, line = f"{path}, line {line}", reader.line_num + 1
-            if not any(cell.strip() for cell in row):
+            place, line = f"{path}, line {line}", len(above) + reader.line_num + 1
+            # Files joined with cat repeat the header.
+            if not any(map(str.strip, row)) or [cell.strip().lower() for cell in row] == header:
                 continue
-            if names is None:
-                header = [name.strip() for name in row]
-                names = _names(header, wanted, place)
-            elif len(row) != len(names):
+            if len(row) != len(names):
                 raise ValueError(
                     f"{place}: {len(row)} cells under a header of {len(names)}; put quotes around"
-                    f" a cell that has {delimiter!r} or a line break, and the header first"
+                    f" a cell that has {dialect['delimiter']!r} or a line break"
                 )
-            elif [cell.strip() for cell in row] != header:  # Files joined with cat repeat it.
-                cells = zip(names, row, strict=True)
-                yield {k: _cell(k, v, place) if k in wanted else v for k, v in cells}, place
+            cells = zip(names, row, strict=True)
+            yield {k: _cell(k, v, place, k in prose) if k in wanted else v for k, v in cells}, place
     except csv.Error as error:
         raise ValueError(
             f"{path}, line {line}: not valid CSV ({error}); close each quote, and double those"
@@ -89,25 +121,12 @@ def csv_records(file: IO[str], path: Path, head: str, field: str | None) -> Reco
         ) from error
 
 
-def _names(header: list[str], wanted: set[str], place: str) -> list[str]:
-    """Spreadsheets have capitals in their headers."""
-    names = [n.lower() if n not in wanted and n.lower() in wanted else n for n in header]
-    if twice := [name for name in wanted if names.count(name) > 1]:
-        raise ValueError(f"{place}: two columns are named {twice[0]!r}; rename one")
-    if not wanted & set(names):
-        raise ValueError(
-            f"{place}: no column to read among {', '.join(map(repr, names)):.200};"
-            " put the header first, and name a column with --field"
-        )
-    return names
-
-
-def _cell(name: str, text: str, place: str) -> object:
+def _cell(name: str, text: str, place: str, is_prose: bool) -> object:
     """Messages and token ids stand in a cell as JSON."""
-    if not (MESSAGES if name in ("text", "prompt", "completion") else LIST).match(text):
+    if not (MESSAGES if is_prose else LIST).match(text):
         return text
     try:
-        value, end = records.parse(text := text.strip())
+        value, end = json_values.parse(text := text.strip())
     except json.JSONDecodeError as error:
         if not text.endswith("]"):
             return text
@@ -126,22 +145,44 @@ def arrow_records(source: Path, path: Path, kind: str, field: str | None) -> Rec
                 table = parquet.ParquetFile(
                     file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
                 )
-                names = table.schema_arrow.names
-                columns = [name for name in names if name in wanted] or names[:1]
+                schema = table.schema_arrow
+                columns = _worth_reading(schema, wanted) or schema.names[:1]
                 batches = table.iter_batches(ROWS_AT_ONCE, columns=columns, use_threads=False)
             elif file.read_at(6, 0) == b"ARROW1":
                 table = arrow.ipc.open_file(file)
-                names = table.schema.names
+                schema = table.schema
                 batches = map(table.get_batch, range(table.num_record_batches))
             else:
                 file.seek(0)
                 batches = arrow.ipc.open_stream(file)
-                names = batches.schema.names
+                schema = batches.schema
             for batch in batches:
-                batch = batch.select([name for name in names if name in wanted])
+                batch = batch.select(_worth_reading(schema, wanted))
                 batch.validate(full=True)
                 for start in range(0, batch.num_rows, ROWS_AT_ONCE):
                     for row in batch.slice(start, ROWS_AT_ONCE).to_pylist():
-                        yield dict.fromkeys(names) | row, f"{path}, row {next(numbers)}"
+                        record = dict.fromkeys(schema.names) | _as_written(row)
+                        yield record, f"{path}, row {next(numbers)}"
     except (arrow.ArrowException, KeyError) as error:
         raise ValueError(f"{path} is damaged or cut short ({error}); copy it again") from error
+
+
+def _worth_reading(schema: Any, wanted: set[str]) -> list[str]:
+    """The columns that have a meaning, and those whose text would be left out."""
+    return [
+        column.name
+        for column in schema
+        if column.name in wanted
+        or ("string" in str(column.type) and not left_out.is_metadata(column.name))
+    ]
+
+
+def _as_written(value: Any) -> Any:
+    """A table gives each object the keys of all the others, as nulls, and a map is its pairs."""
+    if isinstance(value, list) and value and isinstance(value[0], tuple):
+        value = dict(value)
+    if isinstance(value, dict):
+        return {key: _as_written(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and value and not isinstance(value[0], int):
+        return list(map(_as_written, value))
+    return value

@@ -1,7 +1,8 @@
 """Tokens on disk, written once and then read at random.
 
-Format 2 is the tokens, a summary in JSON, and the summary's size and CRC-32. Each of those but the
-summary is a little-endian uint32. A token is stored as twice its id, plus its marks.
+Format 3 is the tokens, a summary in JSON, and the summary's size and CRC-32. Each of those but the
+summary is a little-endian uint32. A token is stored as twice its id, plus its marks. Format 2
+is the same, without the amounts in its findings.
 """
 
 import dataclasses
@@ -20,7 +21,7 @@ import numpy as np
 
 from charm_models.data.documents import Findings
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 STORED, FOOTER = np.dtype("<u4"), struct.Struct("<II")
 START = 1  # Of a document.
 WHOLE = 1 << 30  # With START: the document belongs in one sequence.
@@ -73,7 +74,7 @@ class TokenFile:
         if not 0 < size < 1 << 24 or zlib.crc32(text := file.read(size)) != checksum:
             raise Damaged
         summary = json.loads(text)
-        if summary["format_version"] != FORMAT_VERSION:
+        if summary["format_version"] not in range(2, FORMAT_VERSION + 1):
             raise Damaged
         self.tally, self.findings = Tally(**summary["tally"]), Findings(**summary["findings"])
         self.fingerprint: str = summary["fingerprint"]

@@ -1,31 +1,36 @@
 """From documents to the tokens that are stored, with their marks."""
 
 import dataclasses
-import functools
+import datetime
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from charm_models.data import long_text, readers, records
+from charm_models.data import left_out, long_text, readers, records
 from charm_models.data.documents import Conversation, Document, Findings, Pair, Row, Stream, Text
 from charm_models.data.token_file import MOST_TOKEN, START, UNCOUNTED, WHOLE
-from charm_models.model.chat import Span
-from charm_models.model.tokenizer import Tokenizer
+from charm_models.tokenizer.tokenizer import Tokenizer
+from charm_models.tokenizer.turns import Span, transcribe
 
 CHARACTERS_AT_ONCE = 1 << 20
-ROLES = {"system", "developer", "user", "assistant", "tool", "function", "ipython", "observation"}
+ROLES = {"system", "developer", "user", "assistant", "tool"}
 NOTHING_COUNTS = "no token counts in the loss, as without an assistant's turn, so skipped"
+NO_END = "the chat template ends no answer with an end token, so one is added after the last"
+END_UNCOUNTED = (
+    "the template's generation blocks hold no end token, so the model won't learn to stop"
+)
 
 
 class Short(NamedTuple):
-    """A text that is tokenized at once. Only its ``spans`` count, if it has any. ``bare`` says that
-    it still needs start and end tokens."""
+    """A text that is tokenized at once. Only its ``spans`` count, if it has any. The flags say
+    whether it still needs start tokens and an end token."""
 
     text: str
     spans: Sequence[Span] | None
-    bare: bool
+    needs_start: bool
+    needs_end: bool
     place: str
 
 
@@ -34,6 +39,7 @@ class Encoder:
     tokenizer: Tokenizer
     vocab_size: int
     findings: Findings
+    date: datetime.date
 
     def blocks(self, documents: Iterable[Document]) -> Iterator[np.ndarray]:
         group: list[Short] = []
@@ -58,35 +64,47 @@ class Encoder:
                 chunks = self._chunks([text] if isinstance(text, str) else text)
                 first, second = next(chunks), next(chunks, None)
                 if second is None:
-                    return Short(first, None, True, place)
+                    return Short(first, None, True, True, place)
                 return self._long(itertools.chain([first, second], chunks), place)
             case Pair(prompt, completion, place):
                 self.findings.saw("prompts and completions")
                 text = prompt + self._trimmed(completion)
-                return Short(text, [(len(prompt), len(text))] * bool(completion), True, place)
+                return Short(text, [(len(prompt), len(text))] * bool(completion), True, True, place)
+            case Conversation(plain=Pair() as pair) if not self.tokenizer.chat_templates:
+                text = pair.prompt + pair.completion
+                left_out.check_fields(document.rest, text, pair.place, self.findings)
+                return self._prepare(pair)
             case Conversation():
                 self.findings.saw("conversations")
-                return self._conversation(document)
+                try:
+                    return self._conversation(document)
+                except ValueError as error:
+                    raise ValueError(f"{document.place}: {error}") from error
         self.findings.saw("token ids")
         return self._row(document) if isinstance(document, Row) else self._stream(document)
 
     def _conversation(self, conversation: Conversation) -> Short:
-        messages, variables, place = conversation
-        if any(message["role"] not in ROLES for message in messages):
+        given, skipped, variables, rest, place, _ = conversation
+        if any(message["role"] not in ROLES for message in given):
             self.findings.warn("a role is unusual; only turns of 'assistant' count", place)
-        try:
-            template = self.tokenizer._template
-            text, spans = template.assistant_spans(messages, self._stops, variables)
-            turns = [message for message in messages[1:] if message["role"] == "assistant"]
-            if any(turn.get("weight") == 0 for turn in turns):
-                if len(turns) != len(spans):
-                    raise ValueError("the chat template joins turns, so none can be left out")
-                spans = [s for s, turn in zip(spans, turns, strict=True) if turn.get("weight") != 0]
-            if records.SURROGATE.search(text):
-                raise ValueError("a message has half of a surrogate pair; fix or drop the line")
-        except ValueError as error:
-            raise ValueError(f"{place}: {error}") from error
-        return Short(text, spans, False, place)
+        template, stops = (
+            self.tokenizer.chat_template(variables, self.date),
+            self.tokenizer.end_texts,
+        )
+        transcript = transcribe(template, template.suited(given), stops, skipped)
+        text, spans, _ = transcript
+        if records.SURROGATE.search(text):
+            raise ValueError("a message has half of a surrogate pair; fix or drop the line")
+        left_out.check_conversation(given, skipped, transcript, place, self.findings)
+        left_out.check_fields(rest, text, place, self.findings)
+        start, end = spans[-1] if spans else (0, 0)
+        needs_end = bool(spans) and not any(stop in text[start:] for stop in stops)
+        if needs_end and not text[end:].strip():
+            self.findings.warn(NO_END, place)
+            return Short(text, spans, False, True, place)
+        if transcript.from_blocks and spans and not any(stop in text[start:end] for stop in stops):
+            self.findings.warn(END_UNCOUNTED, place)
+        return Short(text, spans, False, False, place)
 
     def _group(self, group: Sequence[Short]) -> Iterator[np.ndarray]:
         """Many texts at once keep a tokenizer's threads busy."""
@@ -111,8 +129,9 @@ class Encoder:
         counted = np.zeros(len(tokens), bool)
         for start, stop in zip(counts[::2], counts[1::2], strict=True):
             counted[start:stop] = True
-        if short.bare and edges:
+        if short.needs_end and edges:
             opening, _, closing = self._wrapped(tokens)
+            opening = opening if short.needs_start else opening[:0]
             counted = np.pad(counted, (len(opening), len(closing)), constant_values=(False, True))
             tokens = np.concatenate([opening, tokens, closing])
         yield from self._whole(tokens, counted, short.place)
@@ -151,7 +170,7 @@ class Encoder:
             yield stored
 
     def _long(self, chunks: Iterator[str], place: str) -> Iterator[np.ndarray]:
-        self.findings.corrected |= bool(self.tokenizer.files)
+        self.findings.corrected |= not self.tokenizer.is_bytes
         last = None
         for tokens in filter(len, long_text.encode(self.tokenizer, chunks)):
             first, last = last is None, tokens
@@ -175,7 +194,7 @@ class Encoder:
 
     def _trimmed(self, text: str) -> str:
         """A line break after an end token would call for a second one."""
-        return text.rstrip() if text.rstrip().endswith(self._stops[:1]) else text
+        return text.rstrip() if text.rstrip().endswith(self.tokenizer.end_texts[:1]) else text
 
     def _wrapped(self, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         return self._opening(tokens), tokens, self._closing(tokens)
@@ -194,14 +213,8 @@ class Encoder:
 
     def _is_end(self, tokens: np.ndarray) -> np.ndarray:
         """Ids that come without a tokenizer have no end token."""
-        ends = self.tokenizer.end_tokens if self.tokenizer.files else ()
+        ends = () if self.tokenizer.is_bytes else self.tokenizer.end_tokens
         return tokens == ends[0] if ends else np.zeros(len(tokens), bool)
-
-    @functools.cached_property
-    def _stops(self) -> tuple[str, ...]:
-        """The end tokens, as a text spells them."""
-        ends = self.tokenizer.end_tokens if self.tokenizer.files else ()
-        return tuple(filter(None, map(self.tokenizer._backend.id_to_token, ends))) if ends else ()
 
     def _stored(self, tokens: np.ndarray, place: str) -> np.ndarray:
         limit = min(self.vocab_size, MOST_TOKEN + 1)

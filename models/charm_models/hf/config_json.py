@@ -1,5 +1,8 @@
 """Translates between ``ModelConfig`` and Hugging Face's ``config.json``, by a family's tables."""
 
+import json
+import re
+import warnings
 from typing import Any
 
 from charm_jax._base.checks import whole_number
@@ -7,10 +10,9 @@ from charm_models.hf import rotary_json
 from charm_models.hf.hub import Document
 from charm_models.model.config import ModelConfig, SpecialTokens
 from charm_models.model.families import FAMILIES
-from charm_models.model.families.family import each_layer
+from charm_models.model.families.family import Family, each_layer
 
-# Fields that change what a model computes, with the values that this one computes. Fields that
-# are neither here nor in a family's tables leave the logits as they are.
+# Fields that change what a model computes, with the values that this one computes.
 ANY_FAMILY: dict[str, tuple[object, ...]] = {
     "quantization_config": (None,),
     "auto_map": (None,),
@@ -20,6 +22,22 @@ ANY_FAMILY: dict[str, tuple[object, ...]] = {
     "add_cross_attention": (False,),
     "is_causal": (True,),
     "tie_word_embeddings": (True, False),
+}
+DROPOUT = ("attention_dropout", "attn_pdrop", "embd_pdrop", "resid_pdrop", "hidden_dropout")
+# Fields that leave the logits as they are. Any that is not here or in a table gets a warning.
+HARMLESS = re.compile(
+    r"_.*|.*_(token_id|version|config_version)|summary_.*|unsloth_.*|transformers\.js_config"
+    r"|initializer_range|use_cache|cache_implementation|pretraining_tp|n_ctx|is_llama_config"
+    r"|task_specific_params|id2label|label2id|reorder_and_upcast_attn|gradient_checkpointing"
+    r"|output_past|max_length|max_new_tokens|do_sample|temperature|top_[kp]|use_mrope|tokenizer_class"
+    rf"|{'|'.join(DROPOUT)}"
+)
+# Fields that are read outside the families' tables, or that describe the files which they came in.
+NOT_KEPT = {
+    *("model_type", "architectures", "layer_types", *SpecialTokens._fields),
+    *("rope_scaling", "rope_parameters", "partial_rotary_factor", "rope_interleaved"),
+    *("original_max_position_embeddings", "_sliding_window_pattern"),
+    *("dtype", "torch_dtype", "transformers_version", "_name_or_path", "charm_tokenizer"),
 }
 SIZES = ("vocab_size", "layers", "width", "hidden", "heads", "kv_heads", "head_dim", "max_length")
 DERIVED_IF_NULL = ("n_inner", "num_key_value_heads", "head_dim")
@@ -55,7 +73,20 @@ def from_hf(given: Document) -> ModelConfig:
         own |= family.read(fields)
     except KeyError as error:
         raise ValueError(f"the field {error} is missing; add it") from error
-    return ModelConfig(types[kind], **own, special_tokens=_special_tokens(given))
+    own |= {"special_tokens": _special_tokens(given), "other_fields": _other_fields(given, family)}
+    return ModelConfig(types[kind], **own)
+
+
+def _other_fields(given: Document, family: Family) -> str:
+    known = {*NOT_KEPT, *ANY_FAMILY, *family.fields.values(), *family.defaults, *family.supported}
+    other = {name: value for name, value in given.items() if name not in known}
+    if unapplied := [name for name in other if other[name] and not HARMLESS.fullmatch(name)]:
+        warnings.warn(
+            f"config.json has {', '.join(unapplied)}, which is not applied here, so results may"
+            " differ from those of a program that applies it; an export keeps it",
+            stacklevel=3,
+        )
+    return json.dumps(other) if other else ""
 
 
 def _special_tokens(fields: Document) -> SpecialTokens:
@@ -91,7 +122,7 @@ def to_hf(config: ModelConfig) -> dict[str, object]:
                 f"can't export this model: its {name} is {ours[name]}, and transformers would"
                 f" give a {family.architecture} {theirs[name]}; use that, or another family"
             )
-    return fields
+    return json.loads(config.other_fields or "{}") | fields
 
 
 def _meaning(config: ModelConfig) -> dict[str, object]:

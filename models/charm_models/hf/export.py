@@ -1,11 +1,14 @@
-"""Writes a model as a folder that ``transformers`` loads."""
+"""Writes a model as a folder that ``transformers`` loads, and its adapters as PEFT does."""
 
+import collections
+import contextlib
 import dataclasses
+import functools
 import json
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import jax
@@ -15,16 +18,31 @@ from flax import nnx
 from jax.experimental import multihost_utils
 from jax.typing import DTypeLike
 
-from charm_models.hf import config_json, tensor_files
+from charm_jax._base.checks import whole_number
+from charm_models.extras import require
+from charm_models.hf import adapter, config_json, tensor_files
+from charm_models.hf.tensor_files import Layers
 from charm_models.model import processes, weights
 from charm_models.model.config import ModelConfig
-from charm_models.model.extras import require
 from charm_models.model.gpt import GPT
 from charm_models.model.lora import merge_lora
 from charm_models.model.parallel import DTYPES, is_supported
-from charm_models.model.tokenizer import Tokenizer
+from charm_models.tokenizer.tokenizer import Tokenizer
 
-DRAFT = ".draft-"
+DRAFT, ADAPTER_FOLDER, GENERATION = ".draft-", "adapter", "generation_config.json"
+MAX_FILE_BYTES = 5 * 10**9
+GATHERED_WHOLE = 1 << 27  # Bytes. A larger weight leaves the devices a layer at a time.
+
+
+@dataclasses.dataclass(frozen=True)
+class Export:
+    """What to write, and where. The fields are the arguments of `save_pretrained`."""
+
+    folder: Path
+    dtype: DTypeLike = "float32"
+    max_file_bytes: int = MAX_FILE_BYTES
+    adapter_only: bool = False
+    base_model: str | None = None
 
 
 def save_pretrained(
@@ -33,32 +51,65 @@ def save_pretrained(
     tokenizer: Tokenizer | None = None,
     *,
     dtype: DTypeLike = "float32",
+    max_file_bytes: int = MAX_FILE_BYTES,
+    adapter_only: bool = False,
+    base_model: str | None = None,
 ) -> None:
-    """Writes a new or empty folder that ``transformers`` loads, with any LoRA adapters merged.
+    """Writes a new or empty folder that ``transformers`` loads. Call it in every process.
 
-    Call it in every process.
+    LoRA adapters are merged, and also written for PEFT in the subfolder ``adapter``.
+
+    Args:
+        max_file_bytes: Of each file of weights. The host holds one file's tensors at a time.
+        adapter_only: The folder gets only what PEFT loads.
+        base_model: The hub name or folder that the adapter's config gives as its base.
     """
-    folder = Path(folder).expanduser().resolve()
-    model = nnx.clone(model)
-    merge_lora(model)
+    if model.arrays().keys() != weights.shapes(model.config).keys():
+        model = nnx.clone(model)
+        merge_lora(model)  # Some of its layers may have been given adapters on their own.
     _check_standard(model)
-    check_export(model.config, folder, dtype)
-    arrays = {}
-    for name, array in model.arrays().items():
-        whole = multihost_utils.process_allgather(array.astype(dtype), tiled=True)
-        if jax.process_index() == 0:
-            arrays[name] = np.asarray(whole)
+    export = Export(Path(folder), dtype, max_file_bytes, adapter_only, base_model)
+    write(export, model.config, functools.partial(_gathered, model), tokenizer)
+
+
+def write(export: Export, config: ModelConfig, layers: Layers, tokenizer: Tokenizer | None) -> None:
+    """`save_pretrained`, for weights that need never be in memory together."""
+    check_export(config, export)
+    processes.wait_for_all()  # Each has seen the folder empty.
+    plain = config.without_lora()
+    adapters = adapter.peft_tensors(config, layers) if config.lora_rank else {}
+    merged = tensor_files.tensors(plain, adapter.merged(config, layers), export.dtype)
+    tensors = iter(()) if export.adapter_only else merged
     try:
         if jax.process_index() == 0:
-            _write(folder, model.config, arrays, _text_files(model.config, tokenizer, dtype))
+            with _drafted(export.folder.expanduser().resolve()) as draft:
+                texts = _text_files(plain, tokenizer, export.dtype)
+                if adapters:
+                    folder = draft if export.adapter_only else draft / ADAPTER_FOLDER
+                    _write_texts(folder, _beside_adapter(texts, config, export.base_model))
+                    tensor_files.save(folder / adapter.TENSORS, adapters)
+                if not export.adapter_only:
+                    _write_texts(draft, texts)
+                    tensor_files.write(draft, tensors, export.max_file_bytes)
     finally:
+        if jax.process_count() > 1:  # Each takes part in gathering every tensor, whatever failed.
+            collections.deque(tensors, maxlen=0)
         processes.wait_for_all()
 
 
-def check_export(config: ModelConfig, folder: Path, dtype: DTypeLike = "float32") -> None:
+def check_export(config: ModelConfig, export: Export) -> None:
     require("safetensors")
+    folder, dtype = export.folder.expanduser(), export.dtype
     if not is_supported(dtype):
         raise ValueError(f"can't export in {dtype}; choose {' or '.join(DTYPES)}")
+    whole_number("max_file_bytes", export.max_file_bytes)
+    if not config.lora_rank and (export.adapter_only or export.base_model):
+        raise ValueError("the model has no LoRA adapters to export; export the whole of it")
+    if export.adapter_only and (jnp.dtype(dtype), export.max_file_bytes) != (
+        "float32",
+        MAX_FILE_BYTES,
+    ):
+        raise ValueError("an adapter is one file in float32; drop the export's dtype and file size")
     config_json.to_hf(config)
     spare = "lost+found", DRAFT  # Of a new disk, and of an export that was killed.
     if folder.exists() and (
@@ -68,7 +119,8 @@ def check_export(config: ModelConfig, folder: Path, dtype: DTypeLike = "float32"
     nearest = next(path for path in (folder, *folder.resolve().parents) if path.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise ValueError(f"can't write in {nearest}; export to another folder")
-    needed = weights.count(dataclasses.replace(config, lora_rank=None)) * jnp.dtype(dtype).itemsize
+    needed = weights.count(config.without_lora()) * jnp.dtype(dtype).itemsize
+    needed = 4 * weights.count(config, only_trained=True) if export.adapter_only else needed
     if needed > (free := shutil.disk_usage(nearest).free):
         raise ValueError(
             f"the export needs {needed / 1e6:,.1f} MB, and {nearest} has {free / 1e6:,.1f} MB free;"
@@ -90,33 +142,58 @@ def _check_standard(model: GPT) -> None:
             )
 
 
-def _write(
-    folder: Path, config: ModelConfig, arrays: Mapping[str, np.ndarray], texts: Mapping[str, str]
-) -> None:
+def _gathered(model: GPT, name: str) -> Iterator[np.ndarray]:
+    array = model.arrays()[name]
+    gather = functools.partial(multihost_utils.process_allgather, tiled=True)
+    if weights.dimensions(model.config)[name][0] != "layers":
+        yield gather(array)
+    elif array.nbytes <= GATHERED_WHOLE:
+        yield from gather(array)
+    else:
+        yield from (gather(array[number]) for number in range(len(array)))
+
+
+@contextlib.contextmanager
+def _drafted(folder: Path) -> Iterator[Path]:
     """The draft lies inside the folder, which may be a mount point. The config comes out last."""
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=DRAFT) as scratch:
-        draft = Path(scratch)
         try:
-            tensor_files.write(draft, config, arrays)
-            for name, text in texts.items():
-                (draft / name).write_text(text, "utf-8")
+            yield Path(scratch)
         except (OSError, require("safetensors").SafetensorError) as error:
             raise ValueError(f"can't write {folder} ({error}); export to another folder") from error
-        # safetensors leaves its file readable by the owner alone.
-        shutil.copymode(draft / "config.json", draft / "model.safetensors")
-        for name in ("model.safetensors", *texts):
-            (draft / name).replace(folder / name)
+        for name in sorted(os.listdir(scratch), key=lambda n: n in ("config.json", adapter.CONFIG)):
+            Path(scratch, name).replace(folder / name)
+
+
+def _write_texts(folder: Path, texts: Mapping[str, str]) -> None:
+    for name, text in texts.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text, "utf-8")
+
+
+def _beside_adapter(
+    texts: Mapping[str, str], config: ModelConfig, base_model: str | None
+) -> dict[str, str]:
+    """Under its own name, the model's config would make the folder pass for a whole model."""
+    files = {"base_config.json" if name == "config.json" else name: t for name, t in texts.items()}
+    ends = {"eos_token_id": json.loads(texts["config.json"])["eos_token_id"]}
+    files.setdefault(GENERATION, json.dumps(ends, indent=2))
+    return files | {adapter.CONFIG: adapter.peft_config(config, base_model)}
 
 
 def _text_files(
     config: ModelConfig, tokenizer: Tokenizer | None, dtype: DTypeLike
 ) -> dict[str, str]:
     fields = config_json.to_hf(config) | {"torch_dtype": jnp.dtype(dtype).name}
+    files = dict(tokenizer.files if tokenizer else {})
     if tokenizer:
         ends = list(tokenizer.end_tokens)
         fields["bos_token_id"] = next(iter(tokenizer.start_tokens), fields["bos_token_id"])
         fields["eos_token_id"] = ends if len(ends) > 1 else next(iter(ends), None)
-        if not tokenizer.files:
+        if tokenizer.is_bytes:
             fields["charm_tokenizer"] = "bytes"
-    return {**(tokenizer.files if tokenizer else {}), "config.json": json.dumps(fields, indent=2)}
+        if GENERATION in files:  # Where there is one, transformers stops by it alone.
+            generation = json.loads(files[GENERATION]) | {"eos_token_id": fields["eos_token_id"]}
+            files[GENERATION] = json.dumps(generation, indent=2)
+    return files | {"config.json": json.dumps(fields, indent=2)}

@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from charm_models.extras import require
 from charm_models.model.config import PRESETS
-from charm_models.model.extras import require
 
 Document = Mapping[str, Any]  # A JSON object, as yet unchecked.
+WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-*.safetensors")
 
 
 def at_revision(source: str | Path, revision: str | None) -> str | Path:
@@ -37,6 +38,10 @@ def fetch(source: str | Path, *patterns: str) -> Path:
         return _download(found[1], found[2], patterns)
     except Exception as error:  # Its errors have no common base but this.
         raise ValueError(_explained(error, found[1], found[2], advice)) from error
+
+
+def fetch_weights(source: str | Path) -> Path:
+    return fetch(source, *WEIGHT_FILES)
 
 
 def _explained(error: BaseException, name: str, revision: str | None, advice: str) -> str:

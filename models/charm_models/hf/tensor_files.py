@@ -3,20 +3,21 @@
 import contextlib
 import dataclasses
 import functools
+import json
 import math
 import re
-import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
+from charm_models.extras import require
 from charm_models.hf import hub
 from charm_models.model import weights
 from charm_models.model.config import ModelConfig
-from charm_models.model.extras import require
 from charm_models.model.families import FAMILIES
 from charm_models.model.families.family import HEAD
 from charm_models.model.names import Weights
@@ -24,6 +25,8 @@ from charm_models.model.names import Weights
 # Constants that older files carry, and the copy of a tied embedding.
 NOT_WEIGHTS = re.compile(rf".*\.attn\.(masked_)?bias|.*\.rotary_emb\.inv_freq|{re.escape(HEAD)}")
 ROWS_AT_ONCE = 4096
+# From a weight's name to each of its layers in turn, or to the whole of one that is not stacked.
+Layers = Callable[[str], Iterator[np.ndarray]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,23 +78,54 @@ class Tensor(Protocol):
 
 def read(folder: Path, config: ModelConfig, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> Weights:
     """Each device's shard comes straight from the files, so no host holds the whole model."""
+    with _checked(folder, config) as (tensors, layout):
+        return {
+            name: jax.make_array_from_callback(
+                x.shape, x.sharding, functools.partial(_shard, tensors, layout[name], x.dtype)
+            )
+            for name, x in wanted.items()
+        }
+
+
+def read_layers(folder: Path, config: ModelConfig, name: str) -> Iterator[np.ndarray]:
+    """One weight in float32, a layer at a time."""
+    whole = (slice(None),) * len(weights.shapes(config)[name])
+    with _checked(folder, config) as (tensors, layout):
+        for key in layout[name].keys:
+            one = _shard(tensors, dataclasses.replace(layout[name], keys=(key,)), np.float32, whole)
+            yield one[0] if layout[name].stacked else one
+
+
+def table_rows(folder: Path, config: ModelConfig, tokens: Sequence[int]) -> list[np.ndarray]:
+    """The tokens' rows of the embedding, and of the unembedding if there is one."""
+    with _checked(folder, config) as (tensors, layout):
+        tables = (tensors[layout[n].keys[0]] for n in ("embedding", "unembedding") if n in layout)
+        rows = ([table[(slice(n, n + 1),)] for n in tokens] for table in tables)
+        return [np.concatenate(each, dtype=np.float32) for each in rows]
+
+
+def has_own_head(folder: Path, config: ModelConfig) -> bool:
+    """Whether the files have an unembedding that is no copy of the embedding."""
+    with _checked(folder, config) as (tensors, layout):
+        return HEAD in tensors and _differ(tensors[HEAD], tensors[layout["embedding"].keys[0]])
+
+
+def is_bfloat16(folder: Path, config: ModelConfig) -> bool:
+    """Whether all the matrices and tables are."""
+    with _checked(folder, config) as (tensors, layout):
+        keys = (key for name in weights.matrices(config) for key in layout[name].keys)
+        return all(tensors[key].get_dtype() == "BF16" for key in keys)
+
+
+@contextlib.contextmanager
+def _checked(
+    folder: Path, config: ModelConfig
+) -> Iterator[tuple[Mapping[str, Tensor], Mapping[str, Stored]]]:
     layout = _stored(config)
     with contextlib.ExitStack() as files:
         tensors = _open(folder, FAMILIES[config.family].prefix, files)
         _check(tensors, layout, folder)
-        table = tensors[layout["embedding"].keys[0]]
-        if config.tied_embeddings and HEAD in tensors and _differ(tensors[HEAD], table):
-            warnings.warn(
-                f"{folder} has its own {HEAD}, which is dropped because the config ties it to the"
-                " embedding; to use it, set tie_word_embeddings to false in config.json",
-                stacklevel=2,
-            )
-        return {
-            name: jax.make_array_from_callback(
-                weight.shape, weight.sharding, functools.partial(_shard, tensors, layout[name])
-            )
-            for name, weight in wanted.items()
-        }
+        yield tensors, layout
 
 
 def _open(folder: Path, prefix: str, files: contextlib.ExitStack) -> dict[str, Tensor]:
@@ -135,7 +169,7 @@ def _differ(a: Tensor, b: Tensor) -> bool:
 
 
 def _shard(
-    tensors: Mapping[str, Tensor], stored: Stored, index: tuple[slice, ...] | None
+    tensors: Mapping[str, Tensor], stored: Stored, dtype: DTypeLike, index: tuple[slice, ...] | None
 ) -> np.ndarray:
     """``index`` cuts neither the layers nor a head."""
     assert index is not None
@@ -151,21 +185,52 @@ def _shard(
         tensors[key][tuple(region[::-1])].T if stored.transposed else tensors[key][tuple(region)]
         for key in stored.keys
     ]
-    stack = np.stack(pieces, dtype=np.float32).reshape(-1, *shape)
+    stack = np.stack(pieces, dtype=dtype, casting="unsafe").reshape(-1, *shape)
     return stack if stored.stacked else stack[0]
 
 
-def write(folder: Path, config: ModelConfig, arrays: Mapping[str, np.ndarray]) -> None:
-    parts: dict[str, dict[int, np.ndarray]] = {}
-    for name, stored in _stored(config).items():
-        layers = arrays[name].reshape(-1, *map(math.prod, stored.merges))
-        for key, layer in zip(stored.keys, layers, strict=True):
+def tensors(
+    config: ModelConfig, layers: Layers, dtype: DTypeLike
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Each tensor of the files after its name, made only when it is asked for."""
+    layout = _stored(config)
+    for stored in (stored for stored in layout.values() if stored.part == 0):
+        sharing = sorted(
+            (n for n in layout if layout[n].keys == stored.keys), key=lambda n: layout[n].part
+        )
+        shape = tuple(map(math.prod, stored.merges))
+        for key, *parts in zip(stored.keys, *map(layers, sharing), strict=True):
+            joined = np.concatenate(
+                [part.astype(dtype, copy=False).reshape(shape) for part in parts], -1
+            )
             full = key if key == HEAD else FAMILIES[config.family].prefix + key
-            parts.setdefault(full, {})[stored.part] = layer.T if stored.transposed else layer
-    tensors = {
-        key: np.ascontiguousarray(np.concatenate([found[n] for n in sorted(found)], -1))
-        for key, found in parts.items()
-    }
-    require("safetensors.numpy").save_file(
-        tensors, folder / "model.safetensors", metadata={"format": "pt"}
-    )
+            yield full, np.ascontiguousarray(joined.T if stored.transposed else joined)
+
+
+def write(folder: Path, named: Iterable[tuple[str, np.ndarray]], most_bytes: int) -> None:
+    """In files of at most ``most_bytes``, or of one tensor, so that only one file's are held."""
+    held: dict[str, np.ndarray] = {}
+    numbers: dict[str, int] = {}
+    number, size, total = 1, 0, 0
+    for key, tensor in named:
+        if held and size + tensor.nbytes > most_bytes:
+            save(folder / str(number), held)
+            held, size, number = {}, 0, number + 1
+        held[key], numbers[key] = tensor, number
+        size, total = size + tensor.nbytes, total + tensor.nbytes
+    save(folder / (str(number) if number > 1 else "model.safetensors"), held)
+    if number > 1:
+        names = {n: f"model-{n:05}-of-{number:05}.safetensors" for n in range(1, number + 1)}
+        for n, name in names.items():
+            (folder / str(n)).rename(folder / name)
+        places = {key: names[n] for key, n in numbers.items()}
+        index = {"metadata": {"total_size": total}, "weight_map": places}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def save(path: Path, named: Mapping[str, np.ndarray]) -> None:
+    path.touch()
+    mode = path.stat().st_mode
+    contiguous = {key: np.ascontiguousarray(tensor) for key, tensor in named.items()}
+    require("safetensors.numpy").save_file(contiguous, path, metadata={"format": "pt"})
+    path.chmod(mode)  # safetensors leaves its file readable by the owner alone.

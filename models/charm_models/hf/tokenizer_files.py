@@ -2,45 +2,53 @@
 
 from pathlib import Path
 
+from charm_models.extras import require
 from charm_models.hf import hub
-from charm_models.model.extras import require
-from charm_models.model.tokenizer import Tokenizer
+from charm_models.tokenizer import settings
+from charm_models.tokenizer.tokenizer import Tokenizer
 
 FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
+    settings.VOCABULARY,
+    settings.CONFIG,
     "special_tokens_map.json",
+    "added_tokens.json",
     "generation_config.json",
-    "chat_template.jinja",
+    settings.TEMPLATE,
+    f"{settings.MORE_TEMPLATES}*.jinja",
 )
 
 
 def load_hf_tokenizer(source: str | Path) -> Tokenizer:
     """That of a model in a folder or on the Hugging Face hub."""
     folder = hub.fetch(source, "config.json", *FILES)
-    if not (folder / "tokenizer.json").is_file():
-        if _settings(folder, "config.json").get("charm_tokenizer") == "bytes":
-            return Tokenizer()
+    config, is_bytes = (
+        _settings(folder, "config.json"),
+        not (folder / settings.VOCABULARY).is_file(),
+    )
+    if is_bytes and config.get("charm_tokenizer") != "bytes":
         raise ValueError(
             f"{source} has no tokenizer.json; name a model that has one, or bytes, as the tokenizer"
         )
-    require("tokenizers")
-    present = [folder / name for name in FILES if (folder / name).is_file()]
+    if not is_bytes:
+        require("tokenizers")
+    present = [path for pattern in FILES for path in sorted(folder.glob(pattern)) if path.is_file()]
     try:
-        files = {path.name: path.read_text("utf-8-sig") for path in present}
+        files = {p.relative_to(folder).as_posix(): p.read_text("utf-8-sig") for p in present}
+        if is_bytes:
+            return Tokenizer({name: text for name, text in files.items() if name.endswith("jinja")})
+        files[settings.VOCABULARY] = settings.completed(files, config.get("model_type"))
         tokenizer = Tokenizer(files)
-        _ = tokenizer.vocab_size  # Parses them.
+        _ = tokenizer.vocab_size, tokenizer.chat_templates  # Parses them.
     except Exception as error:  # The tokenizers library raises nothing narrower.
         raise ValueError(
             f"can't read the tokenizer of {source} ({error}); fix or download it again"
         ) from error
-    return Tokenizer(files, _end_tokens(folder, tokenizer))
+    return Tokenizer(files, _end_tokens(folder, tokenizer)).ending_turns()
 
 
 def _end_tokens(folder: Path, tokenizer: Tokenizer) -> tuple[int, ...]:
-    name = _settings(folder, "tokenizer_config.json").get("eos_token")
-    name = name.get("content") if isinstance(name, dict) else name
-    tokens = [tokenizer._backend.token_to_id(name)] if name else []
+    name = settings.named_tokens(tokenizer.files).get("eos_token")
+    tokens = [tokenizer.added_tokens.get(name)] if name else []
     for file in ("generation_config.json", "config.json"):
         listed = _settings(folder, file).get("eos_token_id")
         tokens += listed if isinstance(listed, list) else [listed]

@@ -1,7 +1,7 @@
 """What a model is: its family, its sizes and its features."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, get_args
 
 from cais_jax.norms import NORMS, Norm
@@ -12,6 +12,24 @@ from charm_models.model.fields import check_fields
 from charm_models.model.rotary import Rotary, RotaryScaling, Scaling, YaRN
 
 FEATURES = tuple(field.name for field in dataclasses.fields(Features))
+
+# The matrices that LoRA can adapt, and PEFT's names for those of a Llama.
+LORA_TARGETS = {
+    "query": "q_proj",
+    "key": "k_proj",
+    "value": "v_proj",
+    "out": "o_proj",
+    "gate": "gate_proj",
+    "up": "up_proj",
+    "down": "down_proj",
+}
+NO_LORA: dict[str, Any] = {
+    "lora_rank": None,
+    "lora_alpha": None,
+    "lora_targets": None,
+    "lora_tokens": (),
+    "frozen_dtype": "float32",
+}
 
 
 class SpecialTokens(NamedTuple):
@@ -41,7 +59,12 @@ class ModelConfig:
         window_rotary_base: Gives the layers with a window rotary positions of their own, with
             ``window_rotary_scaling``.
         attention_scale: Multiplies ``q·k``; ``1 / sqrt(head_dim)`` by default.
-        lora_rank: Of the adapter on each of the blocks' matrices.
+        lora_rank: Of the adapter on each of ``lora_targets``, by default all the blocks' matrices.
+            Its result is scaled by ``lora_alpha / lora_rank``, by default 1.
+        lora_tokens: The tokens whose rows of the embeddings are trained with the adapters.
+        frozen_dtype: In which the matrices and embeddings under the adapters are kept.
+        other_fields: Those of a pretrained model's ``config.json`` that have no meaning here, as
+            JSON. They are only kept for its export.
 
     The fields from ``norm`` on are those of `Features`, and None stands for the family's own.
     """
@@ -65,6 +88,11 @@ class ModelConfig:
     window_rotary_scaling: Scaling | None = None
     attention_scale: float | None = None
     lora_rank: int | None = None
+    lora_alpha: float | None = None
+    lora_targets: tuple[str, ...] | None = None
+    lora_tokens: tuple[int, ...] = ()
+    frozen_dtype: str = "float32"
+    other_fields: str = dataclasses.field(default="", compare=False)
     special_tokens: SpecialTokens = dataclasses.field(default=SpecialTokens(), compare=False)
 
     norm: Norm | None = None
@@ -97,6 +125,21 @@ class ModelConfig:
         windows = (w if w is None else whole_number("a window", w, 1, 2**30) for w in self.windows)
         object.__setattr__(self, "windows", tuple(windows))
         self._check_rotary()
+        self._check_lora()
+
+    def _check_lora(self) -> None:
+        last = self.vocab_size - 1
+        tokens = {whole_number("a token of lora_tokens", n, 0, last) for n in self.lora_tokens}
+        object.__setattr__(self, "lora_tokens", tuple(sorted(tokens)))
+        if self.lora_targets is not None:
+            object.__setattr__(self, "lora_targets", lora_targets(self.lora_targets))
+            if "gate" in self.lora_targets and not self.features.gated:
+                raise ValueError(f"this {self.family} has no gate; drop that LoRA target")
+        if self.frozen_dtype not in ("float32", "bfloat16"):
+            raise ValueError(f"frozen_dtype is {self.frozen_dtype!r}; choose float32 or bfloat16")
+        for name, unset in NO_LORA.items():
+            if not self.lora_rank and getattr(self, name) != unset:
+                raise ValueError(f"{name} has no use without a lora_rank; give one")
 
     def _check_rotary(self) -> None:
         for name in ("rotary_scaling", "window_rotary_scaling"):
@@ -121,6 +164,19 @@ class ModelConfig:
         """The family's, with those that this config sets."""
         own = {name: value for name in FEATURES if (value := getattr(self, name)) is not None}
         return dataclasses.replace(FAMILIES[self.family].features, **own)
+
+    @property
+    def adapted(self) -> tuple[str, ...]:
+        """The names of the matrices that have an adapter."""
+        every = tuple(name for name in LORA_TARGETS if name != "gate" or self.features.gated)
+        return (self.lora_targets or every) if self.lora_rank else ()
+
+    @property
+    def lora_scale(self) -> float:
+        return self.lora_alpha / self.lora_rank if self.lora_alpha and self.lora_rank else 1.0
+
+    def without_lora(self) -> "ModelConfig":
+        return dataclasses.replace(self, **NO_LORA)
 
     @property
     def layer_kinds(self) -> tuple[LayerKind, ...]:
@@ -162,6 +218,14 @@ class ModelConfig:
         keys = [2 * n - n * n // length for n in seen]  # Twice what a query sees on average.
         pairs = (repeats * sum(keys) + sum(keys[:rest])) * self.heads * self.head_dim
         return (4 if self.lora_rank else 6) * matrices + 6 * pairs
+
+
+def lora_targets(given: Sequence[str]) -> tuple[str, ...]:
+    """By our names and in one order, whichever names and order they are given in."""
+    known = [*LORA_TARGETS, *LORA_TARGETS.values()]
+    if isinstance(given, str) or not given or any(name not in known for name in given):
+        raise ValueError(f"the LoRA targets are {given!r}; list some of {', '.join(known)}")
+    return tuple(ours for ours, theirs in LORA_TARGETS.items() if {ours, theirs} & set(given))
 
 
 def _gpt3(width: int, heads: int) -> ModelConfig:

@@ -1,6 +1,5 @@
 """The GPT as a Flax NNX module."""
 
-import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
@@ -111,14 +110,17 @@ class GPT(nnx.Module):
 
 def _parts(config: ModelConfig, parallel: Parallelism, block: MakeBlock, key: Array) -> nnx.Module:
     rngs, options = nnx.Rngs(key), parallel.layer_options
-    rank, config = config.lora_rank, dataclasses.replace(config, lora_rank=None)
+    adapted, config = config, config.without_lora()
     parts = nnx.Dict(
         embedding=Embedding(config, parallel, rngs),
         blocks=stack.stack(lambda own: block(config, rngs=own, **options), config.layers, rngs()),
         final_norm=Norm(config, rngs=rngs, **options),
     )
-    if rank:
-        lora.attach(parts, rank, rngs())
+    if rank := adapted.lora_rank:
+        lora.attach(
+            parts, rank, adapted.lora_scale, adapted.lora_targets, adapted.lora_tokens, rngs()
+        )
+        lora.cast_frozen(parts, adapted.frozen_dtype)
     return parts
 
 

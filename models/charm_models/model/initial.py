@@ -61,7 +61,8 @@ def _draw(build: Build, seed: int, shardings: dict[str, jax.sharding.Sharding]) 
         if role is None or role.deviation is None:
             return names.value(variable)
         key = jax.random.fold_in(jax.random.key(seed), zlib.crc32(name.encode()))
-        return jax.random.normal(key, variable.shape, jnp.float32) * role.deviation
+        drawn = jax.random.normal(key, variable.shape, jnp.float32) * role.deviation
+        return drawn.astype(variable.dtype)
 
     def draw() -> Weights:
         variables = names.variables(build(jax.random.key(seed)))

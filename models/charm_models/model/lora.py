@@ -3,55 +3,131 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 from jax.nn import initializers
 from jax.sharding import NamedSharding
+from jax.typing import ArrayLike
 
-from charm_jax._base.checks import whole_number
+from charm_jax._base.checks import positive_number, whole_number
 from charm_models.model import sharding
-from charm_models.model.config import ModelConfig
+from charm_models.model.config import ModelConfig, lora_targets
+from charm_models.model.layers.embedding import Embedding
 from charm_models.model.layers.projections import Projection
+from charm_models.model.parallel import Parallelism
 from charm_models.model.sharding import Role
 
+# The name of each table's trained rows.
+TOKEN_DELTAS = {
+    "embedding": "embedding.token_deltas",
+    "unembedding": "embedding.unembedding_deltas",
+}
 
-def add_lora(model: nnx.Module, rank: int, *, seed: int = 0) -> None:
-    """Gives each matrix of attention and the MLP an adapter, in place. The results don't change.
+
+def add_lora(
+    model: nnx.Module,
+    rank: int,
+    *,
+    alpha: float | None = None,
+    targets: Sequence[str] | None = None,
+    tokens: Sequence[int] = (),
+    seed: int = 0,
+) -> None:
+    """Gives the matrices of attention and the MLP adapters, in place. The results don't change.
 
     ``model`` is a `GPT`, or any module that holds our layers. The new weights are
     ``nnx.LoRAParam``, and `Trainer` then trains only those.
+
+    Args:
+        alpha: Scales an adapter's result by ``alpha / rank``; by default, by 1.
+        targets: Some of query, key, value, out, gate, up and down, or PEFT's names for them, such
+            as ``q_proj``. By default, all.
+        tokens: Those whose rows of a GPT's embeddings are trained too.
     """
     rank = whole_number("rank", rank)
+    alpha = None if alpha is None else positive_number("alpha", alpha)
+    targets = None if targets is None else lora_targets(targets)
+    if isinstance(config := getattr(model, "config", None), ModelConfig):
+        config = dataclasses.replace(
+            config,
+            lora_rank=rank,
+            lora_alpha=alpha,
+            lora_targets=targets,
+            lora_tokens=tuple(tokens),
+        )
+        tokens = config.lora_tokens
     with jax.threefry_partitionable(True):
-        attach(model, rank, jax.random.key(seed))
-    _record(model, rank)
+        attach(model, rank, (alpha or rank) / rank, targets, tuple(tokens), jax.random.key(seed))
+    if isinstance(config, ModelConfig):
+        model.config = config  # type: ignore[attr-defined]
 
 
-def attach(model: nnx.Module, rank: int, key: Array) -> None:
-    projections = _projections(model)
+def attach(
+    model: nnx.Module,
+    rank: int,
+    scale: float,
+    targets: Sequence[str] | None,
+    tokens: tuple[int, ...],
+    key: Array,
+) -> None:
+    projections, embeddings = _modules(model, Projection), _modules(model, Embedding)
     if not projections:
         raise ValueError("the model has no Attention or MLP to adapt; use nnx.LoRA on its layers")
-    if any(each.lora is not None for each in projections):
+    if any(each.lora is not None for _, each in projections):
         raise ValueError("the model has adapters already; call merge_lora first")
-    widest = max(_role(each).config.width for each in projections)
+    widest = max(_role(each).config.width for _, each in projections)
     if rank > widest:
         raise ValueError(f"a LoRA rank of {rank} is not low; give at most the width, {widest}")
-    for number, projection in enumerate(projections):
-        projection.lora = _adapter(projection, rank, nnx.Rngs(jax.random.fold_in(key, number)))
+    if absent := set(targets or ()) - {name for name, _ in projections}:
+        raise ValueError(f"the model has no {absent.pop()} to adapt; drop that target")
+    if tokens and not embeddings:
+        raise ValueError("the model has no embedding of ours; drop the tokens")
+    for number, (name, projection) in enumerate(projections):
+        if targets is None or name in targets:
+            projection.lora = _adapter(projection, rank, nnx.Rngs(jax.random.fold_in(key, number)))
+            projection.lora_scale = scale
+    for _, embedding in embeddings if tokens else ():
+        embedding.lora_tokens, embedding.token_deltas = tokens, _deltas(embedding, len(tokens))
+        if embedding.unembedding is not None:
+            embedding.unembedding_deltas = _deltas(embedding, len(tokens))
+
+
+def cast_frozen(model: nnx.Module, dtype: str) -> None:
+    """Puts the matrices and tables in ``dtype``, in place."""
+    for weight in jax.tree.leaves(model, is_leaf=sharding.is_variable):
+        if (role := sharding.role_of(weight)) and role.kind in ("matrix", "table"):
+            weight.set_value(weight.get_value().astype(dtype))
 
 
 def merge_lora(model: nnx.Module) -> None:
     """Adds each adapter into its matrix and drops it, in place. The results don't change."""
-    for projection in _projections(model):
+    cast_frozen(model, "float32")
+    for _, projection in _modules(model, Projection):
         if (lora := projection.lora) is not None:
-            kernel = projection.kernel
-            where = projection.parallel.sharding(sharding.spec_of(kernel))
-            kernel.set_value(_merged(where, kernel[...], lora.lora_a[...], lora.lora_b[...]))
-            projection.lora = None
-    _record(model, None)
+            b = projection.lora_scale * lora.lora_b[...]
+            _add_product(projection.kernel, projection.parallel, lora.lora_a[...], b)
+            projection.lora, projection.lora_scale = None, 1.0
+    for _, embedding in _modules(model, Embedding):
+        rows = np.arange(embedding.config.vocab_size)[:, None] == np.array(embedding.lora_tokens)
+        for table, deltas in [
+            (embedding.tokens, embedding.token_deltas),
+            (embedding.unembedding, embedding.unembedding_deltas),
+        ]:
+            if deltas is not None:
+                _add_product(table, embedding.parallel, rows, deltas[...])
+        embedding.lora_tokens, embedding.token_deltas, embedding.unembedding_deltas = (), None, None
+    if isinstance(config := getattr(model, "config", None), ModelConfig):
+        model.config = config.without_lora()  # type: ignore[attr-defined]
+
+
+def _add_product(weight: nnx.Param, parallel: Parallelism, a: ArrayLike, b: Array) -> None:
+    weight.set_value(_merged(parallel.sharding(sharding.spec_of(weight)), weight[...], a, b))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -63,6 +139,14 @@ def _merged(where: NamedSharding, kernel: Array, a: Array, b: Array) -> Array:
     if explicit := bool(where.mesh.explicit_axes):
         return jax.sharding.auto_axes(add, out_sharding=where)(kernel, a, b)
     return jax.lax.with_sharding_constraint(add(kernel, a, b), where)
+
+
+def _deltas(embedding: Embedding, count: int) -> nnx.LoRAParam:
+    config, parallel = embedding.config, embedding.parallel
+    zeros = sharding.placed(jnp.zeros((count, config.width), jnp.float32), parallel, jax.P())
+    return nnx.LoRAParam(
+        zeros, **Role("vector", ("lora_tokens", "width"), config).metadata(parallel, 2)
+    )
 
 
 def _adapter(projection: Projection, rank: int, rngs: nnx.Rngs) -> nnx.LoRA:
@@ -88,16 +172,13 @@ def _adapter(projection: Projection, rank: int, rngs: nnx.Rngs) -> nnx.LoRA:
     return lora
 
 
-def _projections(model: nnx.Module) -> list[Projection]:
-    return [module for _, module in nnx.iter_modules(model) if isinstance(module, Projection)]
+def _modules(model: nnx.Module, kind: type) -> list[tuple[str, Any]]:
+    """Each after its name in the module that holds it."""
+    found = (pair for pair in nnx.iter_modules(model) if isinstance(pair[1], kind))
+    return [(str(path[-1]) if path else "", module) for path, module in found]
 
 
 def _role(projection: Projection) -> Role:
     role = sharding.role_of(projection.kernel)
     assert role is not None
     return role
-
-
-def _record(model: nnx.Module, rank: int | None) -> None:
-    if isinstance(config := getattr(model, "config", None), ModelConfig):
-        model.config = dataclasses.replace(config, lora_rank=rank)  # type: ignore[attr-defined]

@@ -70,5 +70,9 @@ def count(config: ModelConfig, only_trained: bool = False) -> int:
     )
 
 
+def size_in_bytes(config: ModelConfig) -> int:
+    return sum(x.size * x.dtype.itemsize for x in names.arrays(_unsharded(config)).values())
+
+
 def _unsharded(config: ModelConfig) -> nnx.Module:
     return gpt.skeleton(config, Parallelism(Mesh(np.array(jax.local_devices()[:1]), ("data",))))

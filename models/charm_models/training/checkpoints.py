@@ -2,7 +2,9 @@
 
 Format 1 has the items ``weights``, ``mu`` and ``nu`` (float32 arrays by name), and ``record``
 (JSON: the version, a `Record`, and checksums of all of it). Format 2 is the same, with a config
-that format 1 can't say. Under LoRA, only the adapters have moments.
+that format 1 can't say. Under LoRA, only the adapters have moments. Format 3 has more
+fields in its config, and its record may name a `BaseModel`. Then ``weights`` has only the adapters,
+and the checksums of the other weights are those that the base must have.
 """
 
 import contextlib
@@ -13,24 +15,29 @@ import shutil
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from charm_models.hf import tensor_files
 from charm_models.model import processes, weights
-from charm_models.model.config import ModelConfig, config_from_dict, config_to_dict
+from charm_models.model.config import NO_LORA, ModelConfig, config_from_dict, config_to_dict
 from charm_models.model.names import Weights
 from charm_models.model.parallel import Parallelism
 from charm_models.model.rotary import YaRN
-from charm_models.model.tokenizer import Tokenizer
+from charm_models.tokenizer.tokenizer import Tokenizer
 from charm_models.training import failures
+from charm_models.training.base_model import BaseModel
 from charm_models.training.run_folder import absolute, is_remote, location, move, steps
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 TREES = ("weights", "mu", "nu")
 Settings = Mapping[str, str | int | float]
 Warn = Callable[[str], None]
+Result = TypeVar("Result")
 
 
 class Damaged(Exception):
@@ -44,13 +51,78 @@ class SaveFailed(Exception):
 @dataclasses.dataclass(frozen=True)
 class Record:
     """All but the arrays. ``position`` counts the sequences trained on, and ``settings`` has the
-    rest of the run's configuration."""
+    rest of the run's configuration. With a ``base``, the frozen weights are not saved."""
 
     step: int
     position: int
     config: ModelConfig
     tokenizer: Tokenizer
     settings: Settings
+    base: BaseModel | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """One step's folder, whose record has been read. Reading more may find it `Damaged`."""
+
+    path: Path
+    record: Record
+    checksums: Mapping[str, dict[str, int]]
+
+    def read(self, parallel: Parallelism, trees: Sequence[str] = TREES) -> dict[str, Weights]:
+        config, base = self.record.config, self.record.base
+        every, trained = (
+            weights.abstract(config, parallel),
+            weights.abstract_trained(config, parallel),
+        )
+        saved = {"weights": trained if base else every, "mu": trained, "nu": trained}
+        arrays = self._read_saved({name: saved[name] for name in trees})
+        if base and "weights" in trees:
+            wanted = {name: x for name, x in every.items() if name not in trained}
+            with self._base_folder() as folder:
+                frozen = tensor_files.read(folder, config.without_lora(), wanted)
+                for name, found in _checksums({"weights": frozen})["weights"].items():
+                    self._check_frozen(name, found)
+            arrays["weights"] |= frozen
+        return arrays
+
+    def layers(self, parallel: Parallelism, name: str) -> Iterator[np.ndarray]:
+        """One weight, as `tensor_files.Layers` gives it, without reading the others."""
+        config = self.record.config
+        if self.record.base and name not in weights.abstract_trained(config, parallel):
+            with self._base_folder() as folder:
+                total = 0
+                for layer in tensor_files.read_layers(folder, config.without_lora(), name):
+                    total += int(layer.view(np.uint32).sum(dtype=np.uint32))
+                    yield layer
+                self._check_frozen(name, total % 2**32)
+            return
+        wanted = {"weights": {name: weights.abstract(config, parallel)[name]}}
+        whole = np.asarray(self._read_saved(wanted)["weights"][name])
+        yield from whole if weights.dimensions(config)[name][0] == "layers" else [whole]
+
+    def _read_saved(
+        self, wanted: Mapping[str, Mapping[str, jax.ShapeDtypeStruct]]
+    ) -> dict[str, Weights]:
+        arrays = _read_arrays(self.path, wanted)
+        for tree, found in _checksums(arrays).items():
+            if not found.items() <= self.checksums[tree].items():
+                raise Damaged("its arrays fail their checksums")
+        return arrays
+
+    @contextlib.contextmanager
+    def _base_folder(self) -> Iterator[Path]:
+        base = self.record.base
+        assert base is not None
+        folder = base.folder(self.path.parent)
+        try:
+            yield folder
+        except ValueError as error:
+            raise base.mismatch(self.path.parent, error) from error
+
+    def _check_frozen(self, name: str, checksum: int) -> None:
+        if checksum != self.checksums["weights"][name]:
+            raise ValueError(f"its weights differ in {name!r}")
 
 
 def is_checkpoint(source: str | Path) -> bool:
@@ -61,31 +133,44 @@ def is_checkpoint(source: str | Path) -> bool:
 
 def newest_record(folder: Path) -> Record:
     """Of the newest checkpoint whose record can be read."""
-    reasons = []
-    for path in _candidates(folder):
-        try:
-            return _read_record(path)[0]
-        except Damaged as error:
-            reasons.append(f"{path.name}: {error}")
-    raise _none_usable(folder, reasons)
+    return from_newest(folder, lambda checkpoint: checkpoint.record, lambda _: None)
 
 
 def restore(
-    folder: Path, parallel: Parallelism, warn: Warn, trees: Sequence[str] = TREES
+    folder: Path,
+    parallel: Parallelism,
+    warn: Warn,
+    trees: Sequence[str] = TREES,
+    base: str | None = None,
 ) -> tuple[Record, dict[str, Weights]]:
     """The newest checkpoint that is whole."""
+    return from_newest(
+        folder, lambda found: (found.record, found.read(parallel, trees)), warn, base
+    )
+
+
+def from_newest(
+    folder: Path, use: Callable[[Checkpoint], Result], warn: Warn, base: str | None = None
+) -> Result:
+    """What ``use`` makes of the newest checkpoint that it does not find damaged. ``base`` is where
+    the base model is now, if the checkpoint names one."""
     reasons = []
     for path in _candidates(folder):
         try:
             record, checksums = _read_record(path)
-            arrays = _read_arrays(path, trees, _shapes(record.config, parallel), checksums)
+            if base and record.base:
+                record = dataclasses.replace(record, base=BaseModel(base))
+            result = use(Checkpoint(path, record, checksums))
         except Damaged as error:
             reasons.append(f"{path.name}: {error}")
             continue
         for reason in reasons:
             warn(f"a checkpoint in {folder} is damaged ({reason}); using step {record.step}")
-        return record, arrays
-    raise _none_usable(folder, reasons)
+        return result
+    raise ValueError(
+        f"{folder} has no usable checkpoint ({'; '.join(reasons) or 'it has none at all'});"
+        " restore it from a copy, or name another folder"
+    )
 
 
 class Writer:
@@ -115,7 +200,11 @@ class Writer:
 
         body = dataclasses.asdict(record) | {"checksums": _checksums(trees)}
         body["config"] = config_to_dict(record.config)
-        document = {"format_version": _oldest_format(record.config), "checksum": _crc(body), **body}
+        if record.base:
+            trees = {**trees, "weights": {name: trees["weights"][name] for name in trees["mu"]}}
+        else:
+            del body["base"]
+        document = {"format_version": _oldest_format(record), "checksum": _crc(body), **body}
         items = {name: ocp.args.StandardSave(tree) for name, tree in trees.items()}
         arguments = ocp.args.Composite(record=ocp.args.JsonSave(document), **items)
         self._wait()
@@ -159,18 +248,13 @@ class Writer:
             ) from error
 
 
-def _oldest_format(config: ModelConfig) -> int:
+def _oldest_format(record: Record) -> int:
+    config = record.config
+    added = config_to_dict(config).keys() - config_to_dict(ModelConfig()).keys()
+    if record.base or added & {*NO_LORA, "other_fields"} - {"lora_rank"}:
+        return 3
     is_new = config.family not in ("llama", "gpt2") or isinstance(config.rotary_scaling, YaRN)
-    return (
-        2 if is_new or config_to_dict(config).keys() != config_to_dict(ModelConfig()).keys() else 1
-    )
-
-
-def _shapes(
-    config: ModelConfig, parallel: Parallelism
-) -> dict[str, dict[str, jax.ShapeDtypeStruct]]:
-    moments = weights.abstract_trained(config, parallel)
-    return {"weights": weights.abstract(config, parallel), "mu": moments, "nu": moments}
+    return 2 if is_new or added else 1
 
 
 def _candidates(folder: Path) -> list[Path]:
@@ -180,13 +264,6 @@ def _candidates(folder: Path) -> list[Path]:
 def _free_names(folder: Path, stem: str) -> Iterator[Path]:
     paths = (folder / f"{stem}-{n}.kept" for n in itertools.count(1))
     return (path for path in paths if not path.exists())
-
-
-def _none_usable(folder: Path, reasons: Sequence[str]) -> ValueError:
-    return ValueError(
-        f"{folder} has no usable checkpoint ({'; '.join(reasons) or 'it has none at all'});"
-        " restore it from a copy, or name another folder"
-    )
 
 
 def _read_record(path: Path) -> tuple[Record, dict[str, dict[str, int]]]:
@@ -204,33 +281,30 @@ def _read_record(path: Path) -> tuple[Record, dict[str, dict[str, int]]]:
         raise Damaged("its record fails its checksum")
     tokenizer = Tokenizer(body["tokenizer"]["files"], tuple(body["tokenizer"]["end_tokens"]))
     config = config_from_dict(body["config"])
-    record = Record(body["step"], body["position"], config, tokenizer, body["settings"])
+    base = BaseModel(**body["base"]) if "base" in body else None
+    record = Record(body["step"], body["position"], config, tokenizer, body["settings"], base)
     return record, body["checksums"]
 
 
 def _read_arrays(
-    path: Path,
-    trees: Sequence[str],
-    wanted: Mapping[str, Mapping[str, jax.ShapeDtypeStruct]],
-    checksums: Mapping[str, dict[str, int]],
+    path: Path, wanted: Mapping[str, Mapping[str, jax.ShapeDtypeStruct]]
 ) -> dict[str, Weights]:
     import orbax.checkpoint as ocp
     from etils import epath
 
     failures.ignore_late_answers()
     # The bare handler has no barrier, at which the others would wait for a process that failed.
-    handler, arrays, failure = ocp.StandardCheckpointHandler(), {}, None
+    handler, arrays, failure = ocp.PyTreeCheckpointHandler(), {}, None
     try:
-        for name in trees:
-            arguments = ocp.args.StandardRestore(wanted[name])
+        for name, shapes in wanted.items():
+            placements = ocp.checkpoint_utils.construct_restore_args(shapes)
+            arguments = ocp.args.PyTreeRestore(shapes, placements, partial_restore=True)
             arrays[name] = handler.restore(epath.Path(absolute(path) / name), args=arguments)
     except Exception as error:  # What Orbax and TensorStore raise depends on which file is hurt.
         failure = error
     if processes.largest(failure is not None):
         reason = failures.reason(failure or "in another process")
         raise Damaged(f"its arrays can't be read: {reason}") from failure
-    if _checksums(arrays) != {name: checksums[name] for name in trees}:
-        raise Damaged("its arrays fail their checksums")
     return arrays
 
 
@@ -243,7 +317,7 @@ def _checksums(trees: Mapping[str, Weights]) -> dict[str, dict[str, int]]:
 @jax.jit
 def _bit_sums(tree: Weights) -> dict[str, Array]:
     return {
-        name: jnp.sum(lax.bitcast_convert_type(x, jnp.uint32), dtype=jnp.uint32)
+        name: jnp.sum(lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32), dtype=jnp.uint32)
         for name, x in tree.items()
     }
 

@@ -25,7 +25,7 @@ class EvaluateOptions:
     token_dtype: Annotated[str | None, typer.Option(help=corpora.TOKEN_DTYPE)] = None
     cache_dir: Annotated[Path | None, typer.Option(help="Keep tokenized data here.")] = None
     length: Annotated[int | None, typer.Option(min=1, max=MOST_SIZE,
-        help=f"Tokens in a sequence. Default: {LENGTH}, or the model's if that is less.")] = None
+        help=f"Of a sequence. Default: {LENGTH} or the longest chat, up to the model's.")] = None
     batch: Annotated[int | None, typer.Option(min=1, max=MOST_SIZE,
         help="Sequences at a time. Default: one for each data shard.")] = None
     batches: Annotated[int | None, typer.Option(min=1,

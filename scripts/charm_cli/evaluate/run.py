@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from charm_models.data import batches, corpus
 from charm_models.model import objective, weights
+from charm_models.model.config import ModelConfig
 from charm_models.model.parallel import Parallelism
 from charm_models.training.arrangement import arrange
 from charm_models.training.loop import Loop
@@ -24,17 +25,28 @@ def run(source: models.Source, options: EvaluateOptions, mesh: Mesh) -> None:
             mesh, dtype=options.dtype or devices.usual_dtype(mesh), tensor_mode="auto"
         )
         config, tokenizer = source.load_config(), source.load_tokenizer()
-        length = options.length or min(LENGTH, config.max_length)
-        size = options.batch or parallel.size("data")
-        config = models.extended(config, length, options.rotary_base, options.rotary_scaling)
+        size, scaling = options.batch or parallel.size("data"), options.rotary_scaling
         objective.check_batch(parallel, size, 1)
-        held = limits.FLOAT32 * weights.count(config) + limits.HALF * size * length * config.width
-        limits.check_memory(f"a batch of {size} x {length} tokens", held, mesh)
+
+        def for_length(length: int) -> ModelConfig:
+            held = (
+                limits.FLOAT32 * weights.count(config) + limits.HALF * size * length * config.width
+            )
+            limits.check_memory(f"a batch of {size} x {length} tokens", held, mesh)
+            return models.extended(config, length, options.rotary_base, scaling)
+
+        if options.length:
+            for_length(options.length)  # A mistake is told before the data is read.
         paths = options.data or []
         reading = corpora.reading(paths, options.field, options.format, options.token_dtype)
         data = corpus.load_corpus(
             paths, tokenizer, config.vocab_size, cache_dir=options.cache_dir, **reading
-        ).pack(length)
+        )
+        corpora.check_template_is_used(source.chat_template, data)
+        length = options.length or models.default_length(
+            config, scaling, LENGTH, data.longest_whole
+        )
+        config, data = for_length(length), data.pack(length)
         parallel, _ = arrange(config, parallel, Loop(data, steps=1, batch=size, length=length))
         model = source.load_model(config, parallel)
     corpora.describe("data", data, say)

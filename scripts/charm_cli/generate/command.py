@@ -46,6 +46,8 @@ def generate(
         raise Mistake("--prompt and --prompt-file both give the prompt; keep one")
     if system is not None and not chat:
         raise Mistake("--system does nothing without --chat; add that or drop it")
+    if source.chat_template and not chat:
+        raise Mistake("--chat-template does nothing without --chat; add that or drop it")
     if chat and not (prompt or prompt_file):
         raise Mistake("--chat needs the user's turn; give a --prompt")
     sizes = devices.parse_mesh(mesh)

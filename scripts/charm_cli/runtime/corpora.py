@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from charm_cli._base.flags import choice, spelled
 from charm_cli._base.mistakes import Mistake
@@ -10,14 +10,14 @@ from charm_cli._base.mistakes import Mistake
 if TYPE_CHECKING:
     from charm_models.data.corpus import Corpus
 
-FIELD = "A field, or PROMPT,COMPLETION. Default: text, messages, input_ids or that pair."
+FIELD = "A field, PROMPT,COMPLETION or INSTRUCTION,INPUT,ANSWER. Default: by the record's names."
 FORMAT = "text, json, csv, parquet, arrow, npy or tokens. Default: each file's own."
 TOKEN_DTYPE = "Of raw token files, such as uint16."
 
 
 def reading(
     sources: Sequence[Path], field: str | None, format: str | None, token_dtype: str | None
-) -> dict[str, str | None]:
+) -> dict[str, Any]:
     """Keywords for ``load_corpus``, each of which some file has a use for."""
     from charm_models.data import arrays, files, readers
     from charm_models.data.documents import Findings, Reading
@@ -37,6 +37,11 @@ def reading(
         if paths and not any(uses):
             raise Mistake(f"{spelled(name)} does nothing without {what}; give --format, or drop it")
     return vars(given)
+
+
+def check_template_is_used(path: Path | None, *read: "Corpus | None") -> None:
+    if path and not any(corpus and "conversations" in corpus.findings.kinds for corpus in read):
+        raise Mistake("--chat-template does nothing without conversations; give some, or drop it")
 
 
 def describe(name: str, corpus: "Corpus", say: Callable[[str], None]) -> None:

@@ -36,7 +36,7 @@ def check_training(
     """Weights and Adam's moments, the tokens, and each layer's input."""
     from charm_models.model import weights
 
-    state = FLOAT32 * (weights.count(config) + 2 * weights.count(config, only_trained=True))
+    state = weights.size_in_bytes(config) + 2 * FLOAT32 * weights.count(config, only_trained=True)
     saved = HALF * (batch // accumulate) * length * config.width * config.layers
     what = f"a step of {weights.count(config):,} parameters on {batch} x {length} tokens"
     check_memory(what, state + 4 * batch * length + saved, mesh)

@@ -5,6 +5,7 @@ import dataclasses
 import math
 import warnings
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -17,9 +18,15 @@ if TYPE_CHECKING:
     from charm_models import GPT, ModelConfig, Tokenizer
     from charm_models.model.parallel import Parallelism
 
+LENGTH_UNIT = 128
 REVISION = "A branch, tag or commit of a model on the hub."
 BASE = "The rotary base (theta), in place of the model's."
-SCALING = "Stretch rotary positions: yarn, linear or llama3, to the length or as yarn:4."
+SCALING = (
+    "Stretch rotary positions: yarn, linear or llama3. To the length, by a factor as yarn:4, or"
+    " from another original length as yarn:4:32768."
+)
+CHAT_TEMPLATE = "A Jinja file, in place of the tokenizer's chat template."
+BASE_MODEL = "Where the base model of a run's LoRA adapters is, if it has moved."
 RotaryBase = Annotated[float | None, typer.Option(help=BASE)]
 RotaryScaling = Annotated[str | None, typer.Option(help=SCALING)]
 Dtype = Annotated[str | None, typer.Option(help="bfloat16 (default on accelerators) or float32.")]
@@ -39,6 +46,8 @@ class Source:
     ] = None
     revision: Annotated[str | None, typer.Option(help=REVISION)] = None
     tokenizer: Annotated[str | None, typer.Option(help="In place of the model's own.")] = None
+    chat_template: Annotated[Path | None, typer.Option(help=CHAT_TEMPLATE)] = None
+    base: Annotated[str | None, typer.Option(help=BASE_MODEL)] = None
 
     def __post_init__(self) -> None:
         if self.model is None:
@@ -63,13 +72,15 @@ class Source:
     def load_tokenizer(self) -> "Tokenizer":
         from charm_models.training import pretrained
 
-        return pretrained.load_tokenizer(self.tokenizer or self.name)
+        tokenizer = pretrained.load_tokenizer(self.tokenizer or self.name)
+        return with_chat_template(tokenizer, self.chat_template)
 
     def load_model(self, config: "ModelConfig", parallel: "Parallelism") -> "GPT":
         from charm_models.model import weights
         from charm_models.training import pretrained
 
-        arrays = pretrained.load_weights(self.name, config, parallel, warnings.warn)
+        config = pretrained.as_stored(self.name, config)
+        arrays = pretrained.load_weights(self.name, config, parallel, warnings.warn, self.base)
         return weights.model(config, parallel, arrays)
 
 
@@ -88,29 +99,69 @@ def loading(warn: Callable[[str], None] = lambda text: say(f"warning: {text}")) 
         yield
 
 
+def with_chat_template(tokenizer: "Tokenizer", path: Path | None) -> "Tokenizer":
+    from charm_models.data.readers import read_text
+
+    if path is None:
+        return tokenizer
+    source = read_text(path.expanduser())
+    try:
+        return tokenizer.with_chat_template(source)
+    except ValueError as error:
+        raise Mistake(f"--chat-template {path}: {error}") from error
+
+
 def extended(
-    config: "ModelConfig", length: int, base: float | None, scaling: str | None
+    config: "ModelConfig",
+    length: int,
+    base: float | None,
+    scaling: str | None,
+    may_shorten: bool = False,
 ) -> "ModelConfig":
     """For ``length`` tokens, with ``--rotary-base`` and ``--rotary-scaling``."""
     from charm_models.model import extension, rotary
 
     if scaling is None:
         return extension.extended(config, length, base)
-    name, colon, number = scaling.partition(":")
-    kind = choice("--rotary-scaling", name, ("yarn", "linear", "llama3"))
-    original = config.max_length
-    if old := config.rotary_scaling:  # The new scaling takes its place.
-        original = old.original_length or max(round(original / old.factor), 1)
-    try:
-        factor = float(number) if colon else length / original
-    except ValueError:
-        factor = math.nan
+    kind, stated, original = _scaling_flag(config, scaling)
+    factor = length / original if stated is None else stated
     if not 1 < factor < math.inf and not config.features.learned_positions:
         raise Mistake(
             f"--rotary-scaling {scaling} needs a factor above 1, as in {kind}:4"
-            + ("" if colon else f", since {length:,} tokens fit the model's {original:,}")
+            + (f", since {length:,} tokens fit the model's {original:,}" if stated is None else "")
         )
-    if kind == "yarn":
-        return extension.extended(config, length, base, rotary.YaRN(factor, original))
-    stretch = rotary.RotaryScaling(factor, original if kind == "llama3" else None)
-    return extension.extended(config, length, base, stretch)
+    stretch = (
+        rotary.YaRN(factor, original)
+        if kind == "yarn"
+        else rotary.RotaryScaling(factor, original if kind == "llama3" else None)
+    )
+    return extension.extended(config, length, base, stretch, may_shorten)
+
+
+def default_length(config: "ModelConfig", scaling: str | None, usual: int, needed: int) -> int:
+    """``usual``, or more if a chat of ``needed`` tokens must fit, as far as the model reaches."""
+    from charm_models.model.rotary import YaRN
+
+    most: float = config.reach if isinstance(config.rotary_scaling, YaRN) else config.max_length
+    if scaling is not None:
+        _, factor, original = _scaling_flag(config, scaling)
+        most = math.inf if factor is None else max(most, factor * original)
+        usual = min(usual, config.max_length) if factor is None else usual
+    return int(min(max(usual, -(-needed // LENGTH_UNIT) * LENGTH_UNIT), most))
+
+
+def _scaling_flag(config: "ModelConfig", text: str) -> tuple[str, float | None, int]:
+    """``KIND[:FACTOR[:ORIGINAL_LENGTH]]``. The new scaling takes the place of the model's own."""
+    from charm_models.model import extension
+
+    name, number, length = (*text.split(":", 2), "", "")[:3]
+    kind = choice("--rotary-scaling", name, ("yarn", "linear", "llama3"))
+    if length and (kind == "linear" or not length.isdecimal() or int(length) < 1):
+        raise Mistake(
+            f"--rotary-scaling {text}: yarn and llama3 take an original length, as in yarn:4:32768"
+        )
+    try:
+        factor = float(number) if number else None
+    except ValueError:
+        factor = math.nan
+    return kind, factor, int(length) if length else extension.unscaled_length(config)

@@ -1,5 +1,6 @@
 """The data of ``charm-jax train``: its options checked, its files read, and what to say of it."""
 
+import datetime
 import fnmatch
 import os
 from collections.abc import Sequence
@@ -7,7 +8,7 @@ from pathlib import Path
 
 from charm_models.data import files, summary
 from charm_models.data.corpus import Corpus, load_corpus
-from charm_models.model.tokenizer import Tokenizer
+from charm_models.tokenizer.tokenizer import Tokenizer
 from charm_models.training.loop import Loop
 
 from charm_cli._base.flags import spelled
@@ -19,15 +20,17 @@ from charm_cli.train.options import TrainOptions
 
 
 def load(
-    options: TrainOptions, tokenizer: Tokenizer, vocab_size: int
+    options: TrainOptions, tokenizer: Tokenizer, vocab_size: int, date: datetime.date
 ) -> tuple[Corpus, Corpus | None]:
-    """What is trained on and what is held out, laid out for ``--length``."""
+    """What is trained on and what is held out."""
     sources = [*(options.data or []), *(options.eval_data or [])]
     _check_apart(options, sources)
     reading = corpora.reading(sources, options.field, options.format, options.token_dtype)
 
     def read(paths: Sequence[Path]) -> Corpus:
-        return load_corpus(paths, tokenizer, vocab_size, cache_dir=options.cache_dir, **reading)
+        return load_corpus(
+            paths, tokenizer, vocab_size, cache_dir=options.cache_dir, date=date, **reading
+        )
 
     training = read(options.data or [])
     held_out = read(options.eval_data) if options.eval_data else None
@@ -35,9 +38,8 @@ def load(
         trained = set(map(files.identity, training.sources))
         for path in (path for path in held_out.sources if files.identity(path) in trained):
             held_out.findings.warn("is in --data too, so it is not held out", path)
-    if options.holdout:
-        training, held_out = training.split(options.holdout)
-    return training.pack(options.length), held_out and held_out.pack(options.length)
+    corpora.check_template_is_used(options.chat_template, training, held_out)
+    return training.split(options.holdout) if options.holdout else (training, held_out)
 
 
 def describe(loop: Loop) -> None:

@@ -22,6 +22,7 @@ from charm_cli.runtime.limits import MOST_SIZE
 MODEL, DATA, OPTIMIZER, SHARDING, OUTPUT = "Model", "Data", "Optimizer", "Sharding", "Output"
 SIZES = ("layers", "width", "hidden", "heads", "kv_heads", "head_dim", "vocab_size")
 CHECKPOINT_EVERY, KEEP, EVAL_BATCHES = 100, 3, 16
+LENGTH, STEPS, WARMUP_STEPS = 256, 50, 10
 
 
 def _flag(panel: str, text: str, min: int | None = None, max: int | None = None) -> OptionInfo:
@@ -51,6 +52,8 @@ class TrainOptions:
     revision: Annotated[str | None, _flag(MODEL, models.REVISION)] = None
     tokenizer: Annotated[str | None, _flag(MODEL,
         "bytes, a Hugging Face name or a folder. Default: the model's; bytes for a preset.")] = None
+    chat_template: Annotated[Path | None, _flag(MODEL, models.CHAT_TEMPLATE)] = None
+    base: Annotated[str | None, _flag(MODEL, models.BASE_MODEL)] = None
     layers: Annotated[int | None, _size("Layers")] = None
     width: Annotated[int | None, _size("The residual stream's size")] = None
     hidden: Annotated[int | None, _size("The MLP's size")] = None
@@ -61,7 +64,13 @@ class TrainOptions:
     rotary_base: Annotated[float | None, _flag(MODEL, models.BASE)] = None
     rotary_scaling: Annotated[str | None, _flag(MODEL, models.SCALING)] = None
     lora_rank: Annotated[int | None, _flag(MODEL,
-        "Train only LoRA adapters of this rank; the export merges them.", min=1)] = None
+        "Train only LoRA adapters of this rank.", min=1)] = None
+    lora_alpha: Annotated[float | None, _flag(MODEL,
+        "Scale the adapters by this over their rank. Default: the rank.")] = None
+    lora_targets: Annotated[str | None, _flag(MODEL,
+        "Some of query,key,value,out,gate,up,down, or q_proj and so on. Default: all.")] = None
+    lora_token_rows: Annotated[bool | None, _flag(MODEL,
+        "Train the embeddings of the data's special tokens too. Default: where untrained.")] = None
 
     data: Annotated[list[Path] | None, _flag(DATA,
         "A file, folder or glob of text, chats or tokens; may repeat. Default: pydoc.")] = None
@@ -70,7 +79,9 @@ class TrainOptions:
     token_dtype: Annotated[str | None, _flag(DATA, corpora.TOKEN_DTYPE)] = None
     batch: Annotated[int, _flag(DATA,
         "Sequences in a step, over all devices.", min=1, max=MOST_SIZE)] = 8
-    length: Annotated[int, _flag(DATA, "Tokens in a sequence.", min=1, max=MOST_SIZE)] = 256
+    length: Annotated[int | None, _flag(DATA,
+        f"Tokens in a sequence. Default: {LENGTH} or the longest chat, up to the model's.",
+        min=1, max=MOST_SIZE)] = None
     seed: Annotated[int, _flag(DATA,
         "Of the initial weights and the shuffle.", min=0, max=2**31 - 1)] = 0
     cache_dir: Annotated[Path | None, _flag(DATA, "Keep tokenized data here for reuse.")] = None
@@ -82,12 +93,16 @@ class TrainOptions:
     eval_batches: Annotated[int | None, _flag(DATA,
         f"The most batches in an evaluation. Default: {EVAL_BATCHES}.", min=1)] = None
 
-    steps: Annotated[int, _flag(OPTIMIZER, "The step at which the run ends.", min=1)] = 50
+    steps: Annotated[int | None, _flag(OPTIMIZER,
+        f"The step at which the run ends. Default: {STEPS}.", min=1)] = None
+    epochs: Annotated[float | None, _flag(OPTIMIZER,
+        "End after this many passes over the data, in place of --steps.")] = None
     learning_rate: Annotated[float | None, _flag(OPTIMIZER,
         "The peak. Default: 3e-3 for tiny, 3e-4 for a preset or LoRA, else 3e-5.", min=0)] = None
-    warmup_steps: Annotated[int, _flag(OPTIMIZER, "Steps to reach the peak.", min=0)] = 10
+    warmup_steps: Annotated[int | None, _flag(OPTIMIZER,
+        f"Steps to reach the peak. Default: {WARMUP_STEPS}, or a fifth of the run.", min=0)] = None
     decay_steps: Annotated[int | None, _flag(OPTIMIZER,
-        "The step at which the rate is down to a tenth. Default: --steps.", min=1)] = None
+        "The step at which the rate is down to a tenth. Default: the last.", min=1)] = None
     weight_decay: Annotated[float, _flag(OPTIMIZER, "AdamW's, on matrices.", min=0)] = 0.1
     clip: Annotated[float, _flag(OPTIMIZER, "The largest gradient norm; 0 for any.", min=0)] = 1.0
     accumulate: Annotated[int, _flag(OPTIMIZER, "Take each batch in this many parts.", min=1)] = 1
@@ -124,6 +139,10 @@ class TrainOptions:
     tensorboard: Annotated[Path | None, _flag(OUTPUT, "Write TensorBoard's scalars here.")] = None
     export: Annotated[Path | None, _flag(OUTPUT,
         "At the end, write a new folder that transformers loads.")] = None
+    export_dtype: Annotated[str | None, _flag(OUTPUT,
+        "Of the exported weights: float32 (default) or bfloat16.")] = None
+    adapter_only: Annotated[bool | None, typer.Option("--adapter-only", rich_help_panel=OUTPUT,
+        help="Export only the LoRA adapter, for PEFT.")] = None
     dry_run: Annotated[bool, typer.Option("--dry-run", rich_help_panel=OUTPUT,
         help="Print the data, parameters, memory, schedule and kernel, and stop.")] = False
     gpu: Annotated[str | None, _flag(OUTPUT,
@@ -148,6 +167,10 @@ class TrainOptions:
     def __post_init__(self) -> None:
         if self.eval_data and self.holdout is not None:
             raise Mistake("--eval-data and --holdout both give held-out data; keep one")
+        if self.steps is not None and self.epochs is not None:
+            raise Mistake("--steps and --epochs both end the run; keep one")
+        if self.epochs is not None and not 0 < self.epochs < MOST_SIZE:
+            raise Mistake(f"--epochs {self.epochs} is no number of passes; give one such as 3")
         if self.holdout is not None and not 0 < self.holdout < 1:
             raise Mistake(f"--holdout {self.holdout} is no fraction; give one such as 0.01")
         if self.group_size and (self.topology or "").isdecimal():
@@ -170,6 +193,8 @@ class TrainOptions:
                 self.tensor_mode == "switch",
                 "--tensor-mode switch",
             ),
+            ("lora_alpha lora_targets lora_token_rows adapter_only", self.lora_rank, "--lora-rank"),
+            ("export_dtype adapter_only", self.export, "--export"),
             ("gpu", self.dry_run, "--dry-run"),
             ("peer_timeout", self.coordinator or self.slurm, "--coordinator or --slurm"),
         ]:
@@ -218,6 +243,8 @@ def _convert(value: object, hint: type, path: Path, key: str) -> object:
         raise Mistake(f"{path}: {key} has a null character; remove it")
     if key == "mesh" and isinstance(value, dict):
         return ",".join(f"{axis}={size}" for axis, size in value.items())
+    if key.replace("-", "_") == "lora_targets" and isinstance(value, list):
+        return ",".join(map(str, value))
     if typing.get_origin(kind) is list:
         return [
             _convert(x, Path, path, key) for x in (value if isinstance(value, list) else [value])
@@ -226,7 +253,7 @@ def _convert(value: object, hint: type, path: Path, key: str) -> object:
         return value
     if (kind is Path or key.replace("-", "_") == "checkpoint_dir") and isinstance(value, str):
         return kind(path.parent / Path(value).expanduser())
-    if key in ("model", "tokenizer") and isinstance(value, str) and value.startswith("."):
+    if key in ("model", "tokenizer", "base") and isinstance(value, str) and value.startswith("."):
         return str(path.parent / value)
     if key == "topology" and type(value) in (int, str):
         from charm_jax.cluster.topology import PRESETS

@@ -1,8 +1,10 @@
 """What ``charm-jax train`` shows and writes as it goes. Only process 0 does either."""
 
 import contextlib
+import itertools
 import json
 import os
+import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -12,7 +14,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from charm_cli._base import output
-from charm_cli._base.mistakes import Mistake
+from charm_cli._base.mistakes import Mistake, mistakes
 
 LINES_IN_A_LOG = 10
 MOST_STEPS_A_LINE = 100
@@ -32,7 +34,7 @@ def warn(message: str) -> None:
 
 
 def check_metrics_file(path: Path) -> None:
-    """Earlier metrics may be replaced, and nothing else."""
+    """Earlier metrics may be set aside, and nothing else."""
     if path.is_dir():
         raise Mistake(f"--metrics {path} is a folder; give a file")
     if path.is_file():
@@ -46,13 +48,18 @@ def check_metrics_file(path: Path) -> None:
 
 @contextlib.contextmanager
 def metrics_writer(path: Path | None, done: int) -> Iterator[Callable[[Metrics], object]]:
-    """Keeps the lines of the steps that are ``done``, so that each step stands once."""
+    """Keeps the lines of the steps that are ``done``, so that each step stands once. If there are
+    others, the file is first copied beside itself."""
     if path is None or not is_speaker():
         yield lambda metrics: None
         return
     path.parent.mkdir(parents=True, exist_ok=True)
-    if path.is_file():
-        os.truncate(path, _size_through(path, done))
+    if path.is_file() and (size := _size_through(path, done)) < path.stat().st_size:
+        copies = (path.with_name(f"{path.stem}.{n}{path.suffix}") for n in itertools.count(1))
+        with mistakes():
+            copy = shutil.copy2(path, next(copy for copy in copies if not copy.exists()))
+        say(f"{path} has later steps than this run, so it is kept as {copy}")
+        os.truncate(path, size)
     with path.open("ab", buffering=0) as file:
         yield _or_warn(lambda metrics: file.write(json.dumps(metrics).encode() + b"\n"), path)
 

@@ -3,8 +3,8 @@
 import collections
 import contextlib
 import dataclasses
-import functools
 import signal
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -21,7 +21,7 @@ from charm_models.model.gpt import GPT
 from charm_models.training import checkpoints, pretrained, step
 from charm_models.training.loop import Metrics, NotFinite, train
 from jax.sharding import Mesh
-from jax.stages import Compiled, Wrapped
+from jax.stages import Compiled, Traced, Wrapped
 
 import charm_jax
 from cais_jax import Counters
@@ -30,7 +30,7 @@ from charm_cli._base.output import Cell, Row, print_json, print_table
 from charm_cli.runtime import devices, models
 from charm_cli.train import data, outputs, report
 from charm_cli.train.options import KEEP, TrainOptions
-from charm_cli.train.setup import Setup, check_processes_agree, check_same_run, set_up
+from charm_cli.train.setup import Setup, check_processes_agree, check_same_run, export, set_up
 from charm_jax.cluster.chips import JAX_MEMORY_SHARE, Chip
 
 
@@ -53,18 +53,19 @@ def _run(options: TrainOptions, mesh: Mesh) -> int:
     with models.loading(report.warn):
         source = str(hub.at_revision(options.model, options.revision))
         options = dataclasses.replace(options, model=source, revision=None)
-        setup = set_up(options, mesh)
-        check_processes_agree(options, setup)
         folder = options.folder
-        resuming = folder is not None and bool(checkpoints.steps(folder))
-        if folder and resuming:
-            for change in check_same_run(folder, checkpoints.newest_record(folder), setup):
+        saved = checkpoints.newest_record(folder) if folder and checkpoints.steps(folder) else None
+        setup = set_up(options, mesh, saved)
+        check_processes_agree(options, setup)
+        if folder and saved:
+            for change in check_same_run(folder, saved, setup):
                 report.warn(change)
         program = _program(setup)
         traced = program.jitted.trace(
             program.state, program.batch
         )  # The libraries check their options here.
     data.describe(setup.loop)
+    _describe_run(options, setup)
     if options.dry_run:
         text = sample(setup.loop.corpus, setup.record.tokenizer)
         report.say(f"a document, with «the tokens that count» marked:\n{text}")
@@ -80,21 +81,48 @@ def _run(options: TrainOptions, mesh: Mesh) -> int:
     if not batches.has_grain():
         report.warn("grain is not installed, so this seed shuffles the data in another order")
     with models.loading(report.warn):
-        record, state = _resume(options, setup) if resuming else _begin(options, setup)
+        record, state = _resume(options, setup) if saved else _begin(options, setup)
     summary: Row = {"step": record.step}
-    if record.step < options.steps:
-        state, summary, status = _train(options, setup, traced.lower().compile(), record, state)
+    if record.step < setup.loop.steps:
+        state, summary, status = _train(options, setup, traced, record, state)
         if status:
             return status
     else:
-        report.say(f"step {record.step} is done already; give a larger --steps to go on")
+        flag = "--steps" if options.epochs is None else "--epochs"
+        report.say(f"step {record.step} is done already; give a larger {flag} to go on")
     if options.export:
         model = GPT(record.config, mesh=setup.parallel.mesh, arrays=state.weights)
-        save = functools.partial(save_pretrained, model, tokenizer=record.tokenizer)
+        with models.loading(report.warn):
+            base = pretrained.base_name(record, folder)
+
+        def save(target: Path) -> None:
+            how = dataclasses.replace(export(options, target), base_model=base)
+            save_pretrained(model, tokenizer=record.tokenizer, **vars(how))
+
         outputs.export(save, options.export, folder is not None)
     meter = setup.parallel.switch and setup.parallel.switch.meter
     _print(summary, options.json, _all_counters(meter.read()) if meter else None)
     return 0
+
+
+def _describe_run(options: TrainOptions, setup: Setup) -> None:
+    loop, record, decay = setup.loop, setup.record, setup.optimizer.decay_steps
+    report.say(
+        f"{loop.steps:,} step(s) of {loop.batch:,} x {loop.length:,} tokens:"
+        f" {setup.epochs:,.{2 if setup.epochs >= 0.1 else 5}f} epoch(s), or passes over the data"
+    )
+    if decay < loop.steps and options.decay_steps is None:
+        report.say(
+            f"the learning rate keeps its curve, and stays at a tenth from step {decay:,};"
+            " to stretch the curve, give --decay-steps"
+        )
+    if tokens := record.config.lora_tokens:
+        texts = [record.tokenizer.decode([token], False) for token in tokens]
+        report.say(
+            f"LoRA also trains the embeddings of {' '.join(texts[:8])}" + " ..." * (len(texts) > 8)
+        )
+    if options.model not in PRESETS and not (options.folder or options.export or options.dry_run):
+        report.warn("this run saves nothing; to keep the model, give --checkpoint-dir or --export")
 
 
 def _program(setup: Setup) -> Program:
@@ -109,7 +137,7 @@ def _begin(options: TrainOptions, setup: Setup) -> tuple[checkpoints.Record, ste
     if options.model in PRESETS:
         start = weights.initialize(config, parallel, options.seed)
     else:
-        start = pretrained.load_weights(options.model, config, parallel, report.warn)
+        start = pretrained.load_weights(options.model, config, parallel, report.warn, options.base)
         if config.lora_rank:
             start = weights.model(config, parallel, start, options.seed).arrays()
     return setup.record, step.initial_state(config, parallel, start)
@@ -119,7 +147,8 @@ def _resume(
     options: TrainOptions, setup: Setup
 ) -> tuple[checkpoints.Record, step.State[jax.Array]]:
     assert options.folder is not None
-    saved, trees = checkpoints.restore(options.folder, setup.parallel, report.warn)
+    base = setup.record.base.source if setup.record.base else None
+    saved, trees = checkpoints.restore(options.folder, setup.parallel, report.warn, base=base)
     check_same_run(options.folder, saved, setup)
     report.say(f"resuming from step {saved.step} in {options.folder}")
     count = jax.device_put(np.int32(saved.step), setup.parallel.sharding(jax.P()))
@@ -130,11 +159,11 @@ def _resume(
 def _train(
     options: TrainOptions,
     setup: Setup,
-    compiled: Compiled,
+    traced: Traced,
     record: checkpoints.Record,
     state: step.State[jax.Array],
 ) -> tuple[step.State[jax.Array], Row, int]:
-    folder = options.folder
+    folder, compiled = options.folder, traced.lower().compile()
     summary: Row = {}
     with mistakes():
         writer = checkpoints.Writer(folder, options.keep or KEEP, record.step) if folder else None
@@ -142,7 +171,7 @@ def _train(
     with contextlib.ExitStack() as stack:
         write = stack.enter_context(report.metrics_writer(options.metrics, record.step))
         plot = stack.enter_context(report.tensorboard_writer(options.tensorboard))
-        show = stack.enter_context(report.progress_bar(record.step, options.steps))
+        show = stack.enter_context(report.progress_bar(record.step, setup.loop.steps))
 
         def on_step(metrics: Metrics) -> None:
             write(metrics)
@@ -178,6 +207,7 @@ def _description(setup: Setup) -> Row:
     return {
         "parameters": weights.count(config),
         **({"lora_parameters": weights.count(config, True)} if config.lora_rank else {}),
+        **({"frozen_dtype": config.frozen_dtype} if config.lora_rank else {}),
         "devices": parallel.mesh.size,
         "platform": parallel.mesh.devices.flat[0].platform,
         "mesh": ",".join(f"{axis}={size}" for axis, size in parallel.mesh.shape.items()),
@@ -188,6 +218,9 @@ def _description(setup: Setup) -> Row:
         "tensor_mode": parallel.tensor_mode if parallel.size("tensor") > 1 else None,
         "dtype": str(parallel.dtype),
         "corpus_tokens": loop.corpus.tally.tokens,
+        "length": loop.length,
+        "steps": loop.steps,
+        "epochs": setup.epochs,
         "tokens_per_step": loop.batch * loop.length,
     }
 

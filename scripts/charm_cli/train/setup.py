@@ -1,18 +1,21 @@
 """Turns the options of ``charm-jax train`` into a model, data and a mesh, checking all of them."""
 
 import dataclasses
+import datetime
+import math
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from charm_models.data import batches, token_file
-from charm_models.hf.export import check_export
+from charm_models.data.corpus import Corpus
+from charm_models.hf.export import Export, check_export
 from charm_models.model import processes
-from charm_models.model.config import PRESETS, ModelConfig, preset
+from charm_models.model.config import PRESETS, ModelConfig
 from charm_models.model.objective import check_batch
 from charm_models.model.parallel import Parallelism
-from charm_models.model.tokenizer import Tokenizer
-from charm_models.training import checkpoints, pretrained, step
+from charm_models.training import checkpoints, step
 from charm_models.training.arrangement import arrange
 from charm_models.training.loop import Loop
 from jax.sharding import Mesh
@@ -22,43 +25,69 @@ from cais_jax.modes import MODES
 from charm_cli._base.flags import choice, spelled
 from charm_cli._base.mistakes import Mistake
 from charm_cli.runtime import devices, limits, models, topologies
-from charm_cli.train import data
-from charm_cli.train.options import CHECKPOINT_EVERY, EVAL_BATCHES, SIZES, TrainOptions
+from charm_cli.train import data, model
+from charm_cli.train.options import (
+    CHECKPOINT_EVERY,
+    EVAL_BATCHES,
+    LENGTH,
+    STEPS,
+    WARMUP_STEPS,
+    TrainOptions,
+)
 from charm_jax import Estimate
 from charm_jax.layouts import LAYOUTS
 
 # What a resumed run must share with the saved one, or its data position means nothing.
-IDENTITY = ("data", "length", "seed")
+IDENTITY = ("length", "seed", "data")
+# What a resumed run keeps, unless a flag changes it.
+CURVE = ("learning_rate", "warmup_steps", "decay_steps")
 
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
-    """``record`` describes the run at step 0."""
+    """``record`` describes the run at step 0, and ``epochs`` are its passes over the data."""
 
     record: checkpoints.Record
     parallel: Parallelism
     optimizer: step.AdamW
     loop: Loop
     attention: Estimate  # Of one call.
+    epochs: float
 
 
-def set_up(options: TrainOptions, mesh: Mesh) -> Setup:
+def set_up(options: TrainOptions, mesh: Mesh, saved: checkpoints.Record | None = None) -> Setup:
+    """``saved`` is the run that is resumed. It keeps its length, its date and its curve."""
     parallel = _parallelism(options, mesh)
     layout = None if options.layout is None else choice("--layout", options.layout, LAYOUTS)
     check_batch(parallel, options.batch, options.accumulate)
-    optimizer = _optimizer(options)
-    config, tokenizer = _model(options)
-    if not options.dry_run:  # A dry run says how much it would need.
-        limits.check_training(
-            config, options.batch, options.length, parallel.mesh, options.accumulate
-        )
+    _optimizer(options, options.steps or STEPS, saved)  # Its mistakes are told at once.
+    config, tokenizer = model.load(options, saved)
     if options.export:
-        check_export(config, options.export)
-    loop = _loop(options, config, tokenizer)
+        check_export(config, export(options, options.export))
+    length = options.length or (int(saved.settings["length"]) if saved else None)
+    if length:
+        model.for_length(options, config, length, saved)  # So are these.
+    # The weights may yet turn out to be in bfloat16.
+    least = dataclasses.replace(config, frozen_dtype="bfloat16") if config.lora_rank else config
+    _check_memory(options, least, length or 1, mesh)
+    date = _date(saved)
+    training, held_out = data.load(options, tokenizer, config.vocab_size, date)
+    if length is None:
+        longest = max(corpus.longest_whole for corpus in (training, held_out) if corpus)
+        length = models.default_length(config, options.rotary_scaling, LENGTH, longest)
+    config = model.for_length(options, config, length, saved)
+    config = model.for_weights(options, config, tokenizer, training, saved)
+    _check_memory(options, config, length, mesh)
+    loop, epochs = _loop(
+        options, training.pack(length), held_out and held_out.pack(length), length, saved
+    )
+    optimizer = _optimizer(options, loop.steps, saved)
     parallel, attention = arrange(config, parallel, loop, layout)
     settings: checkpoints.Settings = {
         "model": options.model,
-        "origin": "random" if options.model in PRESETS else pretrained.fingerprint(options.model),
+        "origin": model.origin(options, saved),
+        "date": date.isoformat(),
+        "rotary_changed": bool(options.rotary_base or options.rotary_scaling),
         "data": loop.corpus.fingerprint,
         "data_format": token_file.FORMAT_VERSION,
         "length": loop.length,
@@ -67,8 +96,14 @@ def set_up(options: TrainOptions, mesh: Mesh) -> Setup:
         "dtype": str(parallel.dtype),
         **dataclasses.asdict(optimizer),
     }
-    record = checkpoints.Record(0, 0, config, tokenizer, settings)
-    return Setup(record, parallel, optimizer, loop, attention)
+    record = checkpoints.Record(0, 0, config, tokenizer, settings, model.base_model(options, saved))
+    return Setup(record, parallel, optimizer, loop, attention, epochs)
+
+
+def export(options: TrainOptions, folder: Path) -> Export:
+    return Export(
+        folder, options.export_dtype or "float32", adapter_only=bool(options.adapter_only)
+    )
 
 
 def check_processes_agree(options: TrainOptions, setup: Setup) -> None:
@@ -93,7 +128,8 @@ def check_same_run(folder: Path, saved: checkpoints.Record, setup: Setup) -> lis
     """Refuses another model or other data. Returns the harmless changes, in words."""
     new = setup.record
     old_config, new_config = vars(saved.config), dict(vars(new.config))
-    del new_config["special_tokens"]  # Neither this nor a rotary model's length changes a step.
+    # Neither these nor a rotary model's length change a step.
+    del new_config["special_tokens"], new_config["other_fields"]
     if not new.config.features.learned_positions:
         del new_config["max_length"]
     differences = [
@@ -110,19 +146,27 @@ def check_same_run(folder: Path, saved: checkpoints.Record, setup: Setup) -> lis
         )
     changed = [name for name in new.settings if saved.settings.get(name) != new.settings[name]]
     notes = []
-    if {"data", "data_format"} <= set(changed) and setup.loop.corpus.findings.corrected:
+    findings = setup.loop.corpus.findings
+    misread = findings.corrected
+    if saved.settings.get("data_format") == 2:
+        misread = not {"conversations", "prompts and completions"}.isdisjoint(findings.kinds)
+    if {"data", "data_format"} <= set(changed) and misread:
         changed.remove("data")
         notes.append(
             "the release that began this run misread such data, so the tokens differ and some"
             " may be repeated or missed in this epoch; check that --data is that run's"
         )
-    for name in (name for name in changed if name in IDENTITY):
-        was = "other --data" if name == "data" else f"{spelled(name)} {saved.settings[name]}"
+    for name in (name for name in IDENTITY if name in changed):
+        was = f"{spelled(name)} {saved.settings[name]}"
+        if name == "data":
+            was = "other --data" + " or another chat template" * ("conversations" in findings.kinds)
         raise Mistake(
             f"{folder} holds a run with {was}; repeat that to resume, or go on from its weights"
             f" with --model {folder} and a new --checkpoint-dir"
         )
-    shown = (name for name in changed if name not in ("model", "data_format"))
+    shown = (
+        name for name in changed if name not in ("model", "data_format", "date", "rotary_changed")
+    )
     return notes + [_change(name, saved.settings, new.settings) for name in shown]
 
 
@@ -151,48 +195,47 @@ def _parallelism(options: TrainOptions, mesh: Mesh) -> Parallelism:
     )
 
 
-def _optimizer(options: TrainOptions) -> step.AdamW:
+def _optimizer(options: TrainOptions, steps: int, saved: checkpoints.Record | None) -> step.AdamW:
     fresh = options.model in PRESETS or options.lora_rank
-    usual = 3e-3 if options.model == "tiny" else 3e-4 if fresh else 3e-5
-    return step.AdamW(
-        learning_rate=usual if options.learning_rate is None else options.learning_rate,
-        warmup_steps=options.warmup_steps,
-        decay_steps=options.decay_steps or options.steps,
-        weight_decay=options.weight_decay,
-        clip=options.clip,
-    )
+    curve: dict[str, Any] = {
+        "learning_rate": 3e-3 if options.model == "tiny" else 3e-4 if fresh else 3e-5,
+        "warmup_steps": min(WARMUP_STEPS, (options.decay_steps or steps) // 5),
+        "decay_steps": steps,
+    }
+    if saved:
+        curve = {name: saved.settings[name] for name in CURVE}
+    curve |= {name: value for name in CURVE if (value := getattr(options, name)) is not None}
+    return step.AdamW(**curve, weight_decay=options.weight_decay, clip=options.clip)
 
 
-def _model(options: TrainOptions) -> tuple[ModelConfig, Tokenizer]:
-    sizes = {name: getattr(options, name) for name in SIZES if getattr(options, name)}
-    if options.model in PRESETS:
-        tokenizer = pretrained.load_tokenizer(options.tokenizer or "bytes")
-        config = preset(options.model, options.length)
-        sizes.setdefault("vocab_size", max(config.vocab_size, tokenizer.vocab_size))
-        if config.kv_heads == config.heads or sizes.get("heads", 0) % config.kv_heads:
-            sizes.setdefault("kv_heads", sizes.get("heads", config.heads))
-        config = dataclasses.replace(config, **sizes)
-    else:
-        if sizes:
-            raise Mistake(f"{spelled(next(iter(sizes)))} can't resize {options.model}; drop it")
-        config = pretrained.load_config(options.model)
-        tokenizer = pretrained.load_tokenizer(options.tokenizer or options.model)
-    if tokenizer.vocab_size > config.vocab_size:
-        raise Mistake(
-            f"the tokenizer has {tokenizer.vocab_size} tokens and the model {config.vocab_size};"
-            " give a --tokenizer that fits, or a preset a larger --vocab-size"
-        )
-    config = models.extended(config, options.length, options.rotary_base, options.rotary_scaling)
-    return dataclasses.replace(config, lora_rank=options.lora_rank), tokenizer
+def _check_memory(options: TrainOptions, config: ModelConfig, length: int, mesh: Mesh) -> None:
+    if not options.dry_run:  # A dry run says how much it would need.
+        limits.check_training(config, options.batch, length, mesh, options.accumulate)
 
 
-def _loop(options: TrainOptions, config: ModelConfig, tokenizer: Tokenizer) -> Loop:
-    training, held_out = data.load(options, tokenizer, config.vocab_size)
-    return Loop(
+def _date(saved: checkpoints.Record | None) -> datetime.date:
+    """For chat templates that write it: the day on which the run began, on process 0."""
+    today = datetime.date.fromordinal(processes.gather(datetime.date.today().toordinal())[0])
+    return datetime.date.fromisoformat(str(saved.settings.get("date", today))) if saved else today
+
+
+def _loop(
+    options: TrainOptions,
+    training: Corpus,
+    held_out: Corpus | None,
+    length: int,
+    saved: checkpoints.Record | None,
+) -> tuple[Loop, float]:
+    """Also how many passes over the data will have been made at its end."""
+    done, position = (saved.step, saved.position) if saved else (0, 0)
+    steps, sequences = options.steps or STEPS, training.sequences(length)
+    if options.epochs is not None:
+        steps = done + math.ceil((round(options.epochs * sequences, 6) - position) / options.batch)
+    loop = Loop(
         corpus=training,
-        steps=options.steps,
+        steps=max(steps, 1),
         batch=options.batch,
-        length=options.length,
+        length=length,
         seed=options.seed,
         accumulate=options.accumulate,
         held_out=held_out,
@@ -200,3 +243,4 @@ def _loop(options: TrainOptions, config: ModelConfig, tokenizer: Tokenizer) -> L
         eval_batches=options.eval_batches or EVAL_BATCHES,
         checkpoint_every=options.checkpoint_every or CHECKPOINT_EVERY,
     )
+    return loop, (position + max(loop.steps - done, 0) * options.batch) / sequences

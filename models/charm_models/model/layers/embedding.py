@@ -3,6 +3,7 @@
 import math
 
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 
@@ -24,10 +25,17 @@ class Embedding(nnx.Module):
         self.tokens = table("vocab_size")
         self.positions = table("max_length") if config.features.learned_positions else None
         self.unembedding = None if config.tied_embeddings else table("vocab_size")
+        # LoRA can train the rows of a few tokens, as what is added to each.
+        self.lora_tokens: tuple[int, ...] = ()
+        self.token_deltas: nnx.LoRAParam | None = nnx.data(None)
+        self.unembedding_deltas: nnx.LoRAParam | None = nnx.data(None)
 
     def __call__(self, tokens: Array, context: Context) -> Array:
         """``[B/d, T/(s·t)] -> [B/d, T/(s·t), D]``"""
-        x, positions = self.tokens[...][tokens], context.positions
+        x, positions = self.tokens[...][tokens].astype(jnp.float32), context.positions
+        if self.token_deltas is not None:
+            is_row = (tokens[..., None] == np.array(self.lora_tokens)).astype(jnp.float32)
+            x += jnp.matmul(is_row, self.token_deltas[...], precision="highest")
         if self.config.features.scaled_embeddings:
             x *= math.sqrt(self.config.width)
         if self.positions is not None:
@@ -39,7 +47,12 @@ class Embedding(nnx.Module):
     @property
     def output_table(self) -> Array:
         """``[V, D]``"""
-        return (self.tokens if self.unembedding is None else self.unembedding)[...]
+        table, deltas = self.tokens, self.token_deltas
+        if self.unembedding is not None:
+            table, deltas = self.unembedding, self.unembedding_deltas
+        if deltas is None:
+            return table[...]
+        return table[...].astype(jnp.float32).at[np.array(self.lora_tokens)].add(deltas[...])
 
 
 def logits(hidden: Array, table: Array) -> Array:

@@ -35,10 +35,14 @@ class Projection(nnx.Module):
         vector = Role("vector", kernel.axes[inputs:], kernel.config)
         self.bias = parameter(vector, parallel, rngs) if bias else None
         self.lora: nnx.LoRA | None = nnx.data(None)
+        self.lora_scale = 1.0
 
     def _product(self, x: Array, dtype: DTypeLike) -> Array:
         y = jnp.matmul(x, self.kernel[...].reshape(x.shape[-1], -1), preferred_element_type=dtype)
-        return y if self.lora is None else y + self.lora(x).astype(dtype)
+        if self.lora is None:
+            return y
+        change = self.lora(x).astype(dtype)
+        return y + (change if self.lora_scale == 1 else self.lora_scale * change)
 
     def _with_bias(self, y: Array) -> Array:
         if self.bias is not None:  # In float32, in which its gradient is then summed.
