@@ -1,4 +1,21 @@
-"""Flash attention for NVIDIA GPUs in Pallas (Mosaic GPU)."""
+"""Flash attention for NVIDIA GPUs, written in Pallas's Mosaic GPU dialect.
+
+Every kernel has one shape. A thread block keeps a block of one side's tokens in shared memory:
+these are its *rows*. Blocks of the other side's tokens, the *columns*, stream past, one in each
+*step*.
+In the forward pass rows are queries and columns are keys; the backward pass has kernels of both
+kinds.
+
+Start with `kernel.py`, which pads a tile and picks the kernels to launch. Then:
+
+- `forward.py`, `backward.py` and `decoding.py` have each pass's arithmetic, the same on every GPU.
+  `scores.py` and `mask.py` turn a block of dot products into masked logits.
+- `hopper/`, `blackwell/` and `ampere.py` have the main loops, which load blocks and multiply them.
+- `flash_kernel.py` is the base class that joins the two, and `work_tile.py` is what one thread
+  block and one warpgroup see of the arrays.
+- `work_lists.py` says which blocks the mask leaves to compute, `tile_scheduler.py` in which order
+  thread blocks start, and `tuning.py` how large the blocks are.
+"""
 
 from charm_jax.kernels.pallas.kernel import PallasKernel
 from charm_jax.kernels.pallas.tuning import Blocks, Tuning

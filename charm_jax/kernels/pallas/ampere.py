@@ -12,30 +12,27 @@ from jax.experimental import pallas as pl
 
 from charm_jax._base.compat.mosaic import Ref, gpu_copy_async, gpu_mma, gpu_wait_for_copies
 from charm_jax.kernels.pallas import backward, decoding, forward
-from charm_jax.kernels.pallas.order import Index, quotient_and_remainder
-from charm_jax.kernels.pallas.scores import Block, filled, spread
-from charm_jax.kernels.pallas.sweep import (
+from charm_jax.kernels.pallas.arrays import (
     Arrays,
-    Inputs,
-    Share,
-    State,
-    Sweep,
-    Task,
-    buffers,
-    by_rank,
-    copy_of,
+    matrices_and_vectors,
+    slot_of,
+    smem_buffers,
 )
+from charm_jax.kernels.pallas.flash_kernel import FlashKernel
+from charm_jax.kernels.pallas.scores import ScoreBlock, broadcast, filled
+from charm_jax.kernels.pallas.tile_scheduler import Index, quotient_and_remainder
+from charm_jax.kernels.pallas.work_tile import KernelInputs, State, WarpgroupTile, WorkTile
 
 
 class Loop(Protocol):
-    """Runs ``state = body(block, state, masked)`` for each of a task's blocks."""
+    """Runs ``state = body(block, state, masked)`` for each step of a work tile."""
 
-    def __call__(self, body: Callable[[Block, State, bool], State], state: State) -> State: ...
+    def __call__(self, body: Callable[[ScoreBlock, State, bool], State], state: State) -> State: ...
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Flat:
+class FlatMatrix:
     """A matrix ``[..., tokens, heads, size]`` stored with its heads side by side, since Mosaic
     GPU's ``cp.async`` takes a block only from the last two axes."""
 
@@ -51,7 +48,7 @@ class Flat:
         return self.data.dtype
 
     @property
-    def at(self) -> "Flat":
+    def at(self) -> "FlatMatrix":
         return self
 
     def __getitem__(self, index: tuple[Any, Array]) -> Any:
@@ -64,52 +61,59 @@ class Scratch(NamedTuple):
     columns: Arrays  # two copies; the columns' vectors are read from global memory
 
 
-class DoubleBuffered(Sweep):
+class AmpereKernel(FlashKernel):
+    """Double-buffers the columns. A subclass's `compute` passes its step to the loop it is
+    given."""
+
     @abc.abstractmethod
-    def compute(self, share: Share, loop: Loop) -> None: ...
+    def compute(self, part: WarpgroupTile, loop: Loop) -> None: ...
 
     @property
-    def computing_warpgroups(self) -> int:
+    def consumer_warpgroups(self) -> int:
         return 1
 
-    def __call__(self, inputs: Inputs, earlier: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
+    def __call__(
+        self, inputs: KernelInputs, earlier: Sequence[Mapping[str, Array]]
+    ) -> dict[str, Array]:
         def flatten(x: Array) -> Any:
-            return Flat(x.reshape(*x.shape[:2], -1), x.shape[2]) if x.ndim == 4 else x
+            return FlatMatrix(x.reshape(*x.shape[:2], -1), x.shape[2]) if x.ndim == 4 else x
 
         return super().__call__(jax.tree.map(flatten, inputs), earlier)
 
-    def scratch(self, inputs: Inputs) -> Scratch:
+    def scratch(self, inputs: KernelInputs) -> Scratch:
         return Scratch(
-            buffers(by_rank(inputs.rows)[0], 1, self.blocks.rows),
-            buffers(_columns(inputs)[0], 2, self.blocks.columns),
+            smem_buffers(matrices_and_vectors(inputs.rows)[0], 1, self.blocks.rows),
+            smem_buffers(_columns(inputs)[0], 2, self.blocks.columns),
         )
 
-    def run(self, task: Callable[[], Task], warpgroup: Array, scratch: Scratch) -> None:
-        task().share(0, lambda share, rows: self._begin(share, rows, scratch))
+    def run(self, get_work: Callable[[], WorkTile], warpgroup: Array, scratch: Scratch) -> None:
+        get_work().run_warpgroup(0, lambda part, rows: self._begin(part, rows, scratch))
 
-    def _begin(self, share: Share, rows: Arrays, scratch: Scratch) -> None:
-        task = share.task
-        matrices, vectors = _columns(task.inputs)
+    def _begin(self, part: WarpgroupTile, rows: Arrays, scratch: Scratch) -> None:
+        work = part.work
+        matrices, vectors = _columns(work.inputs)
 
         def slot(index: Index) -> dict[str, Ref]:
-            return copy_of(scratch.columns, quotient_and_remainder(index, 2)[1])
+            return slot_of(scratch.columns, quotient_and_remainder(index, 2)[1])
 
         def fetch(index: Index) -> None:
-            self._copy(task.columns(matrices, index), slot(index))
+            self._copy(work.columns(matrices, index), slot(index))
 
-        def loop(body: Callable[[Block, State, bool], State], state: State) -> State:
+        def loop(body: Callable[[ScoreBlock, State, bool], State], state: State) -> State:
             def step(index: Array, state: State, masked: bool) -> State:
                 # Its barrier also tells that every warp is done with the slot to be refilled.
                 gpu_wait_for_copies(self.interpret)
-                pl.when(index + 1 < task.steps)(lambda: fetch(index + 1))
-                columns = slot(index) | task.columns(vectors, index)
-                return body(share.block(index, copy_of(scratch.rows, 0), columns), state, masked)
+                pl.when(index + 1 < work.steps)(lambda: fetch(index + 1))
+                columns = slot(index) | work.columns(vectors, index)
+                return body(
+                    part.score_block(index, slot_of(scratch.rows, 0), columns), state, masked
+                )
 
-            return task.loop(step, 0, state)
+            return work.loop(step, 0, state)
 
-        self._copy(rows, copy_of(scratch.rows, 0))
+        self._copy(rows, slot_of(scratch.rows, 0))
         fetch(0)
-        self.compute(share, loop)
+        self.compute(part, loop)
 
     def _copy(self, sources: Arrays, destinations: Arrays) -> None:
         for name, source in sources.items():
@@ -117,7 +121,8 @@ class DoubleBuffered(Sweep):
 
     # Both products go in strips, since mma's operands pass through the registers.
 
-    def product(self, block: Block, row: str, column: str) -> Array:
+    def product(self, block: ScoreBlock, row: str, column: str) -> Array:
+        """The rows' matrix of one name times the transpose of the columns' of another."""
         total, left, right = filled(block.shape, 0.0), block.rows[row], block.columns[column]
         for start in range(0, left.shape[1], 64):
             strip = (slice(None), pl.ds(start, 64))
@@ -126,52 +131,58 @@ class DoubleBuffered(Sweep):
         return total
 
     def accumulate(self, total: Array, factor: Array, matrix: Ref) -> Array:
+        """``total + factor @ matrix``."""
         for start in range(0, factor.shape[1], 16):
             strip = factor[:, start : start + 16]
             total = gpu_mma(total, strip, matrix.at[pl.ds(start, 16)], self.interpret)
         return total
 
 
-def _columns(inputs: Inputs) -> tuple[dict[str, Ref], dict[str, Ref]]:
-    return by_rank({name: x for arrays in inputs.columns for name, x in arrays.items()})
+def _columns(inputs: KernelInputs) -> tuple[dict[str, Ref], dict[str, Ref]]:
+    return matrices_and_vectors(
+        {name: x for arrays in inputs.columns for name, x in arrays.items()}
+    )
 
 
-class Forward(forward.Softmaxes, DoubleBuffered):
-    def prepare_boundary(self, block: Block) -> None:
-        """Before the values of a block that needs the mask are multiplied."""
+class Forward(forward.ForwardPass, AmpereKernel):
+    def prepare_masked_block(self, block: ScoreBlock) -> None:
+        """Runs in each masked step, before the weights multiply the values."""
 
-    def compute(self, share: Share, loop: Loop) -> None:
-        dtype = share.task.inputs.rows["query"].dtype
+    def compute(self, part: WarpgroupTile, loop: Loop) -> None:
+        dtype = part.work.inputs.rows["query"].dtype
 
         def step(
-            block: Block, state: tuple[Array, forward.Softmax], masked: bool
-        ) -> tuple[Array, forward.Softmax]:
+            block: ScoreBlock, state: tuple[Array, forward.SoftmaxState], masked: bool
+        ) -> tuple[Array, forward.SoftmaxState]:
             out, softmax = state
             products = self.product(block, "query", "key")
-            softmax, decay, weights = forward.absorb(block, products, softmax, masked)
-            out *= spread(decay, out.shape)
+            softmax, correction, weights = forward.online_softmax(block, products, softmax, masked)
+            out *= broadcast(correction, out.shape)
             if masked:
-                self.prepare_boundary(block)
+                self.prepare_masked_block(block)
             return self.accumulate(out, weights.astype(dtype), block.columns["value"]), softmax
 
-        forward.finish(share, *loop(step, forward.start(share)))
+        forward.epilogue(part, *loop(step, forward.initial_state(part)))
 
 
 class Decoding(Forward):
-    def prepare_boundary(self, block: Block) -> None:
+    def prepare_masked_block(self, block: ScoreBlock) -> None:
         decoding.clear_unseen_values(block, block.columns["value"])
 
 
-class Backward(backward.Sums, DoubleBuffered):
-    def compute(self, share: Share, loop: Loop) -> None:
-        def step(block: Block, sums: dict[str, Array], masked: bool) -> dict[str, Array]:
+class Backward(backward.BackwardPass, AmpereKernel):
+    def compute(self, part: WarpgroupTile, loop: Loop) -> None:
+        def step(block: ScoreBlock, sums: dict[str, Array], masked: bool) -> dict[str, Array]:
             factors = backward.factors(
-                block, lambda side: self.product(block, side, side), masked, "value" in sums
+                block,
+                lambda operand: self.product(block, operand, operand),
+                masked,
+                "value" in sums,
             )
             return {
-                name: self.accumulate(sums[name], factors[side], block.columns[side])
-                for name, side in backward.SIDE.items()
+                name: self.accumulate(sums[name], factors[operand], block.columns[operand])
+                for name, operand in backward.OPERAND_OF.items()
                 if name in sums
             }
 
-        backward.finish(share, loop(step, backward.start(share)))
+        backward.epilogue(part, loop(step, backward.initial_state(part)))

@@ -1,8 +1,10 @@
-"""The backward pass. Each kernel recomputes a block's weights P and the gradient dS of its logits.
+"""The arithmetic of the backward pass. Each kernel recomputes a block's weights P from the
+log-sum-exp, and from them the gradient of its logits, ``dS = P * (dP - delta)`` with ``dP = dO
+Vᵀ``. Then ``dQ += dS K``, ``dK += dSᵀ Q`` and ``dV += Pᵀ dO``.
 
-One kernel whose rows are keys can give all three gradients, by adding to dQ in global memory in no
-fixed order. Otherwise dQ has a kernel of its own whose rows are queries, and each gradient is
-summed in one thread's registers, with the same bits on every run.
+A fused kernel, whose rows are keys, gives all three gradients, and adds to dQ in global memory in
+no fixed order. Otherwise dQ has a kernel of its own, whose rows are queries. Each gradient is then
+summed by one thread, and has the same bits on every run.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -13,20 +15,23 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from charm_jax.kernels.interface import Cotangent, Rules, TileArrays
-from charm_jax.kernels.pallas.scores import LOG2_E, Block, filled, only, token_vectors
-from charm_jax.kernels.pallas.sweep import Inputs, Result, Share, Sweep, scalars
+from charm_jax.kernels.pallas import work_lists
+from charm_jax.kernels.pallas.flash_kernel import FlashKernel, Result, scalars
+from charm_jax.kernels.pallas.scores import LOG2_E, ScoreBlock, filled, keep_where, token_vectors
 from charm_jax.kernels.pallas.tuning import Blocks
-from charm_jax.kernels.pallas.work import work_lists
+from charm_jax.kernels.pallas.work_tile import KernelInputs, WarpgroupTile
 
-# The two sides' "inner" matrices (Q, K) multiply to the logits, and their "outer" ones (dO, V)
-# to dP. Each gradient is a sum of factors times one of the columns' matrices.
-SIDE = {"query": "inner", "key": "inner", "value": "outer"}
+# The code is the same whether rows are queries or keys, so matrices are named by their product. The
+# rows' K_OR_Q times the columns' gives the logits, and likewise V_OR_DO gives dP.
+K_OR_Q, V_OR_DO = "k_or_q", "out_grad_or_v"
+# Each gradient sums a left factor, dS or P, times this matrix of the columns.
+OPERAND_OF = {"query": K_OR_Q, "key": K_OR_Q, "value": V_OR_DO}
 
 
 class GradientKernel(NamedTuple):
-    """One kernel of the pass."""
+    """One of the launches that make up a backward pass."""
 
-    kernel: type[Sweep]
+    kernel_type: type[FlashKernel]
     names: tuple[str, ...]  # of the gradients that it gives
     blocks: Blocks
 
@@ -41,7 +46,7 @@ class GradientKernel(NamedTuple):
 
 
 def gradients(
-    part: GradientKernel,
+    launch: GradientKernel,
     tile: TileArrays,
     rules: Rules,
     cotangent: Cotangent,
@@ -50,24 +55,26 @@ def gradients(
     thread_blocks: int,
     interpret: bool,
 ) -> dict[str, Array]:
-    """The part's gradients plus their addends. Lengths and head sizes must be whole blocks."""
-    kernel, names, blocks = part
-    rows_are_keys = part.rows_are_keys
-    queries = {"inner": tile.query, "outer": cotangent.out, "lse": cotangent.lse * LOG2_E}
-    keys = {"inner": tile.key}
+    """Launches one kernel on a tile whose lengths and head sizes are whole blocks. Each gradient
+    that it gives is added to its ``addends``, earlier tiles' sums, and cast to its dtype."""
+    kernel_type, names, blocks = launch
+    rows_are_keys = launch.rows_are_keys
+    queries = {K_OR_Q: tile.query, V_OR_DO: cotangent.out, "lse": cotangent.lse * LOG2_E}
+    keys = {K_OR_Q: tile.key}
     if names != ("value",):
         queries["delta"] = cotangent.delta
-        keys["outer"] = tile.value
+        keys[V_OR_DO] = tile.value
     rows, columns = (keys, queries) if rows_are_keys else (queries, keys)
     of_rows, of_columns = token_vectors(tile, rules, rows_are_keys)
-    inputs = Inputs(
+    inputs = KernelInputs(
         rows | of_rows,
         (columns | of_columns,),
-        work_lists(tile, rules, blocks, rows_are_keys),
+        work_lists.build(tile, rules, blocks, rows_are_keys),
         scalars(tile),
     )
     splits = _splits(tile, blocks, thread_blocks) if rows_are_keys else 1
     results: dict[str, Result] = {}
+    # The addends that the kernel itself adds. With splits, XLA adds them to the splits' sum.
     inside: list[dict[str, Array]] = [{} for _ in range(max(1, *map(len, addends.values())))]
     for name in names:
         like = getattr(tile, name)
@@ -81,8 +88,8 @@ def gradients(
             for sums, addend in zip(inside, addends[name], strict=False):
                 sums[name] = addend
     title = f"charm_{'_'.join(names)}_gradient"
-    heads = rows["inner"].shape[2] * splits
-    found = kernel(title, rules, blocks, heads, results, interpret)(inputs, inside)
+    heads = rows[K_OR_Q].shape[2] * splits
+    found = kernel_type(title, rules, blocks, heads, results, interpret)(inputs, inside)
     for name, x in found.items():
         if name != "query" and splits > 1:
             found[name] = sum(addends[name], x.reshape(*x.shape[:2], -1, splits, x.shape[3]).sum(3))
@@ -99,70 +106,82 @@ def _splits(tile: TileArrays, blocks: Blocks, fewest: int) -> int:
     return next((n for n in divisors if n * thread_blocks >= fewest), group)
 
 
-class Sums(Sweep):
-    twins: ClassVar = SIDE
+class BackwardPass(FlashKernel):
+    """What the backward kernels of every architecture share."""
 
-    def idle(self, share: Share) -> None:
-        finish(share, start(share))
+    epilogue_reuses: ClassVar = OPERAND_OF
+
+    def write_without_steps(self, part: WarpgroupTile) -> None:
+        epilogue(part, initial_state(part))
 
 
-def start(share: Share) -> dict[str, Array]:
-    return {
-        name: filled(x.shape, 0.0, share.task.sweep.layout) for name, x in share.results.items()
-    }
+def initial_state(part: WarpgroupTile) -> dict[str, Array]:
+    """An accumulator of zeros for each gradient."""
+    return {name: filled(x.shape, 0.0, part.work.kernel.layout) for name, x in part.results.items()}
 
 
 class Weights(NamedTuple):
-    kept: Array  # P after dropout, not yet scaled up for it
-    sloped: Array  # P times the soft cap's slope
-    survivors: Array | None
+    after_dropout: Array  # P after dropout, not yet scaled up for it
+    times_cap_slope: Array  # P times the soft cap's slope
+    dropout_mask: Array | None
 
 
-def weights(block: Block, products: Array, masked: bool, crowded: bool = False) -> Weights:
-    """``crowded`` is for a kernel that would spill if it kept the mask beside a cap's slope."""
-    logits, unit, squashed = block.logits(products)
-    plain = jnp.exp2(logits * unit - block.either("lse"))
+def weights(
+    block: ScoreBlock, products: Array, masked: bool, register_bound: bool = False
+) -> Weights:
+    """Recomputes P from a block's dot products. ``register_bound`` asks for a form that does not
+    hold the mask and the soft cap's slope at once, which would spill Hopper's fused kernel."""
+    logits, factor, tanh = block.logits(products)
+    plain = jnp.exp2(logits * factor - block.either("lse"))
 
     def with_slope(x: Array) -> Array:
-        return x if squashed is None else x * (1 - squashed * squashed)
+        return x if tanh is None else x * (1 - tanh * tanh)
 
-    if masked and crowded and squashed is not None:
-        plain = only(block.visible(), plain)
-        sloped = only(plain != 0, with_slope(plain))  # A hidden product may overflow to NaN.
+    if masked and register_bound and tanh is not None:
+        plain = keep_where(block.visible(), plain)
+        times_cap_slope = keep_where(
+            plain != 0, with_slope(plain)
+        )  # A hidden product may overflow to NaN.
     else:
-        sloped = with_slope(plain)
+        times_cap_slope = with_slope(plain)
         visible = block.visible() if masked else None
-        plain, sloped = only(visible, plain), only(visible, sloped)
-    survivors = block.survivors()
-    return Weights(only(survivors, plain), sloped, survivors)
+        plain, times_cap_slope = keep_where(visible, plain), keep_where(visible, times_cap_slope)
+    dropout_mask = block.dropout_mask()
+    return Weights(keep_where(dropout_mask, plain), times_cap_slope, dropout_mask)
 
 
-def pulls(block: Block, weights: Weights, upstream: Array, masked: bool) -> Array:
+def logit_gradients(block: ScoreBlock, weights: Weights, d_weights: Array, masked: bool) -> Array:
     """dS, from dP."""
-    if weights.survivors is not None:
-        upstream = only(weights.survivors, upstream * (1 / (1 - block.rules.dropout_rate)))
-    pulled = weights.sloped * (upstream - block.either("delta"))
+    if weights.dropout_mask is not None:
+        d_weights = keep_where(
+            weights.dropout_mask, d_weights * (1 / (1 - block.rules.dropout_rate))
+        )
+    d_logits = weights.times_cap_slope * (d_weights - block.either("delta"))
     # A hidden pair may hold inf or NaN. Its zero weight marks it, so the mask need not be kept.
-    return only(weights.sloped != 0, pulled) if masked else pulled
+    return keep_where(weights.times_cap_slope != 0, d_logits) if masked else d_logits
 
 
-def rounded(block: Block, factor: Array) -> Array:
+def rounded(block: ScoreBlock, factor: Array) -> Array:
+    """A left factor in the inputs' 16 bits, as the tensor cores take it."""
     # Without the barrier LLVM selects after rounding, on halves of registers.
-    return lax.optimization_barrier(factor).astype(block.rows["inner"].dtype)
+    return lax.optimization_barrier(factor).astype(block.rows[K_OR_Q].dtype)
 
 
 def factors(
-    block: Block, product_of: Callable[[str], Array], masked: bool, with_weights: bool
+    block: ScoreBlock, product_of: Callable[[str], Array], masked: bool, with_weights: bool
 ) -> dict[str, Array]:
-    """What multiplies the columns' matrices: dS the inner one, and P the outer one."""
-    of_block = weights(block, product_of("inner"), masked)
-    found = {"outer": of_block.kept} if with_weights else {}
-    if "outer" in block.rows:
-        found["inner"] = pulls(block, of_block, product_of("outer"), masked)
-    return {side: rounded(block, factor) for side, factor in found.items()}
+    """A step's left factors, named by the columns' matrix that each multiplies: dS for K_OR_Q and,
+    ``with_weights``, P for V_OR_DO. ``product_of`` gives the rows' matrix of a name times the
+    columns'."""
+    of_block = weights(block, product_of(K_OR_Q), masked)
+    found = {V_OR_DO: of_block.after_dropout} if with_weights else {}
+    if V_OR_DO in block.rows:
+        found[K_OR_Q] = logit_gradients(block, of_block, product_of(V_OR_DO), masked)
+    return {operand: rounded(block, factor) for operand, factor in found.items()}
 
 
-def finish(share: Share, sums: Mapping[str, Array]) -> None:
-    boost = 1 / (1 - share.task.sweep.rules.dropout_rate)
+def epilogue(part: WarpgroupTile, sums: Mapping[str, Array]) -> None:
+    """Applies the softmax scale to dQ and dK, and dropout's to dV, and stores them."""
+    dropout_scale = 1 / (1 - part.work.kernel.rules.dropout_rate)
     for name, total in sums.items():
-        share.add(name, total * (boost if name == "value" else share.task.gradient_scale()))
+        part.add(name, total * (dropout_scale if name == "value" else part.work.gradient_scale()))

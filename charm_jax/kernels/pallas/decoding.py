@@ -1,7 +1,8 @@
-"""A few queries against many keys, where the time goes into reading each key once.
+"""Flash decoding: a few queries against many keys, where the time goes into reading each key once.
 
-A key head's query heads become rows of one block, so that they share its products. Several thread
-blocks get a copy of those rows, and take turns at the blocks of keys that some query sees.
+All the query heads of one key head become rows of one block, so that they share its loads. The keys
+are split among several thread blocks, each with a copy of those rows, and XLA merges their
+partials.
 """
 
 import functools
@@ -21,10 +22,11 @@ from charm_jax.kernels.interface import (
     merge,
     normalised,
 )
-from charm_jax.kernels.pallas import operands, work
-from charm_jax.kernels.pallas.scores import MATRIX, PER_ROW, Block, spread, token_vectors
-from charm_jax.kernels.pallas.sweep import Inputs, Result, Sweep, scalars
+from charm_jax.kernels.pallas import operands, work_lists
+from charm_jax.kernels.pallas.flash_kernel import FlashKernel, Result, scalars
+from charm_jax.kernels.pallas.scores import MATRIX, PER_ROW, ScoreBlock, broadcast, token_vectors
 from charm_jax.kernels.pallas.tuning import WARPGROUP_ROWS, Blocks
+from charm_jax.kernels.pallas.work_tile import KernelInputs
 from charm_jax.masks.operations import HIGHEST
 
 # Enough thread blocks that unequal lengths even out, while each has enough keys to outweigh the
@@ -33,7 +35,7 @@ THREAD_BLOCKS, FEWEST_KEYS = 512, 512
 
 
 def decode(
-    kernel: type[Sweep],
+    kernel_type: type[FlashKernel],
     tile: TileArrays,
     rules: Rules,
     earlier: Sequence[Partial],
@@ -48,7 +50,7 @@ def decode(
     if blocks.columns < WARPGROUP_ROWS:  # too narrow for `clear_unseen_values`
         tile = operands.without_invalid(tile)
     padded = operands.pad_tile(tile, 1, blocks.columns)
-    if kernel.reads_past_ends and not interpret:  # which saves a copy of the cache
+    if kernel_type.reads_past_ends and not interpret:  # which saves a copy of the cache
         key, value = (operands.pad_matrix(x, 8) for x in tile[1:3])
         padded = padded._replace(key=key, value=value)
 
@@ -73,14 +75,14 @@ def decode(
     if tile.slopes is not None:
         of_queries["slope"] = jnp.broadcast_to(tile.slopes[:, None], (1, heads, queries))
     query = as_rows(padded.query.swapaxes(1, 2)).swapaxes(1, 2)
-    inputs = Inputs(
+    inputs = KernelInputs(
         {"query": query, **{name: as_rows(x) for name, x in of_queries.items()}},
         ({"key": padded.key, **of_keys}, {"value": padded.value}),
         _work_lists(padded, rules, blocks.columns, splits, row_blocks),
         scalars(tile._replace(slopes=None)),
     )
     results = {"out": Result(padded.value.shape[-1]), "lse": Result(None)}
-    found = kernel("charm_decoding", rules, blocks, key_heads, results, interpret)(inputs, [])
+    found = kernel_type("charm_decoding", rules, blocks, key_heads, results, interpret)(inputs, [])
     out, lse = of_splits(found["out"].swapaxes(1, 2))[..., :value_size], of_splits(found["lse"])
     return functools.reduce(merge, earlier, _merge_splits(out, lse))
 
@@ -88,10 +90,12 @@ def decode(
 def _work_lists(
     tile: TileArrays, rules: Rules, columns: int, splits: int, row_blocks: int
 ) -> Array:
-    """Blocks are dealt in turn, so that a cache that is mostly empty still splits evenly."""
+    """Key blocks go to the splits round-robin, so a KV cache that is mostly empty splits evenly."""
     some, every = marked(tile, rules).classify(tile.query.shape[1], columns)
     split = jnp.arange(splits * row_blocks)[:, None] // row_blocks
-    return work.listed(some & (jnp.arange(some.shape[2]) % splits == split), every, by_length=False)
+    return work_lists.from_block_mask(
+        some & (jnp.arange(some.shape[2]) % splits == split), every, by_length=False
+    )
 
 
 def _merge_splits(out: Array, lse: Array) -> Partial:
@@ -100,12 +104,15 @@ def _merge_splits(out: Array, lse: Array) -> Partial:
     return normalised((mass[..., None] * out).sum(0).swapaxes(1, 2), peak, mass.sum(0), split=False)
 
 
-def clear_unseen_values(block: Block, values: Ref) -> None:
-    """In shared memory. Slots past a cache's end may hold NaN, which a zero weight would keep."""
+def clear_unseen_values(block: ScoreBlock, values: Ref) -> None:
+    """Zeroes the values of hidden keys, in shared memory.
+
+    Slots past a cache's end may hold NaN, and zero times NaN is NaN.
+    """
     keys, size = values.shape
     if keys < WARPGROUP_ROWS:
         return
-    seen = spread(gpu_load(block.columns["key_position"], PER_ROW), (keys, 64)) != HIGHEST
+    seen = broadcast(gpu_load(block.columns["key_position"], PER_ROW), (keys, 64)) != HIGHEST
     for start in range(0, size, 64):  # in strips, for the registers' sake
         strip = values.at[:, pl.ds(start, 64)]
         matrix = gpu_load(strip, MATRIX)

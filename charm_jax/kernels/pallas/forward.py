@@ -1,4 +1,9 @@
-"""The forward pass: rows are queries, and keys and values stream past a running softmax."""
+"""The arithmetic of the forward pass: the online softmax, with its prologue and its epilogue.
+
+Rows are queries, and blocks of keys and values stream past. An architecture's main loop calls
+`initial_state`, then `online_softmax` in each step, then `epilogue`. Logits are in base 2
+throughout, since the GPU's exponential is.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -9,29 +14,38 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from charm_jax.kernels.interface import Partial, Rules, TileArrays
-from charm_jax.kernels.pallas.scores import LOG2_E, Block, filled, only, spread, token_vectors
-from charm_jax.kernels.pallas.sweep import Inputs, Result, Share, Sweep, scalars
+from charm_jax.kernels.pallas import work_lists
+from charm_jax.kernels.pallas.flash_kernel import FlashKernel, Result, scalars
+from charm_jax.kernels.pallas.scores import (
+    LOG2_E,
+    ScoreBlock,
+    broadcast,
+    filled,
+    keep_where,
+    token_vectors,
+)
 from charm_jax.kernels.pallas.tuning import Blocks
-from charm_jax.kernels.pallas.work import work_lists
+from charm_jax.kernels.pallas.work_tile import KernelInputs, WarpgroupTile
 
-# Weights are 2^(logit - peak + HEADROOM). A carried peak is a whole log-sum-exp, which would
-# leave the weights of a long sequence among float16's subnormals.
+# Weights are scaled up by 2^HEADROOM before they are rounded. A softmax that continues an earlier
+# tile's starts from its whole log-sum-exp, which would leave the weights of a long sequence among
+# float16's subnormals.
 HEADROOM = {jnp.dtype(jnp.float16): 12.0, jnp.dtype(jnp.bfloat16): 0.0}
 
 
-class Softmax(NamedTuple):
-    """Each row's running softmax: its mass is ``total * 2^base``."""
+class SoftmaxState(NamedTuple):
+    """The online softmax of each row: the sum of ``2^logit`` so far is ``row_sum * 2^row_max``."""
 
-    base: Array
-    total: Array
+    row_max: Array  # the largest logit so far, less the headroom
+    row_sum: Array
 
 
-# The new softmax, the factor by which it shrinks the old one, and a block's weights.
-Absorbed = tuple[Softmax, Array, Array]
+# The new state, the correction by which to multiply the output so far, and the block's weights P.
+SoftmaxUpdate = tuple[SoftmaxState, Array, Array]
 
 
 def forward(
-    kernel: type[Sweep],
+    kernel_type: type[FlashKernel],
     tile: TileArrays,
     rules: Rules,
     earlier: Sequence[Partial],
@@ -39,70 +53,79 @@ def forward(
     blocks: Blocks,
     interpret: bool,
 ) -> Partial:
-    """The tile's lengths and head sizes must be whole blocks."""
+    """Launches a forward kernel on a tile whose lengths and head sizes are whole blocks. The result
+    is merged with the ``earlier`` partials, and its output has ``dtype``."""
     of_queries, of_keys = token_vectors(tile, rules, rows_are_keys=False)
-    inputs = Inputs(
+    inputs = KernelInputs(
         {"query": tile.query, **of_queries},
         ({"key": tile.key, **of_keys}, {"value": tile.value}),
-        work_lists(tile, rules, blocks, rows_are_keys=False),
+        work_lists.build(tile, rules, blocks, rows_are_keys=False),
         scalars(tile),
     )
     results = {"out": Result(tile.value.shape[-1], dtype), "lse": Result(None)}
-    sweep = kernel("charm_forward", rules, blocks, tile.query.shape[2], results, interpret)
-    return Partial(**sweep(inputs, [{"out": x.out, "lse": x.lse} for x in earlier]))
+    kernel = kernel_type("charm_forward", rules, blocks, tile.query.shape[2], results, interpret)
+    return Partial(**kernel(inputs, [{"out": x.out, "lse": x.lse} for x in earlier]))
 
 
-class Softmaxes(Sweep):
-    twins: ClassVar = {"out": "query"}
+class ForwardPass(FlashKernel):
+    """What the forward and decoding kernels of every architecture share."""
 
-    def idle(self, share: Share) -> None:
-        finish(share, *start(share))
+    epilogue_reuses: ClassVar = {"out": "query"}
+
+    def write_without_steps(self, part: WarpgroupTile) -> None:
+        epilogue(part, *initial_state(part))
 
 
-def start(share: Share) -> tuple[Array, Softmax]:
-    """Earlier partials are a softmax already under way, so merging them costs only their loads."""
-    rows, shape = (share.height,), share.results["out"].shape
-    read, layout = share.task.sweep.read, share.task.sweep.layout
-    if not share.earlier:
-        empty = Softmax(filled(rows, -jnp.inf, layout), filled(rows, 0.0, layout))
+def initial_state(part: WarpgroupTile) -> tuple[Array, SoftmaxState]:
+    """The output accumulator and the softmax before the first step. Earlier tiles' partials are
+    taken up as a softmax already under way, so merging them costs only their loads."""
+    rows, shape = (part.height,), part.results["out"].shape
+    read, layout = part.work.kernel.read, part.work.kernel.layout
+    if not part.earlier:
+        empty = SoftmaxState(filled(rows, -jnp.inf, layout), filled(rows, 0.0, layout))
         return filled(shape, 0.0, layout), empty
-    bases = [read(partial["lse"]) * LOG2_E for partial in share.earlier]
-    base = functools.reduce(jnp.maximum, bases)
-    headroom = HEADROOM[share.task.inputs.rows["query"].dtype]
-    surviving = 1 - share.task.sweep.rules.dropout_rate
-    if len(bases) == 1:
-        out = read(share.earlier[0]["out"]) * (2**headroom * surviving)
-        return out, Softmax(base - headroom, filled(rows, 2**headroom, layout))
-    masses = [jnp.exp2(each - only(base != -jnp.inf, base)) * 2**headroom for each in bases]
+    lses = [read(partial["lse"]) * LOG2_E for partial in part.earlier]
+    largest = functools.reduce(jnp.maximum, lses)
+    headroom = HEADROOM[part.work.inputs.rows["query"].dtype]
+    keep_rate = 1 - part.work.kernel.rules.dropout_rate  # The epilogue divides by it.
+    if len(lses) == 1:
+        out = read(part.earlier[0]["out"]) * (2**headroom * keep_rate)
+        return out, SoftmaxState(largest - headroom, filled(rows, 2**headroom, layout))
+    sums = [jnp.exp2(lse - keep_where(largest != -jnp.inf, largest)) * 2**headroom for lse in lses]
     outs = (
-        read(partial["out"]) * spread(mass * surviving, shape, 0, layout)
-        for partial, mass in zip(share.earlier, masses, strict=True)
+        read(partial["out"]) * broadcast(row_sum * keep_rate, shape, 0, layout)
+        for partial, row_sum in zip(part.earlier, sums, strict=True)
     )
-    total = functools.reduce(jnp.add, masses)
-    return functools.reduce(jnp.add, outs), Softmax(base - headroom, total)
+    row_sum = functools.reduce(jnp.add, sums)
+    return functools.reduce(jnp.add, outs), SoftmaxState(largest - headroom, row_sum)
 
 
-def absorb(
-    block: Block, products: Array, softmax: Softmax, masked: bool, slack: float = 0.0
-) -> Absorbed:
-    """A row keeps its base, and its decay is 1, until a weight would grow by over ``2^slack``."""
-    logits, unit, _ = block.logits(products)
+def online_softmax(
+    block: ScoreBlock, products: Array, softmax: SoftmaxState, masked: bool, slack: float = 0.0
+) -> SoftmaxUpdate:
+    """Takes one block of dot products into the softmax.
+
+    With ``slack``, a row keeps its old maximum, and its correction is exactly 1, until a logit
+    passes that by more than ``slack``. This spares most rescalings of the output.
+    """
+    logits, factor, _ = block.logits(products)
     if masked:
-        logits = only(block.visible(), logits, -jnp.inf)
-    peak = logits.max(axis=1) * unit - HEADROOM[block.columns["key"].dtype]
-    base = jnp.maximum(softmax.base, peak)
+        logits = keep_where(block.visible(), logits, -jnp.inf)
+    block_max = logits.max(axis=1) * factor - HEADROOM[block.columns["key"].dtype]
+    row_max = jnp.maximum(softmax.row_max, block_max)
     if slack:
-        base = lax.select(base > softmax.base + slack, base, softmax.base)
-    finite_base = only(base != -jnp.inf, base)
-    decay = jnp.exp2(softmax.base - finite_base)
-    weights = jnp.exp2(logits * unit - spread(finite_base, block.shape, 0, block.layout))
-    total = softmax.total * decay + weights.sum(axis=1)
-    return Softmax(base, total), decay, only(block.survivors(), weights)
+        row_max = lax.select(row_max > softmax.row_max + slack, row_max, softmax.row_max)
+    finite_max = keep_where(row_max != -jnp.inf, row_max)  # zero for a row that has seen no key
+    correction = jnp.exp2(softmax.row_max - finite_max)
+    weights = jnp.exp2(logits * factor - broadcast(finite_max, block.shape, 0, block.layout))
+    row_sum = softmax.row_sum * correction + weights.sum(axis=1)
+    return SoftmaxState(row_max, row_sum), correction, keep_where(block.dropout_mask(), weights)
 
 
-def finish(share: Share, out: Array, softmax: Softmax) -> None:
-    surviving = 1 - share.task.sweep.rules.dropout_rate
-    divisor = only(softmax.total != 0, softmax.total, 1.0) * surviving
-    share.write("out", out * spread(1 / divisor, out.shape, 0, share.task.sweep.layout))
-    if "lse" in share.results:
-        share.write("lse", (softmax.base + jnp.log2(softmax.total)) / LOG2_E)
+def epilogue(part: WarpgroupTile, out: Array, softmax: SoftmaxState) -> None:
+    """Normalises the output, and stores it and the log-sum-exp, in natural logarithms."""
+    keep_rate = 1 - part.work.kernel.rules.dropout_rate
+    divisor = keep_where(softmax.row_sum != 0, softmax.row_sum, 1.0) * keep_rate
+    part.write("out", out * broadcast(1 / divisor, out.shape, 0, part.work.kernel.layout))
+    if "lse" in part.results:
+        part.write("lse", (softmax.row_max + jnp.log2(softmax.row_sum)) / LOG2_E)

@@ -20,7 +20,7 @@ from charm_jax.kernels.interface import (
     TileArrays,
     merge,
 )
-from charm_jax.kernels.pallas import operands, pair_test
+from charm_jax.kernels.pallas import mask, operands
 from charm_jax.kernels.pallas.tuning import (
     ARCHITECTURES,
     HEAD_SIZES,
@@ -81,7 +81,7 @@ class PallasKernel:
             return "it takes no dense mask, other than one of keys, [batch, 1, 1, keys]"
         if rules.bias is not None:
             return "it takes no bias from a function"
-        if reason := pair_test.refusal(rules.mask):
+        if reason := mask.refusal(rules.mask):
             return reason
         if 0 in (*tile.query.shape, *tile.value.shape):
             return f"it takes no empty arrays, as of {tile.query.shape} and {tile.value.shape}"
@@ -217,8 +217,8 @@ def _decode(
     assert kernel.tuning is not None
     blocks = kernel.tuning.decoding or default(_head_size(tile), kernel.architecture).decoding
     assert blocks is not None
-    sweep = _kernels(kernel.architecture).Decoding
-    out, lse, _ = decode(sweep, tile, rules, earlier, blocks, kernel.interpret)
+    kernel_type = _kernels(kernel.architecture).Decoding
+    out, lse, _ = decode(kernel_type, tile, rules, earlier, blocks, kernel.interpret)
     return Partial(out.astype(tile.query.dtype) if last else out, lse)
 
 
@@ -234,8 +234,10 @@ def _backward(
     from charm_jax.kernels.pallas.backward import gradients
 
     assert kernel.tuning is not None
-    parts = _gradient_kernels(kernel, tile)
-    query_block, key_block = map(math.lcm, *(part.query_and_key_block for part in parts), (1, 1))
+    launches = _gradient_kernels(kernel, tile)
+    query_block, key_block = map(
+        math.lcm, *(launch.query_and_key_block for launch in launches), (1, 1)
+    )
     block = {"query": query_block, "key": key_block, "value": key_block}
     confined, cotangent = operands.confine_backward(operands.without_mask(tile), rules, cotangent)
     padded = operands.with_known_positions(
@@ -251,8 +253,10 @@ def _backward(
     return Gradients(
         **{
             name: operands.unpad(x, getattr(tile, name).shape)
-            for part in parts
-            for name, x in gradients(part, padded, rules, cotangent, addends, dtypes, *how).items()
+            for launch in launches
+            for name, x in gradients(
+                launch, padded, rules, cotangent, addends, dtypes, *how
+            ).items()
         }
     )
 

@@ -13,20 +13,22 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from charm_jax._base.compat import vary, varying_axes
 from charm_jax._base.compat.mosaic import gpu_kernel
-from charm_jax.kernels.pallas.order import Order
+from charm_jax.kernels.pallas.tile_scheduler import TileScheduler
 
 
 @dataclass(frozen=True)
 class Launch:
-    """``body(place, warpgroup, inputs, results, scratch)`` for each place of an order.
+    """Runs ``body(tile index, warpgroup, inputs, results, scratch)`` on every warpgroup of a grid
+    that has a thread block for each of the scheduler's work tiles.
 
-    Every array leads with the batch, or an input with 1. The body gets its example's part.
+    Every array's first axis is the batch, or 1 for an input that all examples share. The body gets
+    refs to its own example's part.
     """
 
     name: str
     body: Callable[..., None]
     batch: int
-    order: Order
+    scheduler: TileScheduler
     warpgroups: int
     results: Mapping[str, jax.ShapeDtypeStruct]  # without the batch
     scratch: object
@@ -68,11 +70,11 @@ class Launch:
         names = list(self.results)
 
         def kernel(*refs: Any) -> None:
-            place = self.order.place(lax.axis_index("thread_block"), self.batch)
-            parts = [ref.at[place.example if ref.shape[0] > 1 else 0] for ref in refs]
+            index = self.scheduler.tile_index(lax.axis_index("thread_block"), self.batch)
+            parts = [ref.at[index.example if ref.shape[0] > 1 else 0] for ref in refs]
             body = functools.partial(
                 self.body,
-                place,
+                index,
                 lax.axis_index("warpgroup"),
                 jax.tree.unflatten(structure, parts[: len(leaves)]),
                 dict(zip(names, parts[-len(names) :], strict=True)),
@@ -81,7 +83,7 @@ class Launch:
 
         # One flat grid: thread blocks start in its order, and it has room for 2^31 of them.
         mesh = plgpu.Mesh(
-            grid=(self.order.thread_blocks(self.batch),),
+            grid=(self.scheduler.thread_blocks(self.batch),),
             grid_names=("thread_block",),
             num_threads=self.warpgroups,
             thread_name="warpgroup",

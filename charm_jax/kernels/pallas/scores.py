@@ -1,7 +1,8 @@
-"""From a block of dot products to logits, masks and dropout, in registers.
+"""Turns a block of dot products into logits, and gives its mask and its dropout, all in registers.
 
-What a token contributes reaches a kernel as named vectors. A block's rows are queries and its
-columns keys, or the other way round.
+A kernel gets what it must know of each token, such as its position, its segment id or its dropout
+noise, as named vectors. A block broadcasts the rows' vectors along one axis and the columns' along
+the other, so the same code serves whether its rows are queries or keys.
 """
 
 import math
@@ -17,7 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from charm_jax._base.compat.mosaic import gpu_load
 from charm_jax.kernels import dropout
 from charm_jax.kernels.interface import Rules, TileArrays
-from charm_jax.kernels.pallas import pair_test
+from charm_jax.kernels.pallas import mask
 from charm_jax.masks.terms import KEY, QUERY
 
 LOG2_E = math.log2(math.e)
@@ -32,8 +33,8 @@ Vectors = dict[str, Array]  # each [B or 1, heads or 1, tokens]
 
 
 def token_vectors(tile: TileArrays, rules: Rules, rows_are_keys: bool) -> tuple[Vectors, Vectors]:
-    """The rows' vectors and the columns'."""
-    of_queries, of_keys = pair_test.vectors(tile, rules)
+    """The vectors that the mask, ALiBi and dropout read: the rows', and then the columns'."""
+    of_queries, of_keys = mask.vectors(tile, rules)
     for vectors, tokens, side in ((of_queries, tile.queries, QUERY), (of_keys, tile.keys, KEY)):
         if tile.slopes is not None:
             vectors.setdefault(f"{side}_position", tokens.positions)
@@ -55,44 +56,44 @@ def filled(shape: tuple[int, ...], value: float, layout: Any = MATRIX) -> Array:
     return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
 
 
-def spread(vector: Array, shape: tuple[int, ...], axis: int = 0, layout: Any = MATRIX) -> Array:
+def broadcast(vector: Array, shape: tuple[int, ...], axis: int = 0, layout: Any = MATRIX) -> Array:
     """Broadcasts a number for each row (axis 0) or column (axis 1) over a matrix."""
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), layout)
 
 
 class Logits(NamedTuple):
-    """Base-2 logits ``values * unit``. The positive ``unit`` stays apart until it can share an
-    instruction with the subtraction before the exponential."""
+    """The logits in base 2 are ``values * factor``. That positive factor is left unapplied, so that
+    it can share one multiply-add with the subtraction of the row's maximum."""
 
     values: Array
-    unit: float
-    squashed: Array | None  # the soft cap's tanh
+    factor: float
+    tanh: Array | None  # under a soft cap; the backward pass needs its slope
 
 
 @dataclass(frozen=True)
-class Block:
-    """One warpgroup's rows against one stage's columns."""
+class ScoreBlock:
+    """One warpgroup's rows against one step's columns: what their logits depend on."""
 
     shape: tuple[int, int]
     rules: Rules
     rows: Mapping[str, Any]  # vectors in registers, matrices in shared memory
     columns: Mapping[str, Any]  # in memory
-    slope: Array | None
+    slope: Array | None  # ALiBi's
     scale: Array | None  # a traced factor on that of the rules
     layout: Any = MATRIX
 
     def row(self, name: str) -> Array:
-        return spread(self.rows[name], self.shape, 0, self.layout)
+        return broadcast(self.rows[name], self.shape, 0, self.layout)
 
     def column(self, name: str) -> Array:
         vector = gpu_load(self.columns[name], self.layout.reduce(0))
-        return spread(vector, self.shape, 1, self.layout)
+        return broadcast(vector, self.shape, 1, self.layout)
 
     def either(self, name: str) -> Array:
-        """A vector that only one side has."""
+        """The vector of that name, from whichever side has it, broadcast over the block."""
         return self.row(name) if name in self.rows else self.column(name)
 
-    def strips(self, width: int) -> list["Block"]:
+    def strips(self, width: int) -> list["ScoreBlock"]:
         """The block, cut into so many columns at a time."""
         return [
             replace(
@@ -106,41 +107,44 @@ class Block:
     def logits(self, products: Array) -> Logits:
         if self.scale is not None:
             products = products * self.scale
-        values, unit, squashed = products, self.rules.scale * LOG2_E, None
+        values, factor, tanh = products, self.rules.scale * LOG2_E, None
         if self.rules.soft_cap is not None:
-            values = squashed = _squash(products, self.rules.scale, self.rules.soft_cap)
-            unit = self.rules.soft_cap * LOG2_E
-        if unit <= 0:
-            values, unit = values * unit, 1.0
+            values = tanh = _tanh_of_logits(products, self.rules.scale, self.rules.soft_cap)
+            factor = self.rules.soft_cap * LOG2_E
+        if factor <= 0:
+            values, factor = values * factor, 1.0
         slope = self.row("slope") if "slope" in self.rows else self.slope
         if slope is not None:
             distance = self.either("query_position") - self.either("key_position")
             distance = jnp.abs(distance.astype(jnp.float32))
-            values = values - distance * (slope * (LOG2_E / unit))
-        return Logits(values, unit, squashed)
+            values = values - distance * (slope * (LOG2_E / factor))
+        return Logits(values, factor, tanh)
 
     def visible(self) -> Array:
+        """Which pairs the mask lets through."""
         names = {*self.rows, *self.columns}
-        return pair_test.visible(self.rules.mask, names, self.either)
+        return mask.visible(self.rules.mask, names, self.either)
 
-    def survivors(self) -> Array | None:
+    def dropout_mask(self) -> Array | None:
+        """Which weights dropout keeps, or None without dropout."""
         if not self.rules.dropout_rate:
             return None
         return dropout.keep(self.row("noise"), self.column("noise"), self.rules.dropout_rate)
 
 
-def _squash(products: Array, scale: float, cap: float) -> Array:
+def _tanh_of_logits(products: Array, scale: float, cap: float) -> Array:
     """``tanh(products * scale / cap)``. The GPU's own tanh is off by 2^-11 of its value, which the
     cap multiplies: a logit near 50 would be off by 0.02. Its exponential is far better."""
     root = lax.rsqrt(0.5 + 0.5 * jnp.exp2(products * (2 * LOG2_E * scale / cap)))
-    squashed = 1 - root * root  # A division would be a subroutine.
+    tanh = 1 - root * root  # A division would be a subroutine.
     if cap <= LARGEST_PLAIN_CAP:
-        return squashed
+        return tanh
     x = products * (scale / cap)
     square = x * x
     series = x + x * square * (square * (2 / 15) - 1 / 3)
-    return lax.select(square < 1 / 64, series, squashed)
+    return lax.select(square < 1 / 64, series, tanh)
 
 
-def only(kept: Array | None, x: Array, otherwise: float = 0.0) -> Array:
+def keep_where(kept: Array | None, x: Array, otherwise: float = 0.0) -> Array:
+    """``x`` where ``kept`` is true, or everywhere if it is None."""
     return x if kept is None else lax.select(kept, x, jnp.full(x.shape, otherwise, x.dtype))

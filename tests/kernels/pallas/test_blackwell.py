@@ -142,9 +142,9 @@ def test_the_mma_kernels_serve_where_tcgen05_does_not(gpu, kernel, queries):
 @on_b200
 @pytest.mark.ptxrun
 def test_both_passes_fail_if_products_do_not_wait_their_turn(gpu, monkeypatch):
-    from charm_jax.kernels.pallas.blackwell import pipeline
+    from charm_jax.kernels.pallas.blackwell import warp_specialization
 
-    monkeypatch.setattr(pipeline, "wait_to_multiply", lambda barrier: None)
+    monkeypatch.setattr(warp_specialization, "wait_to_multiply", lambda barrier: None)
     problem, kernel = Problem(256, 256), gpus.kernel(gpu)
     tile, _, sums, d_out, d_lse = problem.arrays()
     for gpu.seed in SEEDS:

@@ -10,8 +10,7 @@ import pytest
 from tile_problems import Problem
 
 from charm_jax.kernels.interface import Cotangent, Gradients
-from charm_jax.kernels.pallas import Blocks, PallasKernel, tuning
-from charm_jax.kernels.pallas.work import work_lists
+from charm_jax.kernels.pallas import Blocks, PallasKernel, tuning, work_lists
 
 
 @pytest.mark.parametrize(
@@ -53,7 +52,7 @@ def test_causal_work_lists_are_longest_first_with_the_diagonal_first(
 ):
     problem = Problem(queries=384, keys=384, right=0)
     tile = jax.tree.map(array, problem.arrays()[0])
-    [lists] = work_lists(tile, problem.rules, Blocks(128, 128, 2), rows_are_keys)
+    [lists] = work_lists.build(tile, problem.rules, Blocks(128, 128, 2), rows_are_keys)
     assert [entries[: 3 + entries[2]] for entries in lists.tolist()] == expected
 
 

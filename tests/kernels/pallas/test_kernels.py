@@ -278,9 +278,9 @@ def test_the_backward_fails_without_its_wait_for_the_other_warpgroup(gpu, kernel
 
 
 def without_waits_for_loads(monkeypatch):
-    from charm_jax.kernels.pallas.hopper.pipeline import Ring
+    from charm_jax.kernels.pallas.smem_pipeline import SmemPipeline
 
-    monkeypatch.setattr(Ring, "wait", Ring.view)
+    monkeypatch.setattr(SmemPipeline, "wait", SmemPipeline.view)
 
 
 def without_waits_for_products(monkeypatch):

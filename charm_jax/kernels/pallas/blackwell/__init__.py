@@ -1,4 +1,8 @@
-"""The kernels for Blackwell's tcgen05: products in tensor memory, issued by warps of their own."""
+"""The main loops for Blackwell (B200), on ``tcgen05`` and tensor memory (TMEM).
+
+`warp_specialization.py` gives each stage of a step its own warps; read it first. `forward.py`,
+`backward.py` and `fused.py`, which gives all three gradients at once, fill in the stages.
+"""
 
 from charm_jax.kernels.pallas.blackwell.backward import Backward
 from charm_jax.kernels.pallas.blackwell.forward import Forward

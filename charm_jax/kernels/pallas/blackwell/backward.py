@@ -8,71 +8,87 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from charm_jax._base.compat.mosaic import Ref
 from charm_jax.kernels.pallas import backward
-from charm_jax.kernels.pallas.blackwell import pipeline
-from charm_jax.kernels.pallas.blackwell.pipeline import Pipeline, Scratch, tensor
-from charm_jax.kernels.pallas.sweep import Arrays, Inputs, Share
+from charm_jax.kernels.pallas.arrays import (
+    Arrays,
+)
+from charm_jax.kernels.pallas.backward import K_OR_Q, V_OR_DO
+from charm_jax.kernels.pallas.blackwell import warp_specialization
+from charm_jax.kernels.pallas.blackwell.warp_specialization import (
+    BlackwellKernel,
+    Scratch,
+    tmem_matrix,
+)
+from charm_jax.kernels.pallas.work_tile import KernelInputs, WarpgroupTile
 
 STRIP = 64  # columns that are in registers at a time
 
 
-class Tensors(NamedTuple):
-    scores: dict[str, Ref]  # by side: the logits' products, and dP
-    factors: dict[str, Ref]  # by side: dS, and P
+class TensorMemory(NamedTuple):
+    scores: dict[str, Ref]  # by operand: S and dP
+    factors: dict[str, Ref]  # by operand: dS and P
     sums: dict[str, Ref]  # by gradient
     exchange: Any = ()
 
 
-class Backward(Pipeline, backward.Sums):
-    reads_earlier_last = True
+class Backward(BlackwellKernel, backward.BackwardPass):
+    prefetches_earlier = True
 
-    def tensors(self, inputs: Inputs) -> Tensors:
-        width, dtype = self.blocks.columns, inputs.rows["inner"].dtype
+    def tmem(self, inputs: KernelInputs) -> TensorMemory:
+        width, dtype = self.blocks.columns, inputs.rows[K_OR_Q].dtype
         sizes = {name: x.size for name, x in self.results.items() if x.size and not x.of_columns}
-        return Tensors(
-            {side: tensor(width) for side in ("inner", "outer") if side in inputs.rows},
-            {backward.SIDE[name]: tensor(width, dtype) for name in sizes},
-            {name: tensor(size) for name, size in sizes.items()},
+        return TensorMemory(
+            {
+                operand: tmem_matrix(width)
+                for operand in (K_OR_Q, V_OR_DO)
+                if operand in inputs.rows
+            },
+            {backward.OPERAND_OF[name]: tmem_matrix(width, dtype) for name in sizes},
+            {name: tmem_matrix(size) for name, size in sizes.items()},
         )
 
     def multiply(self, scratch: Scratch, rows: Arrays, columns: Arrays) -> None:
-        for side, scores in scratch.tensors.scores.items():
-            plgpu.tcgen05_mma(scores, rows[side], columns[side].transpose((1, 0)), accumulate=False)
+        for operand, scores in scratch.tmem.scores.items():
+            plgpu.tcgen05_mma(
+                scores, rows[operand], columns[operand].transpose((1, 0)), accumulate=False
+            )
 
     def accumulate(self, scratch: Scratch, warpgroup: int, columns: Arrays, step: Array) -> None:
-        for name, total in scratch.tensors.sums.items():
-            side = backward.SIDE[name]
-            factor = self.factor(scratch.tensors, side)
-            plgpu.tcgen05_mma(total, factor, columns[side], accumulate=step > 0)
+        for name, total in scratch.tmem.sums.items():
+            operand = backward.OPERAND_OF[name]
+            factor = self.factor(scratch.tmem, operand)
+            plgpu.tcgen05_mma(total, factor, columns[operand], accumulate=step > 0)
 
-    def factor(self, tensors: Tensors, side: str) -> Ref:
-        return tensors.factors[side]
+    def factor(self, tmem: TensorMemory, operand: str) -> Ref:
+        return tmem.factors[operand]
 
-    def store(self, tensors: Tensors, columns: slice | pl.Slice, factors: dict[str, Array]) -> None:
-        for side, buffer in tensors.factors.items():
-            plgpu.async_store_tmem(buffer.at[:, columns], factors[side])
+    def store(
+        self, tmem: TensorMemory, columns: slice | pl.Slice, factors: dict[str, Array]
+    ) -> None:
+        for operand, buffer in tmem.factors.items():
+            plgpu.async_store_tmem(buffer.at[:, columns], factors[operand])
 
-    def compute(self, share: Share, warpgroup: Array, scratch: Scratch) -> None:
-        tensors, summed = scratch.tensors, scratch.signals.summed.at[0]
+    def compute(self, part: WarpgroupTile, warpgroup: Array, scratch: Scratch) -> None:
+        tmem, factors_read = scratch.tmem, scratch.barriers.factors_read.at[0]
 
         def step(index: Array, _: None, masked: bool) -> None:
-            strips = pipeline.begin_step(share, warpgroup, scratch, index).strips(STRIP)
+            strips = warp_specialization.begin_step(part, warpgroup, scratch, index).strips(STRIP)
             for place, strip in enumerate(strips):
                 columns = pl.ds(place * STRIP, STRIP)
-                scores = {side: self.load(x.at[:, columns]) for side, x in tensors.scores.items()}
+                scores = {
+                    operand: self.load(x.at[:, columns]) for operand, x in tmem.scores.items()
+                }
                 if strip is strips[-1]:
-                    pipeline.release_scores(scratch)
+                    warp_specialization.release_scores(scratch)
                 scores = lax.optimization_barrier(scores)
-                factors = backward.factors(
-                    strip, scores.__getitem__, masked, "value" in tensors.sums
-                )
+                factors = backward.factors(strip, scores.__getitem__, masked, "value" in tmem.sums)
                 if strip is strips[0]:
                     factors = lax.optimization_barrier(factors)
-                    plgpu.barrier_wait(summed)
-                self.store(tensors, columns, factors)
-            pipeline.end_step(warpgroup, scratch, index)
+                    plgpu.barrier_wait(factors_read)
+                self.store(tmem, columns, factors)
+            warp_specialization.end_step(warpgroup, scratch, index)
 
-        share.task.loop(step, 0, None)
-        plgpu.barrier_wait(summed)
-        for name, total in tensors.sums.items():
-            for channels, strip in pipeline.by_channels(share, name):
-                backward.finish(strip, {name: self.load(total.at[:, channels])})
+        part.work.loop(step, 0, None)
+        plgpu.barrier_wait(factors_read)
+        for name, total in tmem.sums.items():
+            for channels, strip in warp_specialization.channel_strips(part, name):
+                backward.epilogue(strip, {name: self.load(total.at[:, channels])})

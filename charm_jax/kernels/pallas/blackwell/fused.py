@@ -20,87 +20,94 @@ from charm_jax._base.compat.mosaic import (
     gpu_store_transposed,
     gpu_wait_for_tensor_memory,
 )
-from charm_jax.kernels.pallas.blackwell.backward import Backward, Tensors
-from charm_jax.kernels.pallas.blackwell.pipeline import (
+from charm_jax.kernels.pallas.arrays import (
+    Arrays,
+    swizzled,
+)
+from charm_jax.kernels.pallas.backward import K_OR_Q, V_OR_DO
+from charm_jax.kernels.pallas.blackwell.backward import Backward, TensorMemory
+from charm_jax.kernels.pallas.blackwell.warp_specialization import (
     Scratch,
     each_step,
-    signal,
-    tensor,
+    tensor_core_barrier,
+    tmem_matrix,
     wait_to_multiply,
 )
-from charm_jax.kernels.pallas.sweep import Arrays, Inputs, Task, swizzled
 from charm_jax.kernels.pallas.tuning import TENSOR_ROWS
+from charm_jax.kernels.pallas.work_tile import KernelInputs, WorkTile
 
 
 class Exchange(NamedTuple):
-    pulls: Ref  # dS in shared memory: [keys, queries]
+    d_logits: Ref  # dS in shared memory: [keys, queries]
     product: Ref  # a block's dQ in tensor memory
-    drained: Ref  # completes when that is in registers
-    leaving: Ref  # dQ in shared memory: [queries, channels]
+    product_read: Ref  # completes when that is in registers
+    d_query_smem: Ref  # dQ in shared memory: [queries, channels]
 
 
 class Fused(Backward):
-    loading_warpgroups = 2
+    producer_warpgroups = 2
 
     @property
     def transposed(self) -> bool:
         return self.blocks.columns < TENSOR_ROWS
 
-    def tensors(self, inputs: Inputs) -> Tensors:
-        tensors, keys, queries = super().tensors(inputs), inputs.rows["inner"], self.blocks.columns
+    def tmem(self, inputs: KernelInputs) -> TensorMemory:
+        tmem, keys, queries = super().tmem(inputs), inputs.rows[K_OR_Q], self.blocks.columns
         shape = (queries, keys.shape[-1])
         exchange = Exchange(
             swizzled((TENSOR_ROWS, queries), keys.dtype),
-            tensor(min(shape)),
-            signal(),
+            tmem_matrix(min(shape)),
+            tensor_core_barrier(),
             plgpu.SMEM(shape, jnp.float32) if self.transposed else swizzled(shape, jnp.float32),
         )
         # Shared memory's bandwidth is the limit, so dK reads dS from tensor memory if it has room.
-        factors = tensors.factors if self.transposed else {"outer": tensors.factors["outer"]}
-        return tensors._replace(factors=factors, exchange=exchange)
+        factors = tmem.factors if self.transposed else {V_OR_DO: tmem.factors[V_OR_DO]}
+        return tmem._replace(factors=factors, exchange=exchange)
 
-    def factor(self, tensors: Tensors, side: str) -> Ref:
-        return tensors.factors.get(side, tensors.exchange.pulls)
+    def factor(self, tmem: TensorMemory, operand: str) -> Ref:
+        return tmem.factors.get(operand, tmem.exchange.d_logits)
 
-    def store(self, tensors: Tensors, columns: slice | pl.Slice, factors: dict[str, Array]) -> None:
-        super().store(tensors, columns, factors)
-        gpu_store_swizzled(tensors.exchange.pulls.at[:, columns], factors["inner"], self.layout)
+    def store(
+        self, tmem: TensorMemory, columns: slice | pl.Slice, factors: dict[str, Array]
+    ) -> None:
+        super().store(tmem, columns, factors)
+        gpu_store_swizzled(tmem.exchange.d_logits.at[:, columns], factors[K_OR_Q], self.layout)
         gpu_proxy_fence()
 
     def accumulate(self, scratch: Scratch, warpgroup: int, columns: Arrays, step: Array) -> None:
         super().accumulate(scratch, warpgroup, columns, step)
-        exchange, keys = scratch.tensors.exchange, scratch.rows["inner"].at[0]
-        left, right = (keys, exchange.pulls) if self.transposed else (exchange.pulls, keys)
-        wait_to_multiply(exchange.drained)
+        exchange, keys = scratch.tmem.exchange, scratch.rows[K_OR_Q].at[0]
+        left, right = (keys, exchange.d_logits) if self.transposed else (exchange.d_logits, keys)
+        wait_to_multiply(exchange.product_read)
         plgpu.tcgen05_mma(exchange.product, left.transpose((1, 0)), right, accumulate=False)
 
-    def run(self, task: Callable[[], Task], warpgroup: Array, scratch: Scratch) -> None:
-        super().run(task, warpgroup, scratch)
+    def run(self, get_work: Callable[[], WorkTile], warpgroup: Array, scratch: Scratch) -> None:
+        super().run(get_work, warpgroup, scratch)
 
-        @pl.when(warpgroup == self.computing_warpgroups + 1)
+        @pl.when(warpgroup == self.consumer_warpgroups + 1)
         def _() -> None:
-            own = task()
-            pl.when(own.steps > 0)(lambda: self._drain(own, scratch))
+            own = get_work()
+            pl.when(own.steps > 0)(lambda: self._store_d_query(own, scratch))
 
-    def _drain(self, task: Task, scratch: Scratch) -> None:
-        exchange, summed = scratch.tensors.exchange, scratch.signals.summed.at[0]
+    def _store_d_query(self, work: WorkTile, scratch: Scratch) -> None:
+        exchange, factors_read = scratch.tmem.exchange, scratch.barriers.factors_read.at[0]
         # With a channel in each thread, a warp holds 128 consecutive bytes of each query.
         layout = plgpu.Layout.TCGEN05_TMEM_NATIVE(1) if self.transposed else self.layout
         store = gpu_store_transposed if self.transposed else gpu_store_swizzled
-        scale = task.gradient_scale()
-        plgpu.barrier_wait(summed)  # The arrival that stands for the step before the first.
-        plgpu.barrier_arrive(exchange.drained)
+        scale = work.gradient_scale()
+        plgpu.barrier_wait(factors_read)  # The arrival that stands for the step before the first.
+        plgpu.barrier_arrive(exchange.product_read)
 
-        @each_step(task)
+        @each_step(work)
         def _(step: Array) -> None:
-            target = task.columns(task.column_results, step)["query"]
-            plgpu.barrier_wait(summed)
+            target = work.columns(work.column_results, step)["query"]
+            plgpu.barrier_wait(factors_read)
             product = plgpu.async_load_tmem(exchange.product, layout=layout)
             gpu_wait_for_tensor_memory("load")
-            plgpu.barrier_arrive(exchange.drained)
+            plgpu.barrier_arrive(exchange.product_read)
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-            store(exchange.leaving, product * scale, layout)
+            store(exchange.d_query_smem, product * scale, layout)
             plgpu.commit_smem()
-            plgpu.copy_smem_to_gmem(exchange.leaving, target, reduction_op="add")
+            plgpu.copy_smem_to_gmem(exchange.d_query_smem, target, reduction_op="add")
 
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)

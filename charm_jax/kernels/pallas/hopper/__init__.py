@@ -1,4 +1,9 @@
-"""The kernels for Hopper: TMA, wgmma and warp specialisation."""
+"""The main loops for Hopper (H100, H200), on TMA and ``wgmma``.
+
+`warp_specialization.py` splits a thread block into a producer and consumers; read it first. The
+other files each have one kernel's consumer loop: `forward.py`, `decoding.py`, `fused.py` for all
+three gradients at once, and `backward.py` for the kernels that give one or two.
+"""
 
 from charm_jax.kernels.pallas.hopper.backward import Backward
 from charm_jax.kernels.pallas.hopper.decoding import Decoding

@@ -1,4 +1,5 @@
-"""Hopper's backward loop. One warpgroup's arithmetic runs under the other's products."""
+"""Hopper's loop for dQ alone, or for dK and dV. It has no overlap within a warpgroup: one
+consumer's arithmetic runs under the other's products."""
 
 from jax import Array, lax
 from jax.experimental import pallas as pl
@@ -6,48 +7,57 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from charm_jax._base.compat.mosaic import Ref
 from charm_jax.kernels.pallas import backward
-from charm_jax.kernels.pallas.hopper.pipeline import Pipeline, Scratch, accumulator, finished
-from charm_jax.kernels.pallas.scores import Block
-from charm_jax.kernels.pallas.sweep import Share, copy_of
+from charm_jax.kernels.pallas.arrays import (
+    slot_of,
+)
+from charm_jax.kernels.pallas.backward import K_OR_Q, V_OR_DO
+from charm_jax.kernels.pallas.hopper.warp_specialization import (
+    HopperKernel,
+    Scratch,
+    accumulator,
+    wait_for_product,
+)
+from charm_jax.kernels.pallas.scores import ScoreBlock
+from charm_jax.kernels.pallas.work_tile import WarpgroupTile
 
 
-class Backward(backward.Sums, Pipeline):
-    reads_earlier_last = True
+class Backward(backward.BackwardPass, HopperKernel):
+    prefetches_earlier = True
 
-    def compute(self, share: Share, warpgroup: Array, scratch: Scratch) -> None:
-        [ring] = scratch.rings
+    def compute(self, part: WarpgroupTile, warpgroup: Array, scratch: Scratch) -> None:
+        [pipeline] = scratch.pipelines
 
         def step(index: Array, sums: dict[str, Array], masked: bool) -> dict[str, Array]:
             # The barrier stops LLVM from keeping every wgmma's descriptor in registers.
-            rows = copy_of(scratch.rows, lax.optimization_barrier(warpgroup))
-            block = share.block(index, rows, ring.wait(index))
+            rows = slot_of(scratch.rows, lax.optimization_barrier(warpgroup))
+            block = part.score_block(index, rows, pipeline.wait(index))
             factors = _factors(block, masked, with_weights="value" in sums)
 
             def accumulate(refs: dict[str, Ref]) -> None:
                 for name, ref in refs.items():
-                    side = backward.SIDE[name]
-                    plgpu.wgmma(ref, factors[side], block.columns[side])
+                    operand = backward.OPERAND_OF[name]
+                    plgpu.wgmma(ref, factors[operand], block.columns[operand])
 
             sums = pl.run_state(accumulate)({name: plgpu.ACC.init(x) for name, x in sums.items()})
-            ring.release(index)
+            pipeline.release(index)
             return sums
 
         plgpu.barrier_wait(scratch.rows_loaded.at[warpgroup])
-        sums = share.task.loop(step, 0, backward.start(share))
-        backward.finish(share, lax.optimization_barrier(sums))
+        sums = part.work.loop(step, 0, backward.initial_state(part))
+        backward.epilogue(part, lax.optimization_barrier(sums))
 
 
-def _factors(block: Block, masked: bool, with_weights: bool) -> dict[str, Array]:
-    sides = [side for side in ("inner", "outer") if side in block.rows]
+def _factors(block: ScoreBlock, masked: bool, with_weights: bool) -> dict[str, Array]:
+    operands = [operand for operand in (K_OR_Q, V_OR_DO) if operand in block.rows]
 
     def scoped(*products: Ref) -> dict[str, Array]:
-        for product, side in zip(products, sides, strict=True):
-            plgpu.wgmma(product, block.rows[side], block.columns[side].transpose((1, 0)))
+        for product, operand in zip(products, operands, strict=True):
+            plgpu.wgmma(product, block.rows[operand], block.columns[operand].transpose((1, 0)))
 
-        def product_of(side: str) -> Array:
-            place = sides.index(side)
-            return finished(products[place], len(sides) - 1 - place)
+        def product_of(operand: str) -> Array:
+            place = operands.index(operand)
+            return wait_for_product(products[place], len(operands) - 1 - place)
 
         return backward.factors(block, product_of, masked, with_weights)
 
-    return pl.run_scoped(scoped, *(accumulator(block.shape) for _ in sides))
+    return pl.run_scoped(scoped, *(accumulator(block.shape) for _ in operands))

@@ -14,38 +14,50 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from charm_jax._base.compat.mosaic import Ref, gpu_store_swizzled
 from charm_jax.kernels.pallas import backward
-from charm_jax.kernels.pallas.hopper.pipeline import Pipeline, Scratch, accumulator, finished
-from charm_jax.kernels.pallas.order import Index, quotient_and_remainder
-from charm_jax.kernels.pallas.scores import Block, filled
-from charm_jax.kernels.pallas.sweep import Inputs, Share, copy_of, swizzled
+from charm_jax.kernels.pallas.arrays import (
+    slot_of,
+    swizzled,
+)
+from charm_jax.kernels.pallas.backward import K_OR_Q, V_OR_DO
+from charm_jax.kernels.pallas.hopper.warp_specialization import (
+    HopperKernel,
+    Scratch,
+    accumulator,
+    wait_for_product,
+)
+from charm_jax.kernels.pallas.scores import ScoreBlock, filled
+from charm_jax.kernels.pallas.tile_scheduler import Index, quotient_and_remainder
 from charm_jax.kernels.pallas.tuning import WARPGROUP_ROWS
+from charm_jax.kernels.pallas.work_tile import KernelInputs, WarpgroupTile
 
 HALF = 64  # A warpgroup's half of a block's dQ is this square.
 
 
 class Exchange(NamedTuple):
+    """The shared memory through which the two consumers trade dS."""
+
     factors: Ref  # dS, transposed: [step % 2, warpgroup, keys, queries]
     posted: Ref  # completes when both have written a step's dS, and read the one before
     halves: Ref  # dQ on its way out: [warpgroup, HALF, HALF]
 
 
-class Fused(backward.Sums, Pipeline):
-    reads_earlier_last = True
+class Fused(backward.BackwardPass, HopperKernel):
+    prefetches_earlier = True
 
-    def exchange(self, inputs: Inputs) -> Exchange:
+    def exchange(self, inputs: KernelInputs) -> Exchange:
         shape = (2, 2, WARPGROUP_ROWS, self.blocks.columns)
         return Exchange(
-            swizzled(shape, inputs.rows["inner"].dtype),
+            swizzled(shape, inputs.rows[K_OR_Q].dtype),
             plgpu.Barrier(num_arrivals=2),
             swizzled((2, HALF, HALF), jnp.float32),
         )
 
-    def compute(self, share: Share, warpgroup: Array, scratch: Scratch) -> None:
-        [ring], task, exchange = scratch.rings, share.task, scratch.exchange
+    def compute(self, part: WarpgroupTile, warpgroup: Array, scratch: Scratch) -> None:
+        [pipeline], work, exchange = scratch.pipelines, part.work, scratch.exchange
         half_type = accumulator((HALF, HALF))
 
         def half(index: Index) -> tuple[Any, Any]:
-            """Its queries and its channels."""
+            """The queries and the channels of a warpgroup's half of dQ."""
             own = pl.ds(index * HALF, HALF)
             return (own, slice(None)) if self.blocks.columns > HALF else (slice(None), own)
 
@@ -61,14 +73,14 @@ class Fused(backward.Sums, Pipeline):
             factors = slot(step)
             for source in range(2):
                 left = factors.at[source, :, queries].transpose((1, 0))
-                plgpu.wgmma(total, left, scratch.rows["inner"].at[source, :, channels])
+                plgpu.wgmma(total, left, scratch.rows[K_OR_Q].at[source, :, channels])
 
         def target(step: Index) -> Ref:
-            return task.columns(task.column_results, jnp.maximum(step, 0))["query"]
+            return work.columns(work.column_results, jnp.maximum(step, 0))["query"]
 
         def send_half(total: Array, step: Index, target: Ref) -> None:
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-            gpu_store_swizzled(exchange.halves.at[warpgroup], total * task.gradient_scale())
+            gpu_store_swizzled(exchange.halves.at[warpgroup], total * work.gradient_scale())
             plgpu.commit_smem()
             plgpu.barrier_arrive(exchange.posted)
             plgpu.copy_smem_to_gmem(
@@ -80,35 +92,35 @@ class Fused(backward.Sums, Pipeline):
 
         def step(index: Array, sums: dict[str, Array], masked: bool) -> dict[str, Array]:
             # The barrier stops LLVM from keeping every wgmma's descriptor in registers.
-            rows = copy_of(scratch.rows, lax.optimization_barrier(warpgroup))
-            block = share.block(index, rows, ring.wait(index))
+            rows = slot_of(scratch.rows, lax.optimization_barrier(warpgroup))
+            block = part.score_block(index, rows, pipeline.wait(index))
 
             def accumulate(totals: dict[str, Ref]) -> None:
                 *strips, last = block.strips(HALF)
                 factors = []
                 for strip in strips:
-                    factors.append(_factor(strip, totals["value"], masked))
-                    plgpu.wgmma(totals["key"], factors[-1], strip.columns["inner"])
-                factors.append(_factor(last, totals["value"], masked))
+                    factors.append(_logit_gradients(strip, totals["value"], masked))
+                    plgpu.wgmma(totals["key"], factors[-1], strip.columns[K_OR_Q])
+                factors.append(_logit_gradients(last, totals["value"], masked))
 
                 def rest(total: Ref) -> None:
                     multiply_half(total, index - 1)
-                    plgpu.wgmma(totals["key"], factors[-1], last.columns["inner"])
+                    plgpu.wgmma(totals["key"], factors[-1], last.columns[K_OR_Q])
                     post(index, factors)
-                    send_half(finished(total, 1), index - 1, previous)
+                    send_half(wait_for_product(total, 1), index - 1, previous)
 
                 previous = target(index - 1)  # Ahead of its use: it is read from global memory.
                 plgpu.barrier_wait(exchange.posted)
                 pl.run_scoped(rest, half_type)
 
             sums = pl.run_state(accumulate)({name: plgpu.ACC.init(x) for name, x in sums.items()})
-            ring.release(index)
+            pipeline.release(index)
             return sums
 
         def last_half(total: Ref) -> None:
             plgpu.barrier_wait(exchange.posted)
-            multiply_half(total, task.steps - 1)
-            send_half(finished(total, 0), task.steps - 1, target(task.steps - 1))
+            multiply_half(total, work.steps - 1)
+            send_half(wait_for_product(total, 0), work.steps - 1, target(work.steps - 1))
 
         # The first step multiplies out these zeros and sends nothing, which spares it a copy of
         # the loop's code.
@@ -118,21 +130,24 @@ class Fused(backward.Sums, Pipeline):
         plgpu.barrier_arrive(exchange.posted)
         for source in range(2):
             plgpu.barrier_wait(scratch.rows_loaded.at[source])
-        sums = task.loop(step, 0, backward.start(share))
+        sums = work.loop(step, 0, backward.initial_state(part))
         pl.run_scoped(last_half, half_type)
         plgpu.barrier_wait(exchange.posted)  # Now dK may leave through the keys' buffer.
-        backward.finish(share, lax.optimization_barrier(sums))
+        backward.epilogue(part, lax.optimization_barrier(sums))
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 
-def _factor(block: Block, d_value: Ref, masked: bool) -> Array:
-    """dS. The exponentials run under the product for dP, and dS under the one that adds to dV."""
+def _logit_gradients(block: ScoreBlock, d_value: Ref, masked: bool) -> Array:
+    """Gives a block's dS, and adds to dV on the way. The exponentials are computed under the
+    product for dP, and dS under the one that adds to dV."""
 
-    def scoped(inner: Ref, outer: Ref) -> Array:
-        for product, side in ((inner, "inner"), (outer, "outer")):
-            plgpu.wgmma(product, block.rows[side], block.columns[side].transpose((1, 0)))
-        weights = backward.weights(block, finished(inner, 1), masked, crowded=True)
-        plgpu.wgmma(d_value, backward.rounded(block, weights.kept), block.columns["outer"])
-        return backward.rounded(block, backward.pulls(block, weights, finished(outer, 1), masked))
+    def scoped(scores: Ref, d_weights: Ref) -> Array:
+        for product, operand in ((scores, K_OR_Q), (d_weights, V_OR_DO)):
+            plgpu.wgmma(product, block.rows[operand], block.columns[operand].transpose((1, 0)))
+        weights = backward.weights(block, wait_for_product(scores, 1), masked, register_bound=True)
+        plgpu.wgmma(d_value, backward.rounded(block, weights.after_dropout), block.columns[V_OR_DO])
+        return backward.rounded(
+            block, backward.logit_gradients(block, weights, wait_for_product(d_weights, 1), masked)
+        )
 
     return pl.run_scoped(scoped, *[accumulator(block.shape)] * 2)

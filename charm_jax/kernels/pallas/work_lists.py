@@ -1,4 +1,7 @@
-"""Which blocks of a tile each thread block visits. XLA works it out, or NumPy if it can."""
+"""Work lists: which column blocks each block of rows must visit, given the mask.
+
+They are made before the launch, by NumPy if the positions are known at trace time and else by XLA.
+"""
 
 from typing import Any
 
@@ -11,14 +14,14 @@ from charm_jax.kernels.interface import Rules, TileArrays
 from charm_jax.kernels.pallas.tuning import Blocks
 
 # The entries of a work list.
-ROW_BLOCK, BOUNDARY_COUNT, TOTAL_COUNT, COLUMN_BLOCKS = range(4)
+ROW_BLOCK, MASKED_COUNT, TOTAL_COUNT, COLUMN_BLOCKS = range(4)
 
 
-def work_lists(tile: TileArrays, rules: Rules, blocks: Blocks, rows_are_keys: bool) -> Array | None:
+def build(tile: TileArrays, rules: Rules, blocks: Blocks, rows_are_keys: bool) -> Array | None:
     """int32 ``[B or 1, row blocks, 3 + column blocks]``, or ``None`` if nothing is masked.
 
-    A list names its row block, counts the boundary blocks (those that need the mask) and all
-    that are not empty, then names those: boundary blocks first. The longest lists come first,
+    A list holds its row block's number, how many of its column blocks need the mask, how many are
+    not empty, and then those blocks' numbers, the masked ones first. The longest lists come first,
     so that the short ones fill the GPU's last wave.
     """
     if not is_masked(tile, rules):
@@ -28,24 +31,25 @@ def work_lists(tile: TileArrays, rules: Rules, blocks: Blocks, rows_are_keys: bo
         some, every = (x.swapaxes(1, 2) for x in kinds)
     else:
         some, every = marked(tile, rules).classify(blocks.rows, blocks.columns)
-    return listed(some, every, by_length=True)
+    return from_block_mask(some, every, by_length=True)
 
 
-def listed(some: Array, every: Array, by_length: bool) -> Array:
-    """From ``[B or 1, row blocks, column blocks]``: which hold a visible pair, and only such."""
+def from_block_mask(some: Array, every: Array, by_length: bool) -> Array:
+    """The lists, from two bool arrays ``[B or 1, row blocks, column blocks]``: in which blocks
+    ``some`` pair is visible, and in which ``every`` one. ``by_length`` puts the longest first."""
     xp: Any = some.__array_namespace__()
-    boundary_count, total_count = (x.sum(-1, dtype=np.int32) for x in (some & ~every, some))
-    columns = _order(xp.where(some, every.astype(np.int32), 2))
-    lists = xp.concatenate([boundary_count[..., None], total_count[..., None], columns], -1)
+    masked_count, total_count = (x.sum(-1, dtype=np.int32) for x in (some & ~every, some))
+    columns = _argsort(xp.where(some, every.astype(np.int32), 2))
+    lists = xp.concatenate([masked_count[..., None], total_count[..., None], columns], -1)
     if by_length:
-        rows = _order(some.shape[-1] - total_count)
+        rows = _argsort(some.shape[-1] - total_count)
         lists = lists[np.arange(len(lists))[:, None], rows]
     else:
         rows = xp.broadcast_to(xp.arange(some.shape[1], dtype=np.int32), some.shape[:2])
     return xp.concatenate([rows[..., None], lists], -1)
 
 
-def _order(rank: Any) -> Any:
+def _argsort(rank: Any) -> Any:
     """A stable argsort of small natural numbers along the last axis."""
     if isinstance(rank, np.ndarray):
         return np.argsort(rank, kind="stable").astype(np.int32)

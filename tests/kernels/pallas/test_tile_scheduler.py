@@ -9,19 +9,19 @@ import pytest
 
 from charm_jax import masks
 from charm_jax.kernels.interface import Cotangent, Gradients, Rules, TileArrays, Tokens
-from charm_jax.kernels.pallas import PallasKernel, work
+from charm_jax.kernels.pallas import PallasKernel, work_lists
 from charm_jax.kernels.pallas.launch import Launch
-from charm_jax.kernels.pallas.order import Order
+from charm_jax.kernels.pallas.tile_scheduler import TileScheduler
 
 MULTIPROCESSORS = 132
 
 
-def places(order, batch):
-    return jax.device_get(order.place(np.arange(order.thread_blocks(batch)), batch))
+def tile_indices(scheduler, batch):
+    return jax.device_get(scheduler.tile_index(np.arange(scheduler.thread_blocks(batch)), batch))
 
 
 def over_a_perfect_split(launch, lists):
-    steps = lists[0, places(launch.order, launch.batch).rank, work.TOTAL_COUNT]
+    steps = lists[0, tile_indices(launch.scheduler, launch.batch).rank, work_lists.TOTAL_COUNT]
     free_at = [0] * MULTIPROCESSORS
     for count in steps.tolist():
         heapq.heapreplace(free_at, free_at[0] + count)
@@ -56,10 +56,10 @@ def test_causal_grouped_heads_fill_the_gpu_to_the_end(monkeypatch, batch, length
 
 @pytest.mark.parametrize(("batch", "heads", "row_blocks"), [(3, 7, 40), (1, 12, 128), (5, 1, 1)])
 def test_every_place_is_taken_once(batch, heads, row_blocks):
-    found = zip(*places(Order(heads, row_blocks, 2**23), batch), strict=True)
+    found = zip(*tile_indices(TileScheduler(heads, row_blocks, 2**23), batch), strict=True)
     assert sorted(found) == list(np.ndindex(batch, heads, row_blocks))
 
 
 def test_long_sequences_go_a_few_heads_at_a_time_for_the_cache():
-    first_wave = places(Order(32, 256, 2**23), 2).head[:MULTIPROCESSORS]
+    first_wave = tile_indices(TileScheduler(32, 256, 2**23), 2).head[:MULTIPROCESSORS]
     assert set(first_wave.tolist()) == {0, 1}

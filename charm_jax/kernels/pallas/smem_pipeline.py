@@ -1,4 +1,5 @@
-"""A ring of buffers in shared memory, which TMA fills ahead of their readers."""
+"""A multistage pipeline in shared memory: a producer fills slots by TMA ahead of their
+consumers."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,12 +9,16 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from charm_jax._base.compat.mosaic import Ref
-from charm_jax.kernels.pallas.order import Index, quotient_and_remainder
-from charm_jax.kernels.pallas.sweep import Arrays, copy_of
+from charm_jax.kernels.pallas.arrays import (
+    Arrays,
+    slot_of,
+)
+from charm_jax.kernels.pallas.tile_scheduler import Index, quotient_and_remainder
 
 
-class Ring(NamedTuple):
-    """Step s of a stream lives in slot ``s % stages``."""
+class SmemPipeline(NamedTuple):
+    """A circular buffer, with a full and an empty barrier for each slot. Step s is in slot
+    ``s % stages``. The producer calls `refill`, and each consumer `wait` and then `release`."""
 
     buffers: Arrays
     loaded: Ref  # completes when all of a slot's copies have landed
@@ -23,18 +28,19 @@ class Ring(NamedTuple):
         return quotient_and_remainder(step, self.loaded.shape[0])[1]
 
     def view(self, step: Index) -> dict[str, Ref]:
-        return copy_of(self.buffers, self.slot(step))
+        return slot_of(self.buffers, self.slot(step))
 
     def wait(self, step: Index) -> dict[str, Ref]:
         plgpu.barrier_wait(self.loaded.at[self.slot(step)])
         return self.view(step)
 
     def release(self, step: Index) -> None:
-        """Only once every wgmma that reads the slot has been waited for."""
+        """Hands the slot back. Every wgmma that reads it must have been waited for."""
         plgpu.barrier_arrive(self.freed.at[self.slot(step)])
 
     def refill(self, step: Array, sources: Arrays, fence: Callable[[], None] | None) -> None:
-        """Where plain loads have read the slot, only a proxy ``fence`` orders them before TMA."""
+        """Waits until the slot is free, and starts its copies. If consumers read it by plain loads,
+        give a proxy ``fence``: nothing else orders those before TMA's writes."""
         slot = self.slot(step)
 
         @pl.when(step >= self.loaded.shape[0])

@@ -1,7 +1,13 @@
-"""A mask inside a kernel. XLA computes each token's marks, and the kernel joins them in registers.
+"""Evaluates a mask on one block, inside a kernel.
 
-Validity rides on a comparison ``key position < stop``, which a causal mask or a window has anyway:
-an invalid key's position becomes the highest integer, and an invalid query's stop the lowest.
+A mask's formula has parts that depend on one token alone, such as ``position // 8``. XLA computes
+those once for each token, and they reach the kernel as vectors. The kernel does only the operations
+that
+join a query's values to a key's.
+
+Hiding whole tokens, as padding needs, costs no operation of its own where the formula has a
+comparison ``key position < stop``, as causal masks and windows do. A hidden key's position becomes
+the highest integer, and a hidden query's stop the lowest.
 """
 
 import functools
@@ -34,6 +40,7 @@ LOWERED = {
 
 
 def refusal(rule: Rule) -> str | None:
+    """Why a kernel can't evaluate this mask, or None."""
     for node in terms.parts([rule.pairing], leaves=rule.marks):
         if side_of(node) is None and node.operation not in LOWERED.get(node.dtype.name, ()):
             name = node.detail.primitive.name if node.operation == "primitive" else node.operation
@@ -48,7 +55,8 @@ def refusal(rule: Rule) -> str | None:
 
 
 def vectors(tile: TileArrays, rules: Rules) -> tuple[dict[str, Array], dict[str, Array]]:
-    """The queries' and the keys', each ``[B or 1, tokens]`` of 32 bits."""
+    """The vectors that `visible` reads: the queries' and the keys', each ``[B or 1, tokens]`` of 32
+    bits."""
     marked, names = blocks.marked(tile, rules), _names(rules.mask)
     found: dict[Any, dict[str, Array]] = {QUERY: {}, KEY: {}}
     for mark, x in marked.marks.items():
@@ -62,20 +70,21 @@ def vectors(tile: TileArrays, rules: Rules) -> tuple[dict[str, Array], dict[str,
     return found[QUERY], found[KEY]
 
 
-def visible(rule: Rule, given: Container[str], spread: Callable[[str], Array]) -> Array:
-    """``spread`` gives one of the `vectors` over a block, and ``given`` has their names."""
+def visible(rule: Rule, given: Container[str], broadcast: Callable[[str], Array]) -> Array:
+    """Which pairs of a block are visible. ``given`` has the names of the `vectors`, and
+    ``broadcast`` spreads the one of a name over the block."""
     names = _names(rule)
 
     def visit(node: Term, arguments: list[Any]) -> Any:
         if node in names:
-            return _converted(spread(names[node]), node.dtype == np.bool_)
+            return _converted(broadcast(names[node]), node.dtype == np.bool_)
         if node.operation == "constant":
             return node.value.astype(bool if node.dtype == bool else _register_type(node.dtype))
         return _operate(node, arguments)
 
     tests = terms.fold(terms.conjuncts(rule.pairing), visit, leaves=names)
     if "stop" in given and "stop" not in names.values():
-        tests.append(spread("key_position") < spread("stop"))
+        tests.append(broadcast("key_position") < broadcast("stop"))
     return functools.reduce(lax.bitwise_and, tests)
 
 
@@ -92,7 +101,8 @@ def _converted(x: Array, to_bool: bool) -> Array:
 
 
 def _names(rule: Rule) -> dict[Term, str]:
-    """The positions have the names under which ALiBi reads them."""
+    """Names each per-token term's vector. Positions get the names under which ALiBi reads them
+    too, so they are loaded once."""
     names = {QUERY_POSITION: "query_position", KEY_POSITION: "key_position"}
     for part in terms.conjuncts(rule.pairing):
         if part.operation == "lt" and part.arguments[0] is KEY_POSITION:
