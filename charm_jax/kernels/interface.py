@@ -117,10 +117,21 @@ class Gradients(NamedTuple):
 NO_GRADIENTS = Gradients()
 
 
+@dataclass(frozen=True)
+class Refusal:
+    """Why a kernel can't serve a call, and what the caller could change so that it can."""
+
+    reason: str
+    fix: str | None = None
+
+    def __str__(self) -> str:
+        return self.reason
+
+
 class Kernel(Protocol):
     """Hashable, and equal to another kernel that does the same."""
 
-    def refusal(self, tile: TileArrays, rules: Rules) -> str | None:
+    def refusal(self, tile: TileArrays, rules: Rules) -> Refusal | None:
         """Why this kernel can't serve such a tile, or ``None``. Reads shapes and dtypes only."""
 
     def forward(

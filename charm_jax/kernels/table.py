@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from charm_jax._base import performance
 from charm_jax.cluster.chips import H100, Chip
 from charm_jax.kernels.cudnn import CudnnKernel
-from charm_jax.kernels.interface import Kernel, Rules, TileArrays, Tokens
+from charm_jax.kernels.interface import Kernel, Refusal, Rules, TileArrays, Tokens
 from charm_jax.kernels.pallas import PallasKernel
 from charm_jax.kernels.pallas.kernel import DecodingKernel
 from charm_jax.kernels.xla import XlaKernel
@@ -75,20 +75,6 @@ def _pallas(family: Family) -> Iterator[Row]:
 TABLE = (*(row for each in FAMILIES for row in _pallas(each)), CUDNN, XLA)
 NAMES = tuple(dict.fromkeys(row.name for row in TABLE))
 
-# What a user can do about a refusal that holds these words.
-FIXES = {
-    "bfloat16": "cast query, key and value to bfloat16 or float16",
-    "head size": "use more heads of a smaller size",
-    "can't lower": "compute what depends on one token apart, and join the two with comparisons"
-    " and 32-bit integer arithmetic",
-    "bias": "give ALiBi as alibi_slopes, and a bias that only hides keys as a mask of"
-    " charm_jax.masks",
-    "mask": "say what it hides with charm_jax.masks, is_causal, local_window_size, segment_ids or"
-    " key_value_seq_lengths",
-    "needs jax": "upgrade jax",
-    "can't be seen": "pass mesh=, or call under jax.set_mesh",
-}
-
 
 @dataclass(frozen=True)
 class Choice:
@@ -129,7 +115,7 @@ def choose(
         row = implementation.refusal(tile, rules) or replace(
             like, kernel=implementation, family=None
         )
-    if isinstance(row, str):
+    if isinstance(row, Refusal):
         raise ValueError(f'implementation="{name}" can\'t serve: {row}; use "xla" or None')
     return Choice(row, "it was asked for", on_gpu=chip.is_gpu)
 
@@ -137,7 +123,7 @@ def choose(
 def refusal(name: str, chip: Chip, tile: TileArrays | None = None) -> str | None:
     """Why no kernel of that name serves the tile on the chip, or without a tile, any at all."""
     found = _first(name, chip, sample_tile() if tile is None else tile, Rules(1.0))
-    return found if isinstance(found, str) else None
+    return found.reason if isinstance(found, Refusal) else None
 
 
 def sample_tile(
@@ -159,7 +145,7 @@ def family(chip: Chip) -> str | None:
     return next((row.family.name for row in TABLE if row.family and row.runs_on(chip)), None)
 
 
-def _first(name: str, chip: Chip, tile: TileArrays, rules: Rules) -> Row | str:
+def _first(name: str, chip: Chip, tile: TileArrays, rules: Rules) -> Row | Refusal:
     """The first row of that name that serves, or else why the last, and most general, does not."""
     reason = _no_kernel_for(chip)
     for row in TABLE:
@@ -171,7 +157,7 @@ def _first(name: str, chip: Chip, tile: TileArrays, rules: Rules) -> Row | str:
 
 
 def _fastest(chip: Chip, tile: TileArrays, rules: Rules) -> Choice:
-    repeatable, reason = _wants_same_bits(), _no_kernel_for(chip)
+    repeatable, last = _wants_same_bits(), _no_kernel_for(chip)
     for row in TABLE:
         if row in (CUDNN, XLA) or not row.runs_on(chip) or (repeatable and not row.same_bits):
             continue
@@ -179,11 +165,11 @@ def _fastest(chip: Chip, tile: TileArrays, rules: Rules) -> Choice:
         if refused is None:
             why = " that gives the same bits on every run, as XLA_FLAGS asks" * repeatable
             return Choice(row, f"the fastest on {chip}{why}", on_gpu=True)
-        reason = refused
-    reason = f"the pallas kernel can't serve: {reason}"
+        last = refused
+    reason = f"the pallas kernel can't serve: {last}"
     if not chip.is_gpu:
         return Choice(XLA, reason)
-    fix = next((f"{fix}, or " for words, fix in FIXES.items() if words in reason), "")
+    fix = f"{last.fix}, or " if last.fix else ""
     if CUDNN.runs_on(chip) and CUDNN.kernel.refusal(tile, rules) is None:
         fix += 'pass implementation="cudnn", which serves this call, or '
     warning = (
@@ -193,10 +179,13 @@ def _fastest(chip: Chip, tile: TileArrays, rules: Rules) -> Choice:
     return Choice(XLA, reason, warning, on_gpu=True)
 
 
-def _no_kernel_for(chip: Chip) -> str:
+def _no_kernel_for(chip: Chip) -> Refusal:
     if chip.platform == "gpu":
-        return f"it needs {SERVED}, and the compute capability of {chip} can't be seen here"
-    return f"it needs {SERVED}, not {chip}"
+        return Refusal(
+            f"it needs {SERVED}, and the compute capability of {chip} can't be seen here",
+            "pass mesh=, or call under jax.set_mesh",
+        )
+    return Refusal(f"it needs {SERVED}, not {chip}")
 
 
 def _wants_same_bits() -> bool:

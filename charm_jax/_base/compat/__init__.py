@@ -18,6 +18,8 @@ from jax.experimental import xla_metadata
 JAX_VERSION: tuple[int, ...] = jax.__version_info__
 # Earlier, XLA's scheduler takes a group of collectives for a blocking call, whatever the flags.
 GROUPS_OVERLAP = JAX_VERSION >= (0, 11, 1)
+# Earlier, Mosaic GPU has no `mma` for Ampere and Ada, and its interpreter can't run our kernels.
+HAS_MMA_KERNELS = JAX_VERSION >= (0, 12, 1)
 
 Tree = TypeVar("Tree")
 

@@ -23,6 +23,7 @@ from charm_jax.kernels.interface import (
     Cotangent,
     Gradients,
     Partial,
+    Refusal,
     Rules,
     TileArrays,
     empty_partial,
@@ -40,12 +41,12 @@ class CudnnKernel:
 
     library: Any = cudnn
 
-    def refusal(self, tile: TileArrays, rules: Rules) -> str | None:
+    def refusal(self, tile: TileArrays, rules: Rules) -> Refusal | None:
         size, value_size = tile.key.shape[-1], tile.value.shape[-1]
         if tile.query.dtype not in (jnp.bfloat16, jnp.float16):
-            return f"it takes bfloat16 or float16, not {tile.query.dtype}"
+            return Refusal(f"it takes bfloat16 or float16, not {tile.query.dtype}")
         if size != value_size or size % 8 or size > LARGEST_HEAD:
-            return (
+            return Refusal(
                 f"it takes one head size, a multiple of 8 up to {LARGEST_HEAD}, not {size} for keys"
                 f" and {value_size} for values"
             )
@@ -63,7 +64,9 @@ class CudnnKernel:
             "traced scale": tile.scales is not None,
             f"causal mask with {rules.unlisted}": rules.mask.hides and rules.unlisted,
         }
-        return next((f"it takes no {name}" for name, given in asked.items() if given), None)
+        return next(
+            (Refusal(f"it takes no {name}") for name, given in asked.items() if given), None
+        )
 
     def forward(
         self,

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING
 import jax
 import jax.numpy as jnp
 
-from charm_jax._base.compat import JAX_VERSION
+from charm_jax._base import compat
 from charm_jax.kernels.interface import (
     NO_GRADIENTS,
     Cotangent,
     Gradients,
     Partial,
+    Refusal,
     Rules,
     TileArrays,
     merge,
@@ -27,8 +28,8 @@ from charm_jax.kernels.pallas.tuning import (
     Tuning,
     check,
     default,
-    halves,
-    with_room,
+    suits_fused_backward,
+    without_spills,
 )
 
 if TYPE_CHECKING:
@@ -65,26 +66,43 @@ class PallasKernel:
         if self.tuning is not None:
             check(self.tuning, self.architecture)
 
-    def refusal(self, tile: TileArrays, rules: Rules) -> str | None:
-        if self.architecture == "ampere" and JAX_VERSION < (0, 12, 1):
-            return f"on Ampere, Ada and RTX 50 it needs jax 0.12.1 or later, not {jax.__version__}"
-        if self.interpret and JAX_VERSION < (0, 12, 1):
-            return f"interpreting it needs jax 0.12.1 or later, not {jax.__version__}"
+    def refusal(self, tile: TileArrays, rules: Rules) -> Refusal | None:
+        if (self.architecture == "ampere" or self.interpret) and not compat.HAS_MMA_KERNELS:
+            case = "on Ampere, Ada and RTX 50" if self.architecture == "ampere" else "interpreting"
+            reason = f"{case} it needs jax 0.12.1 or later, not {jax.__version__}"
+            return Refusal(reason, "upgrade jax")
         dtypes = sorted({x.dtype.name for x in (tile.query, tile.key, tile.value)})
         if dtypes not in (["bfloat16"], ["float16"]):
-            return f"it takes bfloat16 or float16 throughout, not {' and '.join(dtypes)}"
+            return Refusal(
+                f"it takes bfloat16 or float16 throughout, not {' and '.join(dtypes)}",
+                "cast query, key and value to bfloat16 or float16",
+            )
         if _head_size(tile) > HEAD_SIZES[-1]:
-            return f"it takes head sizes up to {HEAD_SIZES[-1]}, not {_head_size(tile)}"
-        if tile.bias is not None:
-            return "it takes no dense bias"
+            return Refusal(
+                f"it takes head sizes up to {HEAD_SIZES[-1]}, not {_head_size(tile)}",
+                "use more heads of a smaller size",
+            )
+        if tile.bias is not None or rules.bias is not None:
+            return Refusal(
+                f"it takes no {'bias from a function' if tile.bias is None else 'dense bias'}",
+                "give ALiBi as alibi_slopes, and a bias that only hides keys as a mask of"
+                " charm_jax.masks",
+            )
         if tile.mask is not None and tile.mask.shape[1:3] != (1, 1):
-            return "it takes no dense mask, other than one of keys, [batch, 1, 1, keys]"
-        if rules.bias is not None:
-            return "it takes no bias from a function"
-        if reason := mask.refusal(rules.mask):
-            return reason
+            return Refusal(
+                "it takes no dense mask, other than one of keys, [batch, 1, 1, keys]",
+                "say what it hides with charm_jax.masks, is_causal, local_window_size, segment_ids"
+                " or key_value_seq_lengths",
+            )
+        if reason := mask.why_unsupported(rules.mask):
+            return Refusal(
+                reason,
+                "compute what depends on one token apart, and join the two with comparisons and"
+                " 32-bit integer arithmetic",
+            )
         if 0 in (*tile.query.shape, *tile.value.shape):
-            return f"it takes no empty arrays, as of {tile.query.shape} and {tile.value.shape}"
+            shapes = f"{tile.query.shape} and {tile.value.shape}"
+            return Refusal(f"it takes no empty arrays, as of {shapes}")
         return None
 
     def forward(
@@ -128,7 +146,7 @@ class PallasKernel:
             raise ValueError(f'the pallas kernel can\'t serve this: {reason}; use the "xla" kernel')
         dropout = rules.dropout_rate > 0
         extras = (rules.soft_cap is not None) + (tile.slopes is not None) + dropout
-        tuning = self.tuning or with_room(_head_size(tile), extras, self.architecture, dropout)
+        tuning = self.tuning or without_spills(_head_size(tile), extras, self.architecture, dropout)
         return replace(self, tuning=tuning)
 
 
@@ -137,12 +155,13 @@ class DecodingKernel(PallasKernel):
     """For a few queries against many keys. Whatever the slots that no query sees hold, it reaches
     no result, and whole blocks of them are not read."""
 
-    def refusal(self, tile: TileArrays, rules: Rules) -> str | None:
+    def refusal(self, tile: TileArrays, rules: Rules) -> Refusal | None:
         if self.architecture == "blackwell":
-            return 'Blackwell decodes with architecture="ampere"'
+            return Refusal('Blackwell decodes with architecture="ampere"')
         queries, keys = tile.query.shape[1], tile.key.shape[1]
         if queries > min(MOST_DECODED_QUERIES, keys // 2):
-            return f"it takes up to {MOST_DECODED_QUERIES} queries, against twice as many keys"
+            most = MOST_DECODED_QUERIES
+            return Refusal(f"it takes up to {most} queries, against twice as many keys")
         return PallasKernel.refusal(self, tile, rules)
 
     def forward(
@@ -265,7 +284,7 @@ def _fuses(kernel: PallasKernel, tile: TileArrays) -> bool:
     """Whether one kernel gives all three gradients. The interpreter has no TMA reductions."""
     blocks = None if kernel.tuning is None else kernel.tuning.backward
     wanted = not kernel.deterministic and not kernel.interpret
-    return wanted and blocks is not None and halves(blocks, tile.key.shape[-1])
+    return wanted and blocks is not None and suits_fused_backward(blocks, tile.key.shape[-1])
 
 
 def _gradient_kernels(kernel: PallasKernel, tile: TileArrays) -> list["GradientKernel"]:

@@ -39,7 +39,7 @@ LOWERED = {
 }
 
 
-def refusal(rule: Rule) -> str | None:
+def why_unsupported(rule: Rule) -> str | None:
     """Why a kernel can't evaluate this mask, or None."""
     for node in terms.parts([rule.pairing], leaves=rule.marks):
         if side_of(node) is None and node.operation not in LOWERED.get(node.dtype.name, ()):

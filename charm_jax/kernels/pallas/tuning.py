@@ -1,18 +1,16 @@
 """Block sizes: the table that the kernels use, and the alternatives worth timing."""
 
-import functools
 import itertools
-import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Any, NamedTuple
+
+from charm_jax.kernels.pallas import tuning_files
 
 WARPGROUP_ROWS = 64  # the height of one wgmma
 TENSOR_ROWS, TENSOR_COLUMNS = 128, 512  # of Blackwell's tensor memory
 HEAD_SIZES = (64, 128, 192, 256)
 KERNELS = ("forward", "query_gradient", "key_gradient")
-TABLE = Path(__file__).with_name("tuning.json")
 
 
 @dataclass(frozen=True)
@@ -44,6 +42,8 @@ class Tuning:
 
 
 class Limits(NamedTuple):
+    """The values that an architecture allows for each field of `Blocks`, and its memory."""
+
     rows: tuple[int, ...]
     columns: tuple[int, ...]
     stages: tuple[int, ...]
@@ -73,6 +73,7 @@ def _limits(kernel: str, architecture: str) -> Limits:
 
 
 def check(tuning: Tuning, architecture: str) -> None:
+    """Raises ValueError for blocks that the architecture's kernels can't run."""
     if tuning.backward is not None and architecture == "ampere":
         raise ValueError(f"{architecture} has no kernel for all three gradients; use backward=None")
     if tuning.decoding is not None and architecture == "blackwell":
@@ -87,9 +88,9 @@ def check(tuning: Tuning, architecture: str) -> None:
                 )
 
 
-def halves(backward: Blocks, key_size: int) -> bool:
-    """Whether a block's dQ is two squares of 64, as the one kernel needs: one for each of Hopper's
-    warpgroups, or together one of Blackwell's products."""
+def suits_fused_backward(backward: Blocks, key_size: int) -> bool:
+    """Whether a block's dQ is two squares of 64, as the fused kernel needs: one for each of
+    Hopper's warpgroups, or together one of Blackwell's products."""
     return backward.columns * padded_head_size(key_size) == 2 * 64 * 64
 
 
@@ -97,35 +98,36 @@ def padded_head_size(size: int) -> int:
     return -(-size // 64) * 64
 
 
-@functools.cache
-def _table() -> dict[str, dict[str, dict[str, Any]]]:
-    return json.loads(TABLE.read_text())
-
-
 def default(head_size: int, architecture: str = "hopper") -> Tuning:
-    """The table's entry for the larger of a problem's key and value head sizes."""
-    entry = _table()[architecture][str(padded_head_size(head_size))]
-    fields: dict[str, Any] = {
-        name: Blocks(**x) if isinstance(x, dict) else x for name, x in entry.items()
-    }
-    return Tuning(**fields)
+    """The blocks for the larger of a problem's key and value head sizes: those that `save` has
+    stored for this user, or else the package's."""
+    entry = tuning_files.entry(architecture, padded_head_size(head_size))
+    try:
+        fields: dict[str, Any] = {
+            name: Blocks(**x) if isinstance(x, dict) else x for name, x in entry.items()
+        }
+        check(tuning := Tuning(**fields), architecture)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{tuning_files.user_file()}: {error}; or remove that file") from error
+    return tuning
 
 
-def table_text(entries: Mapping[int, Tuning], architecture: str = "hopper") -> str:
-    """The contents of ``TABLE`` with some head sizes' entries replaced."""
-    changes = {str(padded_head_size(size)): asdict(entry) for size, entry in entries.items()}
-    return json.dumps(_table() | {architecture: _table()[architecture] | changes}, indent=2) + "\n"
+def save(tuning: Tuning, head_size: int, architecture: str = "hopper") -> None:
+    """Makes these blocks this user's `default`, in later processes too."""
+    check(tuning, architecture)
+    tuning_files.save(architecture, padded_head_size(head_size), asdict(tuning))
 
 
-def with_room(
+def without_spills(
     head_size: int, extras: int, architecture: str = "hopper", dropout: bool = False
 ) -> Tuning:
-    """The default, narrowed so that so many of the soft cap, ALiBi and dropout spill nothing."""
+    """The default blocks, narrowed so that no registers spill. ``extras`` counts how many of the
+    soft cap, ALiBi and dropout a call has, since each takes registers."""
     tuning = default(head_size, architecture)
     if not extras or architecture == "blackwell":  # Its sums take no registers.
         return tuning
 
-    crowded = extras > 1 or (dropout and head_size > 64)
+    register_bound = extras > 1 or (dropout and head_size > 64)
 
     def narrowed(blocks: Blocks) -> Blocks:
         return replace(blocks, columns=min(blocks.columns, 64 if architecture == "hopper" else 32))
@@ -135,7 +137,7 @@ def with_room(
         query_gradient=narrowed(tuning.query_gradient),
         key_gradient=narrowed(tuning.key_gradient),
         joint=tuning.joint and (extras == 1 or head_size <= 64),
-        backward=None if crowded else tuning.backward,
+        backward=None if register_bound else tuning.backward,
     )
 
 

@@ -98,7 +98,8 @@ def kernel(
         bool, typer.Option("--decode", help="Time one query against a cache of --length.")
     ] = False,
     tune: Annotated[
-        bool, typer.Option("--tune", help="Time the block sizes, and rewrite the kernel's table.")
+        bool,
+        typer.Option("--tune", help="Time the block sizes, and keep the fastest for later runs."),
     ] = False,
 ) -> None:
     """The tile kernels on one device, beside cuDNN, jax.nn and PyTorch.

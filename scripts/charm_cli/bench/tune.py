@@ -1,7 +1,6 @@
-"""``charm-jax bench kernel --tune``: regenerates the Pallas kernel's table of block sizes."""
+"""``charm-jax bench kernel --tune``: finds and saves the Pallas kernels' fastest block sizes."""
 
 import functools
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
@@ -17,7 +16,7 @@ from charm_cli.runtime import devices
 from charm_cli.runtime.timing import WrongResult
 from charm_jax import dot_product_attention
 from charm_jax.kernels import table
-from charm_jax.kernels.pallas import PallasKernel, Tuning, tuning
+from charm_jax.kernels.pallas import PallasKernel, Tuning, tuning, tuning_files
 
 
 def run(report: Report, mesh: Mesh, shapes: Shapes) -> None:
@@ -26,17 +25,15 @@ def run(report: Report, mesh: Mesh, shapes: Shapes) -> None:
         raise Mistake(f"--tune times the Pallas kernel; run it on {table.SERVED}")
     if reason := table.refusal("pallas", devices.chip(mesh)):
         raise Mistake(f"--tune times the Pallas kernel, and {reason}")
-    if not os.access(tuning.TABLE, os.W_OK):
-        raise Mistake(f"--tune can't write {tuning.TABLE}; install charm-jax where you can write")
     found = sweep(shapes, mesh, length=[8192], head_dim=list(tuning.HEAD_SIZES))
     if len({tuning.padded_head_size(shape.head_dim) for shape in found}) < len(found):
         raise Mistake("--tune keeps one entry for each head size; give the other sizes once")
-    entries = {}
     for shape in found:
         seconds = functools.partial(_seconds, report, Case(shape, mesh), family)
-        entries[shape.head_dim] = fastest(shape.head_dim, family, seconds)
-        tuning.TABLE.write_text(tuning.table_text(entries, family))
-    report.notes.append(f"The fastest blocks are now in {tuning.TABLE}.")
+        # Saved first as it stands, so that a file that can't be written costs no timing.
+        tuning.save(tuning.default(shape.head_dim, family), shape.head_dim, family)
+        tuning.save(fastest(shape.head_dim, family, seconds), shape.head_dim, family)
+    report.notes.append(f"The fastest blocks are now in {tuning_files.user_file()}.")
 
 
 def fastest(

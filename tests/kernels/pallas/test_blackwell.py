@@ -195,4 +195,4 @@ def test_it_neither_decodes_nor_is_interpreted():
     with pytest.raises(ValueError, match="can't be interpreted"):
         PallasKernel(architecture="blackwell", interpret=True)
     refused = DecodingKernel(architecture="blackwell").refusal(problem.arrays()[0], problem.rules)
-    assert 'architecture="ampere"' in refused
+    assert 'architecture="ampere"' in refused.reason

@@ -10,7 +10,7 @@ import pytest
 from tile_problems import Problem
 
 from charm_jax.kernels.interface import Cotangent, Gradients
-from charm_jax.kernels.pallas import Blocks, PallasKernel, tuning, work_lists
+from charm_jax.kernels.pallas import Blocks, PallasKernel, tuning, tuning_files, work_lists
 
 
 @pytest.mark.parametrize(
@@ -26,7 +26,7 @@ from charm_jax.kernels.pallas import Blocks, PallasKernel, tuning, work_lists
 )
 def test_refuses(problem, changes, reason):
     tile = problem.arrays()[0]._replace(**changes)
-    assert reason in PallasKernel().refusal(tile, problem.rules)
+    assert reason in PallasKernel().refusal(tile, problem.rules).reason
     with pytest.raises(ValueError, match=f"{reason}.*xla"):
         PallasKernel().forward(tile, problem.rules, None)
 
@@ -63,11 +63,27 @@ def test_the_table_is_among_the_candidates(head_size, architecture):
         assert tuning.default(head_size, architecture) in choices
 
 
-def test_the_table_can_be_regenerated():
-    assert tuning.table_text({}) == tuning.TABLE.read_text()
-    faster = replace(tuning.default(128), forward=Blocks(192, 64, 3))
-    table = json.loads(tuning.table_text({96: faster}))
-    assert table["hopper"]["128"]["forward"] == {"rows": 192, "columns": 64, "stages": 3}
+def test_tuned_blocks_go_to_the_users_cache_and_override_the_table(tmp_path, monkeypatch):
+    monkeypatch.delenv("CHARM_JAX_TUNING")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    packaged, untouched = tuning_files.TABLE.read_bytes(), tuning.default(128, "blackwell")
+    faster = {size: replace(tuning.default(size), forward=Blocks(192, 64, 3)) for size in (64, 96)}
+    for size, blocks in faster.items():
+        tuning.save(blocks, size)
+    assert (tuning.default(64), tuning.default(128)) == (faster[64], faster[96])
+    assert tuning.default(128, "blackwell") == untouched
+    assert json.loads((tmp_path / "charm-jax/tuning.json").read_text())["format"] == 1
+    assert tuning_files.TABLE.read_bytes() == packaged
+
+
+@pytest.mark.parametrize(
+    "text", ["{", '{"format": 2}', '{"format": 1, "hopper": {"64": {"forward": {"rows": 64}}}}']
+)
+def test_a_damaged_file_of_tuned_blocks_is_named(tmp_path, monkeypatch, text):
+    (tmp_path / "mine.json").write_text(text)
+    monkeypatch.setenv("CHARM_JAX_TUNING", str(tmp_path / "mine.json"))
+    with pytest.raises(ValueError, match=r"mine\.json.*remove"):
+        tuning.default(64)
 
 
 @pytest.mark.parametrize(

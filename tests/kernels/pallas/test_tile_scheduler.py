@@ -34,7 +34,7 @@ def test_causal_grouped_heads_fill_the_gpu_to_the_end(monkeypatch, batch, length
     launches = []
 
     def record(launch, inputs, carry):
-        launches.append((launch, inputs.work))
+        launches.append((launch, inputs.work_list))
         return {name: jnp.zeros((batch, *x.shape), x.dtype) for name, x in launch.results.items()}
 
     def backward():
