@@ -77,6 +77,7 @@ def backward(
         # The center cancels only as far as the cap's slope is the same along a row.
         center = tile._replace(query=query, key=jnp.zeros_like(key[:, :1]))
         _, slope_at_center = _capped_logits(center, rules)
+        assert slope_at_center is not None
         uneven = (d_scores - d_logits * slope_at_center).sum(-1, keepdims=True)
         d_query += _sum_over_keys(uneven, tile.key_center[:, None].astype(uneven.dtype))
     return Gradients(

@@ -94,9 +94,9 @@ class PallasKernel:
                 "say what it hides with charm_jax.masks, is_causal, local_window_size, segment_ids"
                 " or key_value_seq_lengths",
             )
-        if reason := mask.why_unsupported(rules.mask):
+        if unsupported := mask.why_unsupported(rules.mask):
             return Refusal(
-                reason,
+                unsupported,
                 "compute what depends on one token apart, and join the two with comparisons and"
                 " 32-bit integer arithmetic",
             )
