@@ -183,6 +183,8 @@ def gather_at(program: Program, node: Node, taken: Collection[Node]) -> Gather:
     contracted = [(rank - 1,) if dot.reshaped else dot.contraction.of_rows for dot in dots]
     varying = [equations.varying_axes_of(dot.node.outputs[0].aval) for dot in dots]
     _check_alike(dots, list(zip(contracted, varying, paths, strict=True)))
+    if paths[0] and paths[0][-1].itemsize > gathered.aval.dtype.itemsize:
+        raise Unfit(f"its rows pass through 8 bits, and would have to travel as {paths[0][-1]}")
     axis = dimension - sum(each < dimension for each in contracted[0])
     return Gather(node, tuple(dots), tuple(nodes), axis, varying[0], paths[0])
 

@@ -1,5 +1,7 @@
 """Every entry point under JAX's checking modes and on empty arrays, forward and backward."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -85,6 +87,14 @@ def test_instructions_in_checking_modes():
     assert_lowers_in_checking_modes(there_and_back, [np.ones((2, 4), jnp.bfloat16)])
 
 
+@functools.cache
+def plain_on_empty_arrays(empty):
+    arguments = operands(**{empty: 0})
+    shapes = jax.eval_shape(plain_layer, *arguments)
+    cotangent = jax.tree.map(lambda y: integers(9, *y.shape), shapes)
+    return arguments, cotangent, value_and_cotangents(plain_layer, arguments, cotangent)
+
+
 @pytest.mark.skipif(
     JAX_VERSION[:2] == (0, 11),
     reason="jax 0.11 can crash on empty arrays in shard_map, with plain matmuls too",
@@ -92,14 +102,12 @@ def test_instructions_in_checking_modes():
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("empty", ["b", "t", "k", pytest.param("f", marks=pytest.mark.slow)])
 def test_matmuls_of_empty_arrays(mode, empty):
-    arguments = operands(**{empty: 0})
-    shapes = jax.eval_shape(plain_layer, *arguments)
-    cotangent = jax.tree.map(lambda y: integers(9, *y.shape), shapes)
+    arguments, cotangent, expected = plain_on_empty_arrays(empty)
     function = layer(mode, check_vma=empty != "t", tiles=1 if mode == "barrier" else 2)
     jax.tree.map(
         lambda ours, theirs: np.testing.assert_allclose(ours, theirs, 1e-5, 2e-5, strict=True),
         value_and_cotangents(function, arguments, cotangent),
-        value_and_cotangents(plain_layer, arguments, cotangent),
+        expected,
     )
 
 

@@ -1,5 +1,7 @@
 """`matmul_norm_matmul` against the same operators written out on one device."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -56,6 +58,15 @@ def sharded(names, check_vma=True, **options):
     )
 
 
+@functools.cache
+def on_one_device(norm, count):
+    """The first ``count`` arguments, a cotangent, and the values and gradients to expect."""
+    a = {name: normal(i, ARGUMENTS[name][0]) for i, name in enumerate(list(ARGUMENTS)[:count])}
+    shapes = jax.eval_shape(lambda a: reference(a, norm), a)
+    cotangent = jax.tree.map(lambda y: normal(y.size, y.shape), shapes)
+    return a, cotangent, value_and_cotangents(lambda a: reference(a, norm), (a,), cotangent)
+
+
 @pytest.mark.parametrize(
     ("mode", "norm", "check_vma", "tiles", "count"),
     [
@@ -68,15 +79,12 @@ def sharded(names, check_vma=True, **options):
     ],
 )
 def test_values_and_gradients(mode, norm, check_vma, tiles, count):
-    names = list(ARGUMENTS)[:count]
-    a = {name: normal(i, ARGUMENTS[name][0]) for i, name in enumerate(names)}
-    shapes = jax.eval_shape(lambda a: reference(a, norm), a)
-    cotangent = jax.tree.map(lambda y: normal(y.size, y.shape), shapes)
-    function = sharded(names, check_vma, norm=norm, tiles=tiles, **settings(mode))
+    a, cotangent, expected = on_one_device(norm, count)
+    function = sharded(a, check_vma, norm=norm, tiles=tiles, **settings(mode))
     jax.tree.map(
         lambda ours, theirs: np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=2e-5),
         value_and_cotangents(function, (a,), cotangent),
-        value_and_cotangents(lambda a: reference(a, norm), (a,), cotangent),
+        expected,
     )
 
 

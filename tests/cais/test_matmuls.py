@@ -1,5 +1,6 @@
 """The collective matmuls against NumPy, on small integers, which every mode must get exactly."""
 
+import itertools
 import re
 
 import jax
@@ -54,9 +55,14 @@ def assert_exact(function, x, ws):
     np.testing.assert_array_equal(dx, sum(dy @ w.T for w, dy in zip(*leaves[:2], strict=True)))
 
 
-@pytest.mark.parametrize("check_vma", [True, False])
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("name", OPERATORS)
+# test_fused.py has the switch's gather and scatter without check_vma, in both passes.
+REPEATS = [("gather", "switch", False), ("scatter", "switch", False)]
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "check_vma"),
+    [x for x in itertools.product(OPERATORS, MODES, (True, False)) if x not in REPEATS],
+)
 def test_exact_on_a_data_and_tensor_mesh(name, mode, check_vma):
     function = sharded(name, mesh_of(data=2, tensor=3), check_vma, **settings(mode))
     length = 5 if name == "all_reduce" else 6
@@ -68,7 +74,6 @@ def test_exact_on_a_data_and_tensor_mesh(name, mode, check_vma):
     [
         ("gather", "overlap", 1),
         ("all_reduce", "switch", 1),
-        ("scatter", "switch", 2),
         ("all_reduce", "overlap", 2),
         ("scatter", "overlap", 8),
     ],

@@ -97,11 +97,11 @@ def test_results_come_out_of_the_table(monkeypatch):
 
 def test_coordination_shrinks_the_table_and_each_line_is_read_once():
     x = np.ones((8 * 1024, 64), np.float32)
-    lines = x.nbytes // 256
+    lines = x.nbytes // 2048
     peaks = {}
     for coordinated in (True, False):
         meter = Meter()
-        switch = Switch(10**6, coordinated, line_bytes=256, timeout=0.1, meter=meter)
+        switch = Switch(10**6, coordinated, line_bytes=2048, timeout=0.1, meter=meter)
         jax.jit(on_rows(load_and_reduce(switch), 8))(x)
         counters = meter.read()
         assert counters.loads == counters.reductions == 7 * lines

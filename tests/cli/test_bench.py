@@ -47,14 +47,18 @@ def test_packed_documents_are_checked_and_only_their_pairs_count(report):
     assert 1e9 * forward["TFLOP/s"] * forward["ms"] == pytest.approx(pairs * 2 * 4 * 4)
 
 
-@pytest.mark.parametrize("length", [16, 1600], ids=["checked whole", "checked on a sample"])
-def test_a_wrong_gradient_is_never_timed(command, monkeypatch, length):
+@pytest.mark.parametrize(
+    "sizes",
+    ["--length 16 --mesh seq=1", "--length 1600"],
+    ids=["checked whole", "checked on a sample"],
+)
+def test_a_wrong_gradient_is_never_timed(command, monkeypatch, sizes):
     def wrong(query, key, value, **options):
         key = 1.001 * key - jax.lax.stop_gradient(0.001 * key)
         return charm_jax.dot_product_attention(query, key, value, **options)
 
     monkeypatch.setattr(attention, "dot_product_attention", wrong)
-    status, out, errors = command(f"{ATTENTION} --length {length} --schedule ring")
+    status, out, errors = command(f"{ATTENTION} {sizes} --schedule ring")
     assert (status, out) == (1, "")
     assert "ring is off the float64 reference by 0.001" in errors
 

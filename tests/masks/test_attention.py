@@ -1,5 +1,8 @@
 """Masks in attention calls. The conformance suite draws them under every schedule."""
 
+import functools
+import operator
+
 import cases
 import drawn_masks
 import jax
@@ -14,15 +17,26 @@ from charm_jax import dot_product_attention, masks, reference
 from charm_jax.kernels.xla import XlaKernel
 from charm_jax.layouts import LAYOUTS
 
+# "data" also hides keys from every query, which it does only if it is not joined to others by "or".
+JOINED = [kind for kind in drawn_masks.KINDS if kind != "data"]
+GROUPS = [JOINED[0::3], JOINED[1::3], JOINED[2::3], ["data"]]
 
-@pytest.mark.parametrize(("index", "kind"), [*enumerate(drawn_masks.KINDS)], ids=drawn_masks.KINDS)
-def test_each_kind_on_tiles_of_many_blocks(index, kind):
-    where = drawn_masks.natural(2, 32, 32)
-    mask = drawn_masks.every_kind(np.random.default_rng(index), *where)[kind]
-    mesh = cases.mesh(explicit=index % 2, data=2, seq=2)
+
+@pytest.mark.parametrize(("index", "group"), [*enumerate(GROUPS)], ids=map(", ".join, GROUPS))
+def test_each_kind_on_tiles_of_many_blocks(index, group):
+    """Each row has a kind of its own, and devices of its own, which skip that kind's blocks."""
+    rows = max(len(group), 2)
+    kinds = drawn_masks.every_kind(np.random.default_rng(index), *drawn_masks.natural(rows, 32, 32))
+
+    def in_row(row):
+        on = np.broadcast_to(np.arange(rows)[:, None] % len(group) == row, (rows, 32))
+        return drawn_masks.Ruled(masks.from_function(lambda q, k, on: on, on), on[:, None, :, None])
+
+    mask = functools.reduce(operator.or_, (in_row(i) & kinds[kind] for i, kind in enumerate(group)))
+    mesh = cases.mesh(explicit=index % 2, data=rows, seq=2)
     how = {"mesh": mesh, "batch_axis_name": "data", "implementation": XlaKernel(4, 4)}
-    layout = LAYOUTS[index % len(LAYOUTS)]
-    cases.check(cases.qkv(32) | {"mask": mask}, 2, layout, schedule="all_gather", **how)
+    arguments = cases.qkv(32, batch=rows) | {"mask": mask}
+    cases.check(arguments, 2, LAYOUTS[index], schedule="all_gather", **how)
 
 
 def test_decoding_and_padding():

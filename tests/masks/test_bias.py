@@ -64,18 +64,20 @@ def test_a_function_is_not_differentiated_at_padding(shards, how):
         gain, table = weights
         return gain[head] * jnp.take(table, abs(q - first - k)) * jnp.log1p(q - first)
 
-    def loss(weights, dense):
-        if dense:
-            head, q, k = np.ogrid[:4, :9, :9]
-            bias = added(weights, head, q.clip(max=real - 1) + first, k.clip(max=real - 1))
-            where = {name: x for name, x in how.items() if name.endswith("lengths")}
-        else:
-            bias = masks.bias_from_function(lambda *x: added(weights, *x))
-            where = how | {"mesh": cases.mesh(seq=shards)}
-        return (dot_product_attention(**arrays, bias=bias, **where) ** 2).sum()
+    def dense(weights):
+        head, q, k = np.ogrid[:4, :9, :9]
+        return added(weights, head, q.clip(max=real - 1) + first, k.clip(max=real - 1))[None]
 
-    both = jax.jit(lambda weights: [jax.grad(loss)(weights, dense) for dense in (False, True)])
-    for found, expected in zip(*both(weights), strict=True):
+    def loss(weights):
+        bias = masks.bias_from_function(lambda *x: added(weights, *x))
+        out = dot_product_attention(**arrays, bias=bias, mesh=cases.mesh(seq=shards), **how)
+        return (out * arrays["query"]).sum()
+
+    lengths = {name: x for name, x in how.items() if name.endswith("lengths")}
+    bias, pull_back = jax.vjp(jax.jit(dense), weights)
+    plain = reference.attention(**arrays, d_out=arrays["query"], bias=np.asarray(bias), **lengths)
+    (gradients,) = pull_back(plain["bias"].astype(np.float32))
+    for found, expected in zip(jax.jit(jax.grad(loss))(weights), gradients, strict=True):
         assert reference.error(found, np.asarray(expected)) < 1e-5
 
 
@@ -89,8 +91,8 @@ def test_a_bfloat16_table_is_summed_in_float32():
 def test_a_huge_bias_on_a_whole_row_keeps_its_gradients():
     x = jnp.zeros((1, 8, 1, 4), jnp.bfloat16)
     bias = masks.bias_from_function(lambda head, q, k: -1e9)
-    d_value = jax.grad(lambda v: dot_product_attention(x, x, v, bias).astype(float).sum())(x)
-    np.testing.assert_array_equal(d_value, 1)
+    d_value = jax.grad(lambda v: dot_product_attention(x, x, v, bias).astype(float).sum())
+    np.testing.assert_array_equal(jax.jit(d_value)(x), 1)
 
 
 def test_no_array_of_all_the_pairs_is_made():

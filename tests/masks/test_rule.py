@@ -70,14 +70,19 @@ def test_no_block_or_tile_with_a_visible_pair_is_skipped(function, layout, offse
     data = np.sort(rng.integers(-4, 5, (2, 1, 24), np.int32))
     valid = rng.random((2, 1, 24)) < 0.9
     tokens = rows[:, :, None], columns[:, None], data[0][:, :, None], data[1][:, None]
-    seen = np.asarray(function(*(np.broadcast_to(x, (1, 24, 24)) for x in tokens)))
 
     mask = masks.from_function(function, *data)
     inputs = inputs_of(mask, rows, columns)._replace(query_data=(data[0],), key_data=(data[1],))
-    some, every = mask.rule.marked(inputs, valid).classify(4, 4)
+
+    @jax.jit
+    def answers(tokens, traced):
+        blocks = mask.rule.marked(inputs, valid).classify(4, 4)
+        return function(*jnp.broadcast_arrays(*tokens)), mask.rule.visible(traced), *blocks
+
+    seen, visible, some, every = jax.device_get(answers(tokens, inputs))
     has_pair, is_full = blocks(seen & valid[0][:, :, None] & valid[1][:, None], 4)
     assert (some >= has_pair).all() and (every <= is_full).all()
-    np.testing.assert_array_equal(np.broadcast_to(mask.rule.visible(inputs), seen.shape), seen)
+    np.testing.assert_array_equal(np.broadcast_to(visible, seen.shape), seen)
 
     safe, _ = outlines(mask.rule, offset)
     share = safe.share(*[where.reshape(3, 8)] * 2)
@@ -87,10 +92,17 @@ def test_no_block_or_tile_with_a_visible_pair_is_skipped(function, layout, offse
 def test_each_kind_is_its_dense_array_and_is_classified_safely():
     rng = np.random.default_rng(0)
     where = drawn_masks.natural(2, 64, 64)
-    for name, (mask, dense) in drawn_masks.every_kind(rng, *where).items():
-        assert (mask.to_array(64) == dense).all(), name
-        inputs = inputs_of(fitted(mask, 2, 64, 64), *(x.astype(np.int32) for x in where))
-        some, every = jax.jit(lambda x, mask=mask: mask.rule.marked(x).classify(4, 4))(inputs)
+    kinds = drawn_masks.every_kind(rng, *where)
+
+    def answers(mask, where):
+        inputs = inputs_of(fitted(mask, 2, 64, 64), *where)
+        return mask.to_array(64), *mask.rule.marked(inputs).classify(4, 4)
+
+    every_answer = jax.jit(lambda all, where: {name: answers(all[name], where) for name in all})
+    found = jax.device_get(every_answer({name: x.mask for name, x in kinds.items()}, where))
+    for name, (mask, dense) in kinds.items():
+        array, some, every = found[name]
+        assert (array == dense).all(), name
         has_pair, is_full = blocks(dense[:, 0], 4)
         assert (some >= has_pair).all() and (every <= is_full).all(), name
         share = outlines(mask.rule, 0)[0].share(*[np.arange(64).reshape(4, 16)] * 2)
@@ -109,14 +121,19 @@ def test_the_usual_masks_skip_every_empty_block():
             lambda q, k: (abs(q // 512 - k // 512) < 2) & (abs(q % 512 - k % 512) < 9)
         ),
     ):
-        inputs = inputs_of(fitted(mask, 1, 4096, 4096), where, where)
-        some, _ = mask.rule.marked(inputs).classify(128, 128)
-        np.testing.assert_array_equal(some, blocks(np.asarray(mask.to_array(4096)[:, 0]), 128)[0])
+
+        @jax.jit
+        def some_twice(mask):
+            inputs = inputs_of(fitted(mask, 1, 4096, 4096), where, where)
+            some, _ = mask.rule.marked(inputs).classify(128, 128)
+            return some, blocks(mask.to_array(4096)[:, 0], 128)[0]
+
+        np.testing.assert_array_equal(*some_twice(mask))
 
 
 def test_a_chunk_before_position_zero_is_whole():
     rows = np.arange(-6, 2, dtype=np.int32)[None]
-    seen = masks.chunks(4).rule.visible(inputs_of(masks.chunks(4), rows, rows))
+    seen = jax.jit(masks.chunks(4).rule.visible)(inputs_of(masks.chunks(4), rows, rows))
     np.testing.assert_array_equal(seen[0], rows // 4 == rows.T // 4)
 
 

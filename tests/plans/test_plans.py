@@ -32,8 +32,11 @@ def verify_both(plan):
     verify(transpose(plan), backward=True)
 
 
-def test_the_papers_schedules_on_every_cluster_up_to_64_devices():
-    for devices in range(1, 65):
+@pytest.mark.parametrize(
+    "counts", [[*range(1, 33), 64], pytest.param(range(33, 64), marks=pytest.mark.slow)]
+)
+def test_the_papers_schedules_on_every_cluster_up_to_64_devices(counts):
+    for devices in counts:
         for name in ("ring", "merge", "remerge"):
             verify_both(build(name, devices, devices))
         for group in divisors(devices):

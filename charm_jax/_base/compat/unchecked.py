@@ -23,14 +23,16 @@ def call_unchecked(function: Callable[..., Any], *arguments: Any) -> Any:
     Results vary as the arguments do.
     """
     leaves, tree = jax.tree.flatten(arguments)
-    with _unchecked_scope():
-        shapes = jax.eval_shape(function, *jax.tree.unflatten(tree, map(_plain, leaves)))
+    structures = []
 
+    @jax.jit  # So that its shapes, its abstract evaluation and its lowering share one trace.
     def flat(*leaves: Any) -> list[Any]:
-        return jax.tree.leaves(function(*jax.tree.unflatten(tree, leaves)))
+        results, structure = jax.tree.flatten(function(*jax.tree.unflatten(tree, leaves)))
+        structures.append(structure)
+        return results
 
     results = _unchecked.bind(*leaves, function=flat)
-    return vary(jax.tree.unflatten(jax.tree.structure(shapes), results), varying_axes(leaves))
+    return vary(jax.tree.unflatten(structures[0], results), varying_axes(leaves))
 
 
 @contextlib.contextmanager

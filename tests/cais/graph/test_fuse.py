@@ -215,6 +215,7 @@ def test_a_rule_that_mixes_rows_is_refused():
         (lambda x, s, a, b: (x, (x @ a)[:, :4] * lax.all_gather(s, "t").sum()), "tiled=True"),
         (lambda x, s, a, b: (x, s @ lax.all_gather(a[:2], "t", tiled=True)), "FSDP"),
         (lambda x, s, a, b: (x, s * (s @ gather(b)).sum()), "the last axis"),
+        (lambda x, s, a, b: (gather(s.astype("float8_e5m2")).astype(b.dtype) @ b, s), "8 bits"),
         (lambda x, s, a, b: (x, own_rule(x @ a)), "inside a custom_vjp"),
     ],
 )
