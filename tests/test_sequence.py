@@ -17,8 +17,22 @@ from charm_jax.layouts import LAYOUTS
 
 SHARDS = 3
 SPEC = P("data", "seq", "tensor")
+# What a shard does depends on the layout, and how the shards are found on the kind of axes. The
+# quick cases have each of both, and natural order, which has a path of its own, twice.
+QUICK = {
+    "contiguous auto",
+    "contiguous explicit",
+    "zigzag manual",
+    "striped explicit",
+    "snake auto",
+}
 everywhere = pytest.mark.parametrize(
-    ("layout", "axes"), [(x, y) for x in LAYOUTS for y in ("auto", "explicit", "manual")]
+    ("layout", "axes"),
+    [
+        pytest.param(x, y, marks=[] if f"{x} {y}" in QUICK else [pytest.mark.slow])
+        for x in LAYOUTS
+        for y in ("auto", "explicit", "manual")
+    ],
 )
 
 

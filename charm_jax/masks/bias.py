@@ -13,7 +13,6 @@ from charm_jax._base import compat
 from charm_jax._base.compat.unchecked import call_unchecked
 from charm_jax._base.promotion import wide
 from charm_jax.masks import evaluation, terms, tracing
-from charm_jax.masks.operations import LOWEST
 from charm_jax.masks.terms import KEY_POSITION, QUERY_POSITION, Inputs, Term
 
 # Which queries and which keys are not padding: bool ``[B or 1, tokens]``, or None for all.
@@ -71,7 +70,7 @@ def _away_from_padding(inputs: Inputs, valid: Validity) -> Inputs:
             continue
         own = positions[side]
         flags = jnp.any(flags, 0, keepdims=True) if len(own) == 1 else flags
-        positions[side] = jnp.where(flags, own, jnp.where(flags, own, LOWEST).max())
+        positions[side] = jnp.where(flags, own, jnp.where(flags, own, own.min()).max())
         tables = tuple(
             jnp.where(flags.any(), x, lax.stop_gradient(x)) if is_parameter(x) else x
             for x in tables

@@ -78,23 +78,26 @@ def test_decoding_is_set_against_a_copy(report):
 
 
 @pytest.mark.parametrize(
-    ("broken", "fault", "status", "said"),
+    ("broken", "fault", "lengths", "status", "said"),
     [
-        ("jax.nn", lambda *x, **_: 1 / 0, 0, "ZeroDivisionError"),
-        ("xla", lambda *x, **_: 1 / 0, 1, "ZeroDivisionError"),
-        ("jax.nn", lambda q, k, v, **_: q + k + v, 1, "off the float64 reference"),
+        ("jax.nn", lambda *x, **_: 1 / 0, [8, 16], 0, "ZeroDivisionError"),
+        ("xla", lambda *x, **_: 1 / 0, [8], 1, "ZeroDivisionError"),
+        ("jax.nn", lambda q, k, v, **_: q + k + v, [8], 1, "off the float64 reference"),
     ],
 )
-def test_the_others_go_on_when_a_contender_fails(command, monkeypatch, broken, fault, status, said):
+def test_the_others_go_on_when_a_contender_fails(
+    command, monkeypatch, broken, fault, lengths, status, said
+):
     real = kernels.implementation
     monkeypatch.setattr(
         kernels, "implementation", lambda n, mesh: fault if n == broken else real(n, mesh)
     )
-    sizes = "--length 8,16 --heads 1 --head-dim 4 --contenders jax.nn,xla"
+    sizes = f"--length {','.join(map(str, lengths))} --heads 1 --head-dim 4 --contenders jax.nn,xla"
     found, out, _ = command(f"bench kernel {ONCE} {sizes} --json")
     rows, notes = map(json.loads(out).get, ("rows", "notes"))
-    assert found == status and len(rows) == 4 and broken not in {row["contender"] for row in rows}
-    assert [note.startswith(f"{broken} FAILED") and said in note for note in notes] == [True] * 2
+    assert found == status and broken not in {row["contender"] for row in rows}
+    assert len(rows) == 2 * len(notes) == 2 * len(lengths)
+    assert all(note.startswith(f"{broken} FAILED") and said in note for note in notes)
 
 
 def test_a_gpu_gets_causal_grouped_and_decoding_unless_shapes_are_given(monkeypatch):

@@ -49,7 +49,7 @@ def test_a_small_network_with_custom_derivatives_gets_its_gradients():
     [
         (4, {"schedule": "all_gather"}),
         (3, {"schedule": "all_gather+rebalance"}),
-        (1, {"implementation": XlaKernel(4, 4, 64, skips=False), "query_offset": np.int32([5, 5])}),
+        (1, {"implementation": XlaKernel(5, 5, skips=True), "query_offset": np.int32([5, 5])}),
         (1, {"key_value_seq_lengths": np.int32([4, 6]), "query_seq_lengths": np.int32([6, 0])}),
     ],
     ids=["shards' padding", "rebalancing's", "blocks'", "the caller's"],
