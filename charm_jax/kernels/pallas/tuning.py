@@ -142,8 +142,9 @@ def without_spills(
 
 
 def candidates(head_size: int, architecture: str = "hopper") -> dict[str, list[Tuning]]:
-    """For each kernel but decoding's, the default with that kernel's blocks replaced in every way
-    that fits the GPU. The kernels are independent, so the fastest blocks of each combine."""
+    """For each of `KERNELS`, the default with that kernel's blocks replaced in every way that fits
+    the GPU. The kernels are independent, so the fastest blocks of each combine. The fused backward
+    kernel has no choice: a third stage would not fit shared memory beside a mask's vectors."""
     base, size, found = default(head_size, architecture), padded_head_size(head_size), {}
     for kernel in KERNELS:
         limits = _limits(kernel, architecture)
@@ -154,10 +155,6 @@ def candidates(head_size: int, architecture: str = "hopper") -> dict[str, list[T
             fitting = [blocks for blocks in fitting if blocks.rows > WARPGROUP_ROWS] or fitting
         changes: list[dict[str, Any]] = [{kernel: blocks} for blocks in fitting]
         found[kernel] = [replace(base, **change) for change in changes] or [base]
-    if base.backward is not None:  # Only its depth is free, and dS and dQ take the rest of memory.
-        found["backward"] = [
-            replace(base, backward=replace(base.backward, stages=stages)) for stages in (2, 3)
-        ]
     return found
 
 

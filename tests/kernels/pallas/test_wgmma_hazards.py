@@ -66,7 +66,6 @@ RESULTS = {
     "forward": lambda results: results[0],
     "query_gradient": lambda results: results[1].query,
     "key_gradient": lambda results: results[1][1:3],
-    "backward": lambda results: results[1],
 }
 
 
