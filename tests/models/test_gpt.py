@@ -80,7 +80,7 @@ def test_without_remat_the_loss_is_a_mean_over_tokens_and_not_over_shards():
 
 
 def test_packed_documents_count_as_if_each_stood_alone():
-    arrays, ids = random_weights(GPT2), np.repeat([[7, 2, 7]], [4, 9, 10], 1)
+    arrays, ids = random_weights(GPT2), np.repeat([[7, 2, 7]], [4, 9, 10], 1) << 32
     model = GPT(GPT2, mesh=mesh(seq=2, explicit=True), arrays=arrays)
     alone = expected(GPT2, *plain_gpt.each_alone(np.split(TOKENS[0], [4, 13]), 23))
     assert_close(model.loss(TOKENS[:1], segment_ids=ids), alone[0])

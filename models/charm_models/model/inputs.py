@@ -34,6 +34,8 @@ def checked(
             raise ValueError(f"{name} has shape {x.shape}; give the tokens' {tokens.shape}")
     if segments is not None and not jnp.issubdtype(segments.dtype, jnp.integer):
         raise ValueError(f"segment_ids are {segments.dtype}; give integers")
+    if isinstance(segments, np.ndarray):  # Numbered from 0, as `jit` would cut ids to 32 bits.
+        segments = np.unique(segments, return_inverse=True)[1].reshape(segments.shape)
     return tokens, mask, segments
 
 

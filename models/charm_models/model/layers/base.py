@@ -8,12 +8,13 @@ from typing import Any, TypeVar, Unpack
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 from jax.sharding import PartitionSpec as P
 
 import cais_jax
-from charm_jax._base import compat
+from charm_jax._base import compat, integers
 from charm_jax._base.checks import whole_number
 from charm_models.model import sharding
 from charm_models.model.config import ModelConfig
@@ -89,6 +90,8 @@ def _check(layer: Layer, x: Array, context: Context) -> None:
     for name in ("positions", "segment_ids"):
         if (given := getattr(context, name)) is not None and jnp.shape(given) != x.shape[:2]:
             raise ValueError(f"{name} has shape {jnp.shape(given)}; give x's {x.shape[:2]}")
+        if isinstance(given, np.ndarray):
+            integers.on_device(name, given)  # Refuses what `jit` would cut to 32 bits.
     if isinstance(context.layer, int):
         whole_number("layer", context.layer, 0, layer.config.layers - 1)
     if (
