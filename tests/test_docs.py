@@ -2,6 +2,7 @@
 
 import re
 
+import h100
 import manual
 import pytest
 
@@ -14,12 +15,17 @@ def name(page):
 
 def marked(page):
     downloads = "from_pretrained" in manual.examples(page)
-    return pytest.param(page, id=name(page), marks=[pytest.mark.slow] * downloads)
+    compiles = "compile_for(" in manual.examples(page)
+    marks = [pytest.mark.slow] * downloads + [pytest.mark.every_jax] * compiles
+    return pytest.param(page, id=name(page), marks=marks)
 
 
 @pytest.mark.parametrize("page", [marked(page) for page in PAGES if manual.examples(page)])
 def test_examples(page, tmp_path):
-    manual.assert_runs(manual.examples(page), tmp_path)
+    printed = manual.assert_runs(manual.examples(page), tmp_path)
+    # Such an example prints any RuntimeError, as it must where the CUDA plugin is missing.
+    if "compile_for(" in manual.examples(page) and not h100.missing():
+        assert "temp_size_in_bytes" in printed, printed
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name)

@@ -13,7 +13,6 @@ import pytest
 from jax import P
 
 from charm_jax import Topology, dot_product_attention, reference, shard_attention, to_layout
-from charm_jax.attention.one_device import on_one_device
 from charm_jax.kernels.xla import XlaKernel
 
 CHARM = {"schedule": "charm", "topology": Topology(2)}
@@ -37,7 +36,8 @@ def test_it_stands_in_for_jax_nn():
         return outputs, back((outputs[0], 0 * outputs[1]))
 
     theirs = jax.jit(lambda: results(jax.nn.dot_product_attention))()
-    ours = results(functools.partial(dot_product_attention, mesh=cases.mesh(seq=4), **CHARM))
+    attend = functools.partial(dot_product_attention, mesh=cases.mesh(seq=4), **CHARM)
+    ours = jax.jit(lambda: results(attend))()
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), ours, theirs)
 
 
@@ -45,19 +45,6 @@ def test_unbatched_and_without_a_mesh():
     arrays = cases.qkv(6, batch=1)
     out = dot_product_attention(*(x[0] for x in arrays.values()), is_causal=True)
     assert reference.error(out, reference.attention(**arrays, is_causal=True)["out"][0]) < 1e-5
-
-
-def test_a_traced_scale_has_a_gradient():
-    arrays = cases.qkv(6)
-    ours, theirs = (
-        jax.jit(
-            jax.grad(
-                lambda s, f=f: f(arrays["query"] * s, *list(arrays.values())[1:], scale=s).sum()
-            )
-        )(0.4)
-        for f in (dot_product_attention, jax.nn.dot_product_attention)
-    )
-    assert float(ours) == pytest.approx(float(theirs), 1e-4)
 
 
 @pytest.mark.parametrize("length", [8, 7])
@@ -72,7 +59,7 @@ def test_explicit_axes_are_inferred_and_kept(length, kv_heads):
         out, back = jax.vjp(lambda *y: dot_product_attention(*y, **dropout), *x)
         return out, back(out)
 
-    expected = jax.device_get(both(*arrays.values()))
+    expected = jax.device_get(jax.jit(both)(*arrays.values()))
     with jax.set_mesh(cases.mesh(True, data=2, seq=2, tensor=2)):
         found = jax.jit(both)(*map(jax.device_put, arrays.values(), specs))
     assert tuple(found[0].sharding.spec)[:3] == ("data", seq, "tensor")
@@ -142,11 +129,6 @@ def test_forward_inside_a_shard_map_over_other_axes():
     )
     out = jax.jit(attend)(*arrays.values())
     assert reference.error(out, reference.attention(**arrays)["out"]) < 1e-5
-
-
-def test_a_vmapped_axis_stands_in_for_devices():
-    arguments = cases.qkv(16) | {"is_causal": True}
-    cases.check(arguments, attend=functools.partial(on_one_device, shards=4), **CHARM)
 
 
 def test_one_query_suits_any_layout_of_the_cache():

@@ -18,14 +18,28 @@ from charm_jax import Topology, schedules
 from charm_jax.attention.one_device import on_one_device
 from charm_jax.kernels.cudnn import CudnnKernel
 from charm_jax.layouts import LAYOUTS
+from charm_jax.planner.candidates import ALIASES
 
 pytestmark = pytest.mark.gpu
 DRAWS = int(os.environ.get("CHARM_DRAWS", "2"))
-COMPOSED = [f"{between}/{inside}" for between in schedules.BETWEEN for inside in schedules.INSIDE]
+PAIRS = (f"{between}/{inside}" for between in schedules.BETWEEN for inside in schedules.INSIDE)
+COMPOSED = [name for name in PAIRS if name not in ALIASES]  # The others have names of their own.
 
 
-@pytest.mark.parametrize("layout", ["contiguous", "zigzag", "striped"])  # So short, snake is zigzag
-@pytest.mark.parametrize("schedule", schedules.NAMED)
+def slow_if(is_slow, *values):
+    return pytest.param(*values, marks=[pytest.mark.slow] * is_slow)
+
+
+# So short, snake is zigzag. Only the contiguous layout prunes a causal plan, so of the other two,
+# each schedule leaves one to the slow tests.
+@pytest.mark.parametrize(
+    ("schedule", "layout"),
+    [
+        slow_if(layout == ("zigzag", "striped")[number % 2], schedule, layout)
+        for number, schedule in enumerate(schedules.NAMED)
+        for layout in ("contiguous", "zigzag", "striped")
+    ],
+)
 def test_causal_under_every_schedule_and_layout(schedule, layout):
     shards, group = {"contiguous": (4, 4), "zigzag": (4, 2), "striped": (3, 3)}[layout]
     cases.check(
@@ -127,7 +141,7 @@ def check_draw(schedule, seed, devices=None):
     cases.check(arguments, shards, layout, tolerance=tolerance, **how)
 
 
-@pytest.mark.parametrize("seed", range(DRAWS))
+@pytest.mark.parametrize("seed", [slow_if(DRAWS == 2 and seed == 1, seed) for seed in range(DRAWS)])
 @pytest.mark.parametrize("schedule", [*schedules.NAMED, "auto", "ring:charm+rebalance"])
 def test_drawn_features(schedule, seed):
     check_draw(schedule, seed)

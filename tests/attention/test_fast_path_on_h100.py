@@ -5,6 +5,7 @@ import re
 import h100
 import jax
 import jax.numpy as jnp
+import opaque_kernels
 import pytest
 from jax import P
 
@@ -45,7 +46,7 @@ def test_a_padded_batch_stays_on_the_kernel():
     def loss(query, key, value, mask):
         return charm_jax.dot_product_attention(query, key, value, mask=mask, mesh=mesh).sum()
 
-    program = jax.jit(jax.grad(loss, (0, 1, 2))).lower(x, x, x, mask).compile().as_text()
+    program = opaque_kernels.compile(jax.jit(jax.grad(loss, (0, 1, 2))), x, x, x, mask).as_text()
     assert "mosaic_gpu" in program and " while(" not in program
 
 
@@ -58,5 +59,5 @@ def test_the_forward_merges_and_rounds_in_its_kernels(shards, late):
     def attend(query, key, value):
         return charm_jax.dot_product_attention(query, key, value, mesh=mesh, schedule="remerge")
 
-    program = jax.jit(attend).lower(x, x, x).compile().as_text()
+    program = opaque_kernels.compile(jax.jit(attend), x, x, x).as_text()
     assert writers(program, r"\w+\[1,1024,4,128\]") == ["custom-call"] * shards + ["fusion"] * late

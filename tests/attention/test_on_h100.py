@@ -7,6 +7,7 @@ import h100
 import hlo
 import jax
 import jax.numpy as jnp
+import opaque_kernels
 import pytest
 from flax import nnx
 from jax import P
@@ -37,9 +38,8 @@ def compiled(schedule, nodes, per_node, tokens=2048, heads=8, kv_heads=8, **opti
         )
         for n in (heads, heads, kv_heads, kv_heads)
     )
-    return hlo.assert_groups_hold_only_permutes(
-        jax.jit(both).lower(*arguments), h100.OVERLAP_OPTIONS
-    )
+    lowered = opaque_kernels.lower(jax.jit(both), *arguments)
+    return hlo.assert_groups_hold_only_permutes(lowered, opaque_kernels.OPTIONS)
 
 
 def test_the_topology_is_read_from_the_devices():
@@ -52,21 +52,22 @@ def test_the_topology_is_read_from_the_devices():
     ("schedule", "nodes", "per_node"),
     [("merge", 1, 4), ("remerge", 1, 6), ("charm", 3, 4), ("charm", 4, 8), ("ring", 4, 8)],
 )
+@pytest.mark.every_jax
 def test_every_transfer_but_each_passs_last_flies_behind_a_kernel(schedule, nodes, per_node):
     order = h100.order(compiled(schedule, nodes, per_node))
     assert h100.hidden(order) >= per_node, order
     assert h100.exposed(order) <= 2, order
 
 
-@pytest.mark.parametrize(
-    ("nodes", "per_node"), [pytest.param(3, 4, marks=pytest.mark.every_jax), (4, 8)]
-)
+@pytest.mark.parametrize(("nodes", "per_node"), [(3, 4), (4, 8)])
+@pytest.mark.every_jax
 def test_charms_last_output_returns_behind_a_kernel_too(nodes, per_node):
     order = h100.order(compiled("charm", nodes, per_node))
     # What is left is the last keys' gradients, which stay inside a node.
     assert h100.exposed(order) == 1 and order.endswith(("B", "SD")), order
 
 
+@pytest.mark.every_jax
 def test_a_causal_call_with_grouped_heads_overlaps_too():
     order = h100.order(compiled("charm", 2, 2, kv_heads=2, is_causal=True, layout="zigzag"))
     assert "SKD" in order and h100.exposed(order) <= 2, order
@@ -122,6 +123,7 @@ class Block(nnx.Module):
 
 
 @pytest.mark.parametrize("explicit", [False, True])
+@pytest.mark.every_jax
 def test_a_sharded_flax_block_gathers_only_weights_and_overlaps(explicit):
     mesh = h100.mesh(2, 8, {"seq": 4, "data": 2, "tensor": 2}, explicit)
     axes = {} if explicit else {"batch_axis_name": "data", "head_axis_name": "tensor"}
@@ -150,10 +152,10 @@ def test_a_sharded_flax_block_gathers_only_weights_and_overlaps(explicit):
         placed((2, 4 * 1280, 384), jnp.bfloat16, rows),
         placed((2, 4 * 1280), jnp.int32, rows),
     )
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), opaque_kernels.tracing():
         traced = jax.jit(jax.grad(loss, (0, 1))).trace(*arguments)
     lowered = traced.lower(lowering_platforms=("cuda",))
-    program = hlo.assert_groups_hold_only_permutes(lowered, h100.OVERLAP_OPTIONS)
+    program = hlo.assert_groups_hold_only_permutes(lowered, opaque_kernels.OPTIONS)
 
     gathered = re.findall(r"= (.*) (?:all-gather|all-to-all)(?:-start)?\(", program.as_text())
     assert gathered and not re.search(r"\b(1280|2560|5120)\b", str(gathered)), gathered

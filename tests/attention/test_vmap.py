@@ -1,5 +1,6 @@
 """Models written for one example, as Equinox's are, under a `vmap` over a sharded batch."""
 
+import contextlib
 import functools
 import re
 
@@ -8,6 +9,7 @@ import h100
 import jax
 import jax.numpy as jnp
 import numpy as np
+import opaque_kernels
 import pytest
 from jax import P
 from jax.sharding import NamedSharding
@@ -109,13 +111,14 @@ def test_its_h100_program_gathers_nothing_and_overlaps(explicit):
         placed((4, 4 * 1280), jnp.int32, P("data", "seq")),
     )
     step = sharded_step(explicit, schedule="ring", layout="zigzag")
-    with jax.set_mesh(mesh):
+    # The real kernels have a batching rule of their own, which one of the two cases covers.
+    with jax.set_mesh(mesh), contextlib.nullcontext() if explicit else opaque_kernels.tracing():
         (record,) = charm_jax.explain(step, *arguments)
-        program = step.lower(*arguments).compile()
+        program = step.lower(*arguments).compile(opaque_kernels.OPTIONS)
     assert record.query_shape == (2, 1280, 2, 128) and record.kernel == "pallas"
     assert not record.warnings and not gathers(program)
     order = h100.order(program, within="attend_shards")
-    assert len(re.findall("SK+D", order)) >= 6, order
+    assert h100.hidden(order) >= 6, order
 
 
 @both

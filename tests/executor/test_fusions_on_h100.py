@@ -4,6 +4,7 @@ import h100
 import hlo
 import jax
 import jax.numpy as jnp
+import opaque_kernels
 import pytest
 from jax import P
 
@@ -11,11 +12,11 @@ import charm_jax
 from charm_jax import schedules
 
 pytestmark = pytest.mark.h100
-MOST_INSTRUCTIONS = 200
+MOST_INSTRUCTIONS = 160  # These need 135, to center the keys.
 
 
-def assert_fusions_are_small(lowered):
-    compiled = lowered.compile()
+def assert_fusions_are_small(function, *arguments):
+    compiled = opaque_kernels.compile(jax.jit(function), *arguments)
     print(len(hlo.largest_fusion(compiled)), "instructions")
     assert len(hlo.largest_fusion(compiled)) <= MOST_INSTRUCTIONS
 
@@ -36,7 +37,7 @@ def test_with_a_reduction_after_each_pass(schedule):
         return value, jnp.square(gradient).sum()
 
     x = array(mesh, (1, 8 * 2048, 8, 128), jnp.bfloat16, None, "seq")
-    assert_fusions_are_small(jax.jit(step).lower(x))
+    assert_fusions_are_small(step, x)
 
 
 def test_the_gradient_of_a_dense_bias():
@@ -44,9 +45,9 @@ def test_the_gradient_of_a_dense_bias():
 
     def loss(bias, x):
         return charm_jax.dot_product_attention(
-            x, x, x, bias, mesh=mesh, schedule="all_to_all"
+            x, x, x, bias, mesh=mesh, schedule="all_to_all", implementation="xla"
         ).sum()
 
     x = array(mesh, (1, 256, 4, 64), jnp.bfloat16, None, "seq")
     bias = array(mesh, (1, 4, 256, 256), jnp.float32, None, None, "seq")
-    assert_fusions_are_small(jax.jit(lambda *x: jax.grad(loss)(*x).sum()).lower(bias, x))
+    assert_fusions_are_small(lambda *x: jax.grad(loss)(*x).sum(), bias, x)

@@ -7,6 +7,7 @@ import h100
 import hlo
 import jax
 import jax.numpy as jnp
+import opaque_kernels
 import pytest
 from jax import P, lax
 
@@ -61,7 +62,8 @@ def test_attention(options, names):
         out, back = jax.vjp(lambda inputs: attend(**inputs, **others), inputs)
         return out, back(out)
 
-    hlo.assert_groups_hold_only_permutes(jax.jit(both).lower(inputs, arrays))
+    lowered = opaque_kernels.lower(jax.jit(both), inputs, arrays)
+    hlo.assert_groups_hold_only_permutes(lowered, opaque_kernels.OPTIONS)
 
 
 @pytest.mark.parametrize("layout", ["zigzag", "striped"])

@@ -1,5 +1,6 @@
 """Which GPUs and jax versions hide transfers, and that the library says so where they don't."""
 
+import contextlib
 import functools
 import os
 import subprocess
@@ -9,6 +10,7 @@ import warnings
 import h100
 import jax
 import jax.numpy as jnp
+import opaque_kernels
 import passes
 import pytest
 from jax import P
@@ -18,7 +20,7 @@ import charm_jax
 from charm_jax._base import compat, performance, xla_flags
 
 pytestmark = [pytest.mark.h100, pytest.mark.every_jax]
-XLA_KERNEL = rf" while\(|{passes.MATMUL}"
+KERNEL = r"mosaic_gpu| while\("  # A Pallas kernel, or the XLA kernel's loop over blocks.
 
 
 @pytest.fixture
@@ -26,17 +28,19 @@ def compile_with(monkeypatch):
     """Compiles as if `XLA_FLAGS` had held those flags from the start; gives the warnings too.
     They come from tracing, so each case has shapes or an axis that no other test has traced."""
 
-    def compile_with(flags, function, *arguments):
+    def compile_with(flags, function, *arguments, kernels=opaque_kernels.tracing):
         text = " ".join(f"--{name}={str(x).lower()}" for name, x in flags.items())
         monkeypatch.setenv("XLA_FLAGS", text)
         monkeypatch.setattr(performance, "_told", set())
-        with warnings.catch_warnings(record=True) as caught:
+        with warnings.catch_warnings(record=True) as caught, kernels():
             warnings.simplefilter("always", charm_jax.PerformanceWarning)
             lowered = jax.jit(function).lower(*arguments)
         told = [w for w in caught if "may not overlap" in str(w.message)]
         assert all(w.category is charm_jax.PerformanceWarning for w in told)
         assert all(w.filename == __file__ for w in told)
-        return lowered.compile(flags), tuple(str(w.message) for w in told)
+        return lowered.compile(flags | opaque_kernels.EMPTY_CALLS), tuple(
+            str(w.message) for w in told
+        )
 
     return compile_with
 
@@ -54,10 +58,16 @@ def shards(count, tokens=2048):
     return jax.ShapeDtypeStruct((1, count * tokens, 8, 128), jnp.bfloat16, sharding=P(None, "s"))
 
 
-@pytest.mark.parametrize("tokens", [2048, 32_768], ids=["combined by XLA", "too large to combine"])
-def test_a_ring_on_h100_needs_no_flag(compile_with, tokens):
+@pytest.mark.parametrize(
+    ("tokens", "kernels"),
+    [(2048, opaque_kernels.tracing), (32_768, contextlib.nullcontext)],
+    ids=["combined by XLA", "too large to combine, on the real kernels"],
+)
+def test_a_ring_on_h100_needs_no_flag(compile_with, tokens, kernels):
     with charm_jax.compile_for("h100", s=4):
-        program, told = compile_with({}, both_passes(schedule="ring"), shards(4, tokens))
+        program, told = compile_with(
+            {}, both_passes(schedule="ring"), shards(4, tokens), kernels=kernels
+        )
     order = h100.order(program)
     assert not told and h100.hidden(order) >= 6 and h100.exposed(order) <= 2, order
 
@@ -77,17 +87,19 @@ def test_several_routes_at_once_overlap_or_warn(compile_with):
     [("a100", False, False), ("l20", False, False), ("l20", True, True), ("b200", False, True)],
 )
 def test_a_ring_overlaps_or_warns_on_each_gpu(compile_with, gpu, flags, overlaps):
-    """On the XLA kernel, since a process compiles the Pallas kernels for one generation."""
+    """Before jax 0.12.1, Ampere and Ada get the XLA kernel."""
 
     def attend(x):
-        options = {"schedule": "ring", "implementation": "xla", "axis_name": "s"}
+        options = {"schedule": "ring", "axis_name": "s"}
         return charm_jax.dot_product_attention(x, x, x, **options)
 
     with charm_jax.compile_for(gpu, s=4):
         x = shards(4, 2048 if flags else 1024)
         program, told = compile_with(xla_flags.for_overlap() if flags else {}, attend, x)
-        assert charm_jax.explain(attend, x)[0].warnings == told
-    order = h100.order(program, XLA_KERNEL)
+        with opaque_kernels.tracing():
+            (record,) = charm_jax.explain(attend, x)
+    assert tuple(text for text in record.warnings if "overlap" in text) == told
+    order = h100.order(program, KERNEL)
     assert len(told) == (not overlaps)
     assert told or (h100.hidden(order), h100.exposed(order)) == (3, 0), order
     assert all(f"add --{xla_flags.LATENCY_HIDING}=true to XLA_FLAGS" in text for text in told)
@@ -127,7 +139,7 @@ with startup.started(startup.Where("seq=4"), absent_gpu="a100") as mesh, jax.set
     x = jax.ShapeDtypeStruct((1, 4096, 8, 64), jnp.bfloat16, sharding=jax.P(None, "seq"))
     loss = lambda *x: jnp.square(charm_jax.dot_product_attention(*x, schedule="ring")).sum()
     program = jax.jit(jax.grad(loss, (0, 1, 2))).lower(x, x, x).compile()
-print(h100.order(program, "mosaic_gpu|" + {XLA_KERNEL!r}))
+print(h100.order(program, {KERNEL!r}))
 """
 
 

@@ -5,6 +5,7 @@ import functools
 import h100
 import jax
 import jax.numpy as jnp
+import opaque_kernels
 import pytest
 import sass
 from jax import P
@@ -42,7 +43,10 @@ def step(name):
 
     query, key = (array((1, 2**18, heads, 128), jnp.bfloat16, None, "seq") for heads in (32, 8))
     data = array((1,), jnp.int32), array((1, 2**18), jnp.int32, None, "seq")
-    return sass.compile(jax.jit(jax.grad(loss, (0, 1, 2))).lower(query, key, key, *data))
+    gradient = jax.jit(jax.grad(loss, (0, 1, 2)))
+    if name == "causal":  # Only its memory is read.
+        return opaque_kernels.compile(gradient, query, key, key, *data), None
+    return sass.compile(gradient.lower(query, key, key, *data))
 
 
 @pytest.mark.parametrize("name", [name for name in MASKS if name != "causal"])

@@ -1,6 +1,7 @@
 import re
 
 import h100
+import opaque_kernels
 import pytest
 import sass
 from charm_models import ModelConfig, build_step, preset
@@ -31,7 +32,7 @@ def test_an_8b_llama_at_128k_tokens_fits_and_takes_the_documented_memory():
     step, state, batch = build_step(
         config, h100.mesh(2, 8), batch=1, length=length, abstract=True, dtype="bfloat16"
     )
-    gib = h100.memory(step.lower(state, batch).compile()) / 2**30
+    gib = h100.memory(opaque_kernels.compile(step, state, batch)) / 2**30
     print(f"{gib:.2f} GiB a device")
     assert gib == pytest.approx(LLAMA_GIB, rel=0.05)
 

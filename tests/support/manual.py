@@ -22,3 +22,4 @@ def assert_runs(text, folder):
     script.write_text(text)
     run = subprocess.run([sys.executable, script], cwd=folder, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
+    return run.stdout
