@@ -17,7 +17,7 @@ from cais_jax.matmuls.contraction import Contraction
 from cais_jax.modes import Mode
 from cais_jax.switch.settings import Switch
 from charm_jax._base.overlap import AxisName
-from charm_jax.cluster import meshes
+from charm_jax.sharding import meshes
 
 __all__ = ["column_parallel", "row_parallel"]
 

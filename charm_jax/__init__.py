@@ -7,11 +7,11 @@ from charm_jax.cluster.topology import Topology
 from charm_jax.executor.vjp import CHECKPOINT_NAMES
 from charm_jax.inspection import compile_for, explain
 from charm_jax.layouts import positions
-from charm_jax.layouts.reorder import from_layout, to_layout
 from charm_jax.planner.choose import Estimate
 from charm_jax.planner.estimate import estimate
 from charm_jax.schedules import Schedule
 from charm_jax.sequence import merge_attention, shift, write_cache
+from charm_jax.sharding.reorder import from_layout, to_layout
 
 __all__ = [
     "CHECKPOINT_NAMES",

@@ -19,8 +19,8 @@ from charm_jax._base.rotary import frequencies, rotation
 from charm_jax.attention import dispatch
 from charm_jax.attention.arguments import Arguments
 from charm_jax.attention.keywords import FlaxKeywords, SegmentIds
-from charm_jax.cluster import meshes
 from charm_jax.masks import Bias, Mask
+from charm_jax.sharding import tokens
 
 __all__ = ["Segments", "attention_fn", "rotary"]
 
@@ -195,9 +195,9 @@ def _positions(
     query: Array, key: Array, given: Arguments, of_queries: Array | None
 ) -> tuple[Array, Array]:
     """The queries' and the keys' natural positions. ``of_queries`` are the module's, if any."""
-    mesh, shards = meshes.find(given.mesh, [query, key]), 1
-    if mesh is not None:
-        shards = meshes.size(mesh, meshes.resolve_axes(mesh, [query, key], *given.axis_names).seq)
+    shards = tokens.find(
+        [query, key], given.layout, given.mesh, given.axis_name, dispatch.IF_MAPPED
+    ).shards
     rows, columns = (
         jnp.asarray(layouts.positions(x.shape[1], given.layout, shards))[None] for x in (query, key)
     )

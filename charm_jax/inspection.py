@@ -8,7 +8,7 @@ import jax
 from jax.sharding import AxisType, Mesh
 
 from charm_jax.attention import marker
-from charm_jax.attention.per_shard import Note
+from charm_jax.attention.per_shard import CallRecord
 from charm_jax.cluster import absent_gpus
 from charm_jax.planner.choose import Estimate, evaluate
 from charm_jax.planner.problem import FLOAT32, Problem
@@ -88,7 +88,7 @@ def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Ex
 
 def _record(seen: marker.Sighting) -> Record:
     note = seen.note
-    assert isinstance(note, Note)
+    assert isinstance(note, CallRecord)
     job, problem = note.job, note.plans.problem
     copies = seen.copies // job.shards if job.vmapped else seen.copies  # Those `vmap`s are devices.
     problem = replace(problem, batch=problem.batch * copies)
@@ -109,10 +109,10 @@ def _record(seen: marker.Sighting) -> Record:
         (*keys, problem.head_dim),
         (*keys, problem.value_dim),
         note.dtype,
-        note.setting.chip.kind,
+        note.placement.chip.kind,
         job.shards,
         note.plans.schedule if problem.devices > 1 else None,
-        job.choice.row.name,
+        job.choice.entry.name,
         job.choice.reason,
         found.forward_seconds,
         found.backward_seconds * seen.backward,
@@ -121,12 +121,12 @@ def _record(seen: marker.Sighting) -> Record:
         found.peak_bytes if seen.backward else found.forward.peak_bytes,
         seen.backward,
         seen.repeats,
-        tuple(filter(None, (job.choice.warning, exposed, *note.setting.gathers))),
+        tuple(filter(None, (job.choice.warning, exposed, *note.placement.gathers))),
     )
 
 
-def _estimate(note: Note, problem: Problem) -> Estimate:
-    topology = note.setting.topology
+def _estimate(note: CallRecord, problem: Problem) -> Estimate:
+    topology = note.placement.topology
     if problem.devices == 1:
         topology = replace(topology, group_size=1, groups=None)
     if note.plans.schedule.rebalance:  # The job's problem is the rebalanced one already.

@@ -1,4 +1,5 @@
-"""What a sharded sequence needs beside attention. Nothing here gathers it.
+"""The small operators on a sharded sequence: shifting it, writing to a KV cache, and merging two
+attention results. None of them gathers the sequence.
 
 `shift` and `write_cache` take global arrays, or shards where a ``shard_map`` binds ``axis_name``.
 """
@@ -13,13 +14,13 @@ from charm_jax._base import integers
 from charm_jax._base.checks import flag, known_values, whole_number
 from charm_jax._base.overlap import AxisName
 from charm_jax._base.promotion import standard_promotion, wide
-from charm_jax.cluster import meshes
-from charm_jax.cluster.meshes import AnyMesh
 from charm_jax.kernels.interface import finite_base
 from charm_jax.layouts import Layout
 from charm_jax.layouts.cache import Write
-from charm_jax.layouts.place import Place
 from charm_jax.layouts.shift import Shift
+from charm_jax.sharding import meshes, tokens
+from charm_jax.sharding.meshes import AnyMesh
+from charm_jax.sharding.tokens import TokenSharding
 
 LONGEST = 2**31 - 1  # Positions are int32.
 
@@ -48,7 +49,7 @@ def shift(
     """
     x, by = integers.on_device("x", x), whole_number("by", by, least=-LONGEST, most=LONGEST)
     axis = _checked_axis(axis, x)
-    place = Place.of(x, axis, layout, mesh, axis_name)
+    sharding = tokens.of_array(x, axis, layout, mesh, axis_name)
     arrays = [x, _checked_fill(fill, x)]
     if segment_ids is not None:
         ids = integers.checked("segment_ids", segment_ids)
@@ -59,9 +60,9 @@ def shift(
         arrays += integers.id_words("segment_ids", ids)[0]
     if x.size == 0:
         return x
-    spec = place.spec(x, axis)
+    spec = sharding.spec(x, axis)
     specs = (P(*spec), P(), *[P(*spec[: axis + 1])] * (len(arrays) - 2))
-    return place.run(Shift(by, layout, axis, place.names), specs, arrays)
+    return sharding.run(Shift(by, layout, axis, sharding.names), specs, arrays)
 
 
 def write_cache(
@@ -93,12 +94,15 @@ def write_cache(
     cache, update = integers.on_device("the cache", cache), integers.on_device("the update", update)
     axis, stacked = _checked_axis(axis, update), int(layer is not None)
     _check_fits(cache, update, axis, stacked)
-    place = Place.of(cache, axis + stacked, layout, mesh, axis_name)
-    whole = _is_whole(place, cache, update, axis, replicated_update)
-    local = place.shards if place.mesh is None else 1
-    slots, count = cache.shape[axis + stacked] * local, update.shape[axis] * (1 if whole else local)
+    sharding = tokens.of_array(cache, axis + stacked, layout, mesh, axis_name)
+    replicated = _is_update_replicated(sharding, cache, update, axis, replicated_update)
+    local = sharding.shards if sharding.mesh is None else 1
+    slots, count = (
+        cache.shape[axis + stacked] * local,
+        update.shape[axis] * (1 if replicated else local),
+    )
     if count > 1:
-        layouts.check_layout(layout, count, place.shards, "the update's length")
+        layouts.check_layout(layout, count, sharding.shards, "the update's length")
     if count > slots:
         raise ValueError(f"the update has {count} tokens and the cache {slots}; use a longer cache")
     start = _checked_index("position", position, slots - count, update.shape[: min(axis, 1)])
@@ -107,12 +111,16 @@ def write_cache(
         arrays.append(_checked_index("layer", layer, len(cache) - 1))
     if update.size == 0:
         return cache
-    spec = place.spec(cache, axis + stacked)
-    of_update = [None if whole and i == axis else names for i, names in enumerate(spec[stacked:])]
+    spec = sharding.spec(cache, axis + stacked)
+    of_update = [
+        None if replicated and i == axis else names for i, names in enumerate(spec[stacked:])
+    ]
     specs = P(*spec), P(*of_update), P(*of_update[: start.ndim]), P()
     # Only the routes of a sharded update gain from a position that is compiled in.
-    known = int(position) if isinstance(position, int | np.integer) and not whole else None
-    return place.run(Write(layout, axis, place.names, whole, known), specs[: len(arrays)], arrays)
+    known = int(position) if isinstance(position, int | np.integer) and not replicated else None
+    return sharding.run(
+        Write(layout, axis, sharding.names, replicated, known), specs[: len(arrays)], arrays
+    )
 
 
 @standard_promotion()
@@ -187,24 +195,30 @@ def _check_fits(cache: Array, update: Array, axis: int, stacked: int) -> None:
         _check_holds(cache.dtype, values, "the update has a value", "use a wider cache")
 
 
-def _is_whole(place: Place, cache: Array, update: Array, axis: int, told: bool | None) -> bool:
+def _is_update_replicated(
+    sharding: TokenSharding, cache: Array, update: Array, axis: int, told: bool | None
+) -> bool:
     if told is not None:
-        if not flag("replicated_update", told) and place.mesh and update.shape[axis] % place.shards:
+        if (
+            not flag("replicated_update", told)
+            and sharding.mesh
+            and update.shape[axis] % sharding.shards
+        ):
             raise ValueError(
-                f"{update.shape[axis]} tokens can't be in {place.shards} shards;"
+                f"{update.shape[axis]} tokens can't be in {sharding.shards} shards;"
                 " drop replicated_update=False"
             )
-        return told or place.shards == 1
-    if place.shards == 1:
+        return told or sharding.shards == 1
+    if sharding.shards == 1:
         return True
-    if place.mesh is not None:
-        return update.shape[axis] % place.shards > 0 or place.lacks(update, axis)
-    if not meshes.varies(cache, place.names) and not meshes.varies(update, place.names):
+    if sharding.mesh is not None:
+        return update.shape[axis] % sharding.shards > 0 or sharding.is_replicated(update, axis)
+    if not meshes.varies(cache, sharding.names) and not meshes.varies(update, sharding.names):
         raise ValueError(
             "the types don't show whether the update is a shard or whole on every device;"
             " pass replicated_update"
         )
-    return not meshes.varies(update, place.names)
+    return not meshes.varies(update, sharding.names)
 
 
 def _checked_result(name: str, result: object) -> tuple[Array, Array]:

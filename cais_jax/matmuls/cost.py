@@ -10,8 +10,8 @@ from jax import Array
 from cais_jax._base.dtypes import accumulator, common
 from cais_jax.matmuls.arguments import Arrays, MatmulOptions
 from cais_jax.matmuls.local import Load, Reduce
-from charm_jax.cluster import meshes
 from charm_jax.cluster.topology import Topology
+from charm_jax.sharding import meshes
 
 # A matmul runs in waves of one block on each SM, with whichever of these blocks wastes least.
 SMS = 132

@@ -11,8 +11,8 @@ from jax import Array, P
 from cais_jax.matmuls import arguments
 from cais_jax.matmuls.arguments import Weights
 from charm_jax._base.overlap import AxisName
-from charm_jax.cluster import meshes
-from charm_jax.cluster.meshes import AnyMesh, Names
+from charm_jax.sharding import meshes
+from charm_jax.sharding.meshes import AnyMesh, Names
 
 # By keyword: an array, a tuple of them or None, and how each is to be sharded.
 Operands = Mapping[str, tuple[Any, P]]

@@ -17,7 +17,8 @@ from cais_jax.matmuls.arguments import Arrays, MatmulOptions
 from cais_jax.matmuls.local import Load, Reduce, partial_sum, products
 from charm_jax._base import compat, packing, performance
 from charm_jax._base.overlap import fence
-from charm_jax.cluster import exposure, meshes
+from charm_jax.cluster import exposure
+from charm_jax.sharding import meshes
 
 
 def in_turns(

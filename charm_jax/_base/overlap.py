@@ -26,6 +26,11 @@ def axis_tuple(axis_name: AxisName) -> tuple[str, ...]:
     return (axis_name,) if isinstance(axis_name, str) else tuple(axis_name)
 
 
+def shard_coordinates(names: tuple[str, ...]) -> tuple[int, jax.Array | int]:
+    """Inside ``shard_map``: how many shards the axes make, and which of them this device has."""
+    return (lax.axis_size(names), lax.axis_index(names)) if names else (1, 0)
+
+
 def is_mesh_axis(axis_name: AxisName) -> bool:
     """Whether ``shard_map`` binds the axis, rather than ``jax.vmap(axis_name=...)``."""
     return set(axis_tuple(axis_name)) <= set(jax.sharding.get_abstract_mesh().manual_axes)

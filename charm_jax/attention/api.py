@@ -1,25 +1,20 @@
-"""The two entry points."""
+"""The two entry points. Their keywords' defaults are those of `Arguments`, and `keywords.py` has
+the types that editors complete."""
 
-from typing import Literal, Unpack, overload
+import inspect
+from collections.abc import Callable
+from typing import Any, Literal, Unpack, overload
 
 from jax import Array
 from jax.typing import ArrayLike
 
-from charm_jax._base.overlap import AxisName
 from charm_jax.attention import dispatch
 from charm_jax.attention.arguments import Arguments
 from charm_jax.attention.keywords import (
     GlobalKeywords,
-    Implementation,
-    SegmentIds,
     ShardKeywords,
-    WindowSize,
 )
-from charm_jax.cluster.meshes import AnyMesh
-from charm_jax.cluster.topology import Topology
-from charm_jax.layouts import Layout
 from charm_jax.masks import Bias, Mask
-from charm_jax.schedules import ScheduleLike
 
 
 @overload
@@ -61,28 +56,7 @@ def dot_product_attention(
     value: ArrayLike,
     bias: ArrayLike | Bias | None = None,
     mask: ArrayLike | Mask | None = None,
-    *,
-    scale: ArrayLike | None = None,
-    is_causal: bool = False,
-    query_seq_lengths: ArrayLike | None = None,
-    key_value_seq_lengths: ArrayLike | None = None,
-    local_window_size: WindowSize | None = None,
-    implementation: Implementation = None,
-    return_residual: bool = False,
-    segment_ids: SegmentIds | None = None,
-    query_offset: ArrayLike = 0,
-    logits_soft_cap: float | None = None,
-    alibi_slopes: ArrayLike | None = None,
-    sinks: ArrayLike | None = None,
-    dropout_rate: float = 0.0,
-    dropout_rng: Array | None = None,
-    mesh: AnyMesh | None = None,
-    axis_name: AxisName | None = None,
-    batch_axis_name: AxisName | None = None,
-    head_axis_name: AxisName | None = None,
-    schedule: ScheduleLike = "auto",
-    layout: Layout = "contiguous",
-    topology: Topology | None = None,
+    **keywords: Any,
 ) -> Array | tuple[Array, Array]:
     """``jax.nn.dot_product_attention`` over a sequence that is sharded across devices.
 
@@ -121,31 +95,7 @@ def dot_product_attention(
       ``[B, T, N, V]`` in the inputs' dtype and layout, and the residual if asked for. A query
       that sees no key gives zeros, a residual of -inf and zero gradients.
     """
-    given = Arguments(
-        bias=bias,
-        mask=mask,
-        scale=scale,
-        is_causal=is_causal,
-        query_seq_lengths=query_seq_lengths,
-        key_value_seq_lengths=key_value_seq_lengths,
-        local_window_size=local_window_size,
-        implementation=implementation,
-        return_residual=return_residual,
-        segment_ids=segment_ids,
-        query_offset=query_offset,
-        logits_soft_cap=logits_soft_cap,
-        alibi_slopes=alibi_slopes,
-        sinks=sinks,
-        dropout_rate=dropout_rate,
-        dropout_rng=dropout_rng,
-        mesh=mesh,
-        axis_name=axis_name,
-        batch_axis_name=batch_axis_name,
-        head_axis_name=head_axis_name,
-        schedule=schedule,
-        layout=layout,
-        topology=topology,
-    )
+    given = _arguments("dot_product_attention", bias, mask, keywords)
     out, residual = dispatch.on_global_arrays(query, key, value, given)
     return out if residual is None else (out, residual)
 
@@ -190,28 +140,8 @@ def shard_attention(
     bias: ArrayLike | Bias | None = None,
     mask: ArrayLike | Mask | None = None,
     *,
-    scale: ArrayLike | None = None,
-    is_causal: bool = False,
-    query_seq_lengths: ArrayLike | None = None,
-    key_value_seq_lengths: ArrayLike | None = None,
-    local_window_size: WindowSize | None = None,
-    implementation: Implementation = None,
-    return_residual: bool = False,
-    segment_ids: SegmentIds | None = None,
-    query_offset: ArrayLike = 0,
-    logits_soft_cap: float | None = None,
-    alibi_slopes: ArrayLike | None = None,
-    sinks: ArrayLike | None = None,
-    dropout_rate: float = 0.0,
-    dropout_rng: Array | None = None,
-    mesh: AnyMesh | None = None,
-    axis_name: AxisName | None = None,
-    batch_axis_name: AxisName | None = None,
-    head_axis_name: AxisName | None = None,
-    schedule: ScheduleLike = "auto",
-    layout: Layout = "contiguous",
-    topology: Topology | None = None,
     replicated_queries: bool | None = None,
+    **keywords: Any,
 ) -> Array | tuple[Array, Array]:
     """`dot_product_attention` on local shards, inside the caller's ``shard_map``.
 
@@ -226,30 +156,34 @@ def shard_attention(
         output. A dense ``bias`` or ``mask`` then spans this device's keys alone. By default it is
         read from the arrays' types, which ``check_vma=False`` erases.
     """
-    given = Arguments(
-        bias=bias,
-        mask=mask,
-        scale=scale,
-        is_causal=is_causal,
-        query_seq_lengths=query_seq_lengths,
-        key_value_seq_lengths=key_value_seq_lengths,
-        local_window_size=local_window_size,
-        implementation=implementation,
-        return_residual=return_residual,
-        segment_ids=segment_ids,
-        query_offset=query_offset,
-        logits_soft_cap=logits_soft_cap,
-        alibi_slopes=alibi_slopes,
-        sinks=sinks,
-        dropout_rate=dropout_rate,
-        dropout_rng=dropout_rng,
-        mesh=mesh,
-        axis_name=axis_name,
-        batch_axis_name=batch_axis_name,
-        head_axis_name=head_axis_name,
-        schedule=schedule,
-        layout=layout,
-        topology=topology,
-    )
+    given = _arguments("shard_attention", bias, mask, keywords)
     out, residual = dispatch.on_shards(query, key, value, given, replicated_queries)
     return out if residual is None else (out, residual)
+
+
+def _arguments(
+    function: str,
+    bias: ArrayLike | Bias | None,
+    mask: ArrayLike | Mask | None,
+    keywords: dict[str, Any],
+) -> Arguments:
+    if unknown := [name for name in keywords if name not in _KEYWORDS]:
+        raise TypeError(f"{function}() got an unexpected keyword argument {unknown[0]!r}")
+    return Arguments(bias=bias, mask=mask, **keywords)
+
+
+def _show_keywords(function: Callable[..., Any]) -> None:
+    """Has `help` and `inspect.signature` list each keyword with its default."""
+    signature = inspect.signature(function)
+    *own, _ = signature.parameters.values()
+    parameters = [*own[:5], *_KEYWORDS.values(), *own[5:]]
+    function.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+
+
+_KEYWORDS = {
+    name: parameter
+    for name, parameter in inspect.signature(Arguments).parameters.items()
+    if name in {*GlobalKeywords.__optional_keys__, "return_residual"}
+}
+_show_keywords(dot_product_attention)
+_show_keywords(shard_attention)

@@ -16,16 +16,16 @@ from charm_jax._base.options import check_head_groups, checked_dtype, uncut_wind
 from charm_jax._base.overlap import AxisName
 from charm_jax._base.promotion import wide
 from charm_jax.attention.keywords import Implementation, SegmentIds, WindowSize
-from charm_jax.cluster.meshes import AnyMesh
 from charm_jax.cluster.topology import Topology
 from charm_jax.executor.job import Context, Operands
 from charm_jax.kernels import table
-from charm_jax.kernels.interface import Rules
+from charm_jax.kernels.interface import KernelConfig
 from charm_jax.layouts import Layout
 from charm_jax.masks import Bias, Mask
 from charm_jax.masks.bias import widened
 from charm_jax.masks.mask import fitted
 from charm_jax.schedules import Schedule, ScheduleLike
+from charm_jax.sharding.meshes import AnyMesh
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -63,10 +63,10 @@ class Arguments:
 
 
 @dataclass(frozen=True)
-class Static:
+class StaticArguments:
     """The checked arguments that a compiled program depends on."""
 
-    rules: Rules  # but for the mask, which is the context's
+    config: KernelConfig  # Its mask is filled in later, from `Context.visibility`.
     # The offset, where it is one number known now. Only then can a plan be pruned.
     offset: int | None
     implementation: Implementation
@@ -77,10 +77,12 @@ class Static:
 
 
 class Call(NamedTuple):
+    """A call's checked arguments."""
+
     operands: Operands
     context: Context
-    static: Static
-    unbatched: bool
+    static: StaticArguments
+    unbatched: bool  # Whether a batch axis was added, which the results must lose.
 
 
 def check(
@@ -91,7 +93,11 @@ def check(
     shards: int = 1,
     key_shards: int = 1,
 ) -> Call:
-    """The arrays are one of ``shards``. A bias or mask spans the keys of ``key_shards`` shards."""
+    """Raises ValueError for a bad argument, and sorts the rest into arrays and static values.
+
+    Inside ``shard_map`` the arrays are one of ``shards`` shards, and a dense bias or mask spans the
+    keys of ``key_shards`` of them.
+    """
     query, key, value = _array("query", query), _array("key", key), _array("value", value)
     _check_main_arrays(query, key, value)
     unbatched = query.ndim == 3
@@ -105,7 +111,7 @@ def check(
         traced_scale, scale = scale.astype(sums), 1.0
     cap, rate = given.logits_soft_cap, real_number("dropout_rate", given.dropout_rate)
     function = widened(given.bias) if isinstance(given.bias, Bias) else None
-    rules = Rules(
+    config = KernelConfig(
         head_dim**-0.5 if scale is None else real_number("scale", scale),
         soft_cap=None if cap is None else positive_number("logits_soft_cap", cap),
         dropout_rate=rate,
@@ -134,8 +140,8 @@ def check(
         _lengths("query_seq_lengths", given.query_seq_lengths, batch),
         _lengths("key_value_seq_lengths", given.key_value_seq_lengths, batch),
     )
-    static = Static(
-        rules,
+    static = StaticArguments(
+        config,
         static_offset,
         _implementation(given.implementation),
         flag("return_residual", given.return_residual),
@@ -245,7 +251,8 @@ def _offset(given: Arguments, batch: int, tokens: int) -> integers.Integers:
 
 
 def _visibility(given: Arguments, batch: int, queries: int, keys: int) -> Mask:
-    """But for the lengths."""
+    """Joins the call's masks by "and". Sequence lengths are left out, since a query's length
+    depends on the offset: `Context.within` adds them."""
     mask = masks.window(*window(given.is_causal, given.local_window_size))
     if given.segment_ids is not None:
         mask &= masks.segments(given.segment_ids)

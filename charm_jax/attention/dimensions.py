@@ -14,7 +14,7 @@ class Dimension(enum.Enum):
     HEADS = enum.auto()
     QUERIES = enum.auto()
     KEYS = enum.auto()
-    COLUMNS = enum.auto()  # The keys of a dense array, which stay with their queries' rows.
+    COLUMNS = enum.auto()  # A dense array's key axis. It is not sharded: it stays with its rows.
 
 
 BATCH, HEADS, QUERIES, KEYS, COLUMNS = Dimension
@@ -49,7 +49,8 @@ def is_dense(name: str) -> bool:
 
 
 def of(name: str, x: Array) -> dict[Dimension, int]:
-    """The axis of each of an array's dimensions, but for those along which it broadcasts."""
+    """Which axis of the array counts what. Axes along which a dense array broadcasts are left
+    out."""
     return {
         dimension: axis
         for axis, dimension in enumerate(leading(name))

@@ -13,13 +13,14 @@ from charm_jax._base.checks import flag
 from charm_jax._base.promotion import wide
 from charm_jax.attention import arguments, gathers, global_arrays
 from charm_jax.attention.arguments import Arguments, Call
-from charm_jax.attention.per_shard import Outputs, Setting, attend_shards
-from charm_jax.cluster import meshes
+from charm_jax.attention.per_shard import Outputs, Placement, attend_shards
 from charm_jax.cluster.chips import Chip
-from charm_jax.cluster.meshes import AnyMesh, Axes
-from charm_jax.cluster.topology import Placement, Topology, checked_topology
+from charm_jax.cluster.topology import Grouping, Topology, checked_topology
 from charm_jax.kernels import table
-from charm_jax.layouts.place import check_layout_without_mesh
+from charm_jax.sharding import meshes, tokens
+from charm_jax.sharding.meshes import AnyMesh, Axes
+
+IF_MAPPED = "call shard_attention"
 
 
 def on_shards(
@@ -29,6 +30,7 @@ def on_shards(
     given: Arguments,
     replicated_queries: bool | None,
 ) -> Outputs:
+    """`shard_attention`: the arrays are shards, inside the caller's ``shard_map``."""
     axes = meshes.bound_axes(*given.axis_names)
     shards = lax.axis_size(axes.seq) if axes.seq else 1
     if replicated_queries is None:
@@ -50,61 +52,61 @@ def on_shards(
     keys = operands.key.shape[1] * shards
     mesh = meshes.find(given.mesh, [])
     chip = meshes.chip_of(mesh, operands[:3])
-    setting = _setting(
+    placement = _placement(
         mesh, chip, axes, shards, given.topology, decoding, static.layout, queries, keys
     )
     _check_device(call, chip)
     if _has_no_pairs(call):
         return _result(_unattended(call), call)
-    return _result(attend_shards(operands, context, static, setting), call)
+    return _result(attend_shards(operands, context, static, placement), call)
 
 
 def on_global_arrays(
     query: ArrayLike, key: ArrayLike, value: ArrayLike, given: Arguments
 ) -> Outputs:
+    """`dot_product_attention`: the arrays are global, and a ``shard_map`` is entered here."""
     call = arguments.check(query, key, value, given)
     operands, context, static, _ = call
-    mesh = meshes.find(given.mesh, [query, key, value])
+    sharding = tokens.find(
+        [query, key, value], static.layout, given.mesh, given.axis_name, IF_MAPPED
+    )
+    mesh, shards, others = sharding.mesh, sharding.shards, given.axis_names[1:]
     if mesh is None:
-        for argument, name in zip(meshes.AXIS_ARGUMENTS, given.axis_names, strict=True):
-            if name:
-                raise ValueError(
-                    f"{argument} is {name!r} and there is no mesh; pass mesh=, or use jax.set_mesh"
-                )
-        check_layout_without_mesh(static.layout, given.axis_name)
-        axes, shards = Axes((), (), ()), 1
+        meshes.check_unnamed_without_mesh("batch_axis_name", given.batch_axis_name)
+        meshes.check_unnamed_without_mesh("head_axis_name", given.head_axis_name)
+        axes = Axes((), (), ())
     else:
-        axes = meshes.resolve_axes(mesh, operands[:3], *given.axis_names)
-        shards = meshes.size(mesh, axes.seq)
+        axes = meshes.resolve_axes(mesh, operands[:3], sharding.names, *others)
         global_arrays.check_divisible(operands, mesh, axes)
 
     queries, keys = operands.query.shape[1], operands.key.shape[1]
     decoding = global_arrays.is_decoding(queries, keys, shards)
     chip = meshes.chip_of(mesh, operands[:3])
-    setting = _setting(
+    placement = _placement(
         mesh, chip, axes, shards, given.topology, decoding, static.layout, queries, keys
     )
     _check_device(call, chip)
     if _has_no_pairs(call):
         return _result(_unattended(call), call)
     if mesh is None:
-        return _result(attend_shards(operands, context, static, setting), call)
+        return _result(attend_shards(operands, context, static, placement), call)
     if mesh.size > 1:
         all_named = given.batch_axis_name is not None and given.head_axis_name is not None
-        setting = _with_gathers(call, setting, mesh, all_named)
-    return _result(global_arrays.attend_global(operands, context, static, setting, mesh), call)
+        placement = _with_gathers(call, placement, mesh, all_named)
+    return _result(global_arrays.attend_global(operands, context, static, placement, mesh), call)
 
 
-def _with_gathers(call: Call, setting: Setting, mesh: AnyMesh, all_named: bool) -> Setting:
+def _with_gathers(call: Call, placement: Placement, mesh: AnyMesh, all_named: bool) -> Placement:
+    """Warns of each all-gather that the call needs, and notes it for `explain`."""
     found: dict[str, str] = {}
-    for cause, message, unasked in gathers.find(call, setting, mesh, all_named):
+    for cause, message, unasked in gathers.find(call, placement, mesh, all_named):
         found.setdefault(cause, message)
-        if unasked or (setting.chip.is_gpu and call.static.implementation != "xla"):
+        if unasked or (placement.chip.is_gpu and call.static.implementation != "xla"):
             performance.warn(message, cause)
-    return replace(setting, gathers=tuple(found.values()))
+    return replace(placement, gathers=tuple(found.values()))
 
 
-def _setting(
+def _placement(
     mesh: AnyMesh | None,
     chip: Chip,
     axes: Axes,
@@ -114,14 +116,14 @@ def _setting(
     layout: layouts.Layout,
     queries: int,
     keys: int,
-) -> Setting:
+) -> Placement:
     if not (decoding and queries == 1):  # One query has only one order.
         layouts.check_layout(layout, queries, shards, "query length")
     layouts.check_layout(layout, keys, shards, "key length")
     if topology is None:
         topology = meshes.topology_of(mesh, chip, axes.seq, shards)
-    Placement(checked_topology(topology), shards)
-    return Setting(axes, topology, chip, decoding)
+    Grouping(checked_topology(topology), shards)
+    return Placement(axes, topology, chip, decoding)
 
 
 def _check_device(call: Call, chip: Chip) -> None:

@@ -10,9 +10,9 @@ from charm_jax._base.overlap import axis_tuple
 from charm_jax.attention import dimensions, global_arrays
 from charm_jax.attention.arguments import Call
 from charm_jax.attention.dimensions import BATCH, HEADS, KEYS, QUERIES
-from charm_jax.attention.per_shard import Setting
-from charm_jax.cluster import meshes
-from charm_jax.cluster.meshes import AnyMesh
+from charm_jax.attention.per_shard import Placement
+from charm_jax.sharding import meshes
+from charm_jax.sharding.meshes import AnyMesh
 
 LARGE_BYTES = 2**20  # Less is not worth a warning, where only the transfer is wasted.
 ARGUMENT = {
@@ -29,12 +29,12 @@ class Gather(NamedTuple):
     unasked: bool = False  # It comes of an argument left out, which is worth a warning anywhere.
 
 
-def find(call: Call, setting: Setting, mesh: AnyMesh, all_named: bool) -> Iterator[Gather]:
+def find(call: Call, placement: Placement, mesh: AnyMesh, all_named: bool) -> Iterator[Gather]:
     """``all_named``: the caller gave both ``batch_axis_name`` and ``head_axis_name``."""
-    yield from _padding(call, setting, mesh)
-    hidden = meshes.unnamed_auto_axes(mesh, [name for names in setting.axes for name in names])
+    yield from _padding(call, placement, mesh)
+    hidden = meshes.unnamed_auto_axes(mesh, [name for names in placement.axes for name in names])
     unnamed = () if all_named else hidden
-    yield from _dropped_axes(call, setting, mesh, unnamed)
+    yield from _dropped_axes(call, placement, mesh, unnamed)
     if unnamed and isinstance(call.operands.query, jax.core.Tracer):
         yield Gather(
             f"unnamed axes {unnamed}",
@@ -44,8 +44,8 @@ def find(call: Call, setting: Setting, mesh: AnyMesh, all_named: bool) -> Iterat
         )
 
 
-def _padding(call: Call, setting: Setting, mesh: AnyMesh) -> Iterator[Gather]:
-    multiples = global_arrays.length_multiples(call.operands, call.static, setting, mesh)
+def _padding(call: Call, placement: Placement, mesh: AnyMesh) -> Iterator[Gather]:
+    multiples = global_arrays.length_multiples(call.operands, call.static, placement, mesh)
     for side, x, multiple in zip(("query", "key"), call.operands[:2], multiples, strict=True):
         if more := -x.shape[1] % multiple:
             yield Gather(
@@ -58,21 +58,21 @@ def _padding(call: Call, setting: Setting, mesh: AnyMesh) -> Iterator[Gather]:
 
 
 def _dropped_axes(
-    call: Call, setting: Setting, mesh: AnyMesh, unnamed: meshes.Names
+    call: Call, placement: Placement, mesh: AnyMesh, unnamed: meshes.Names
 ) -> Iterator[Gather]:
     """The axes that visibly shard an array, and that the call does not keep on it."""
     for name, x in dimensions.by_name(call.operands, call.context).items():
         if len(dimensions.leading(name)) < 3:  # The others are small.
             continue
-        dense, spec = dimensions.is_dense(name), global_arrays.spec_of(setting, name, x)
+        dense, spec = dimensions.is_dense(name), global_arrays.spec_of(placement, name, x)
         kept = {axis for names in spec for axis in axis_tuple(names or ())}
         for axis, dimension in zip_longest(range(x.ndim), dimensions.leading(name)):
             sharding = [a for a in meshes.visible_axes(x, axis) if mesh.shape.get(a, 1) > 1]
-            few_heads = x.shape[axis] < meshes.size(mesh, setting.axes.heads)
+            few_heads = x.shape[axis] < meshes.size(mesh, placement.axes.heads)
             repeated = dimension is HEADS and few_heads and not dense
             if not (lost := tuple(a for a in sharding if repeated or a not in kept)):
                 continue
-            few_queries = setting.decoding and dimension is QUERIES
+            few_queries = placement.decoding and dimension is QUERIES
             if (dense or few_queries) and x.size * x.dtype.itemsize < LARGE_BYTES:
                 continue
             if dense:

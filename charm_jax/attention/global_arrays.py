@@ -8,14 +8,13 @@ import jax.numpy as jnp
 from jax import Array, P, lax
 
 from charm_jax import layouts
-from charm_jax._base.compat.vmaps import ShardMap
 from charm_jax.attention import dimensions
-from charm_jax.attention.arguments import Static
+from charm_jax.attention.arguments import StaticArguments
 from charm_jax.attention.dimensions import BATCH, COLUMNS, HEADS, KEYS, QUERIES
-from charm_jax.attention.per_shard import Outputs, Setting, attend_shards
-from charm_jax.cluster import meshes
-from charm_jax.cluster.meshes import AnyMesh, Axes
+from charm_jax.attention.per_shard import Outputs, Placement, attend_shards
 from charm_jax.executor.job import Context, Operands
+from charm_jax.sharding import mapping, meshes
+from charm_jax.sharding.meshes import AnyMesh, Axes
 
 
 def is_decoding(queries: int, keys: int, shards: int) -> bool:
@@ -42,17 +41,17 @@ def check_divisible(operands: Operands, mesh: AnyMesh, axes: Axes) -> None:
 
 
 def length_multiples(
-    operands: Operands, static: Static, setting: Setting, mesh: AnyMesh
+    operands: Operands, static: StaticArguments, placement: Placement, mesh: AnyMesh
 ) -> tuple[int, int]:
     """What the queries' and the keys' lengths are padded to."""
-    shards = meshes.size(mesh, setting.axes.seq)
+    shards = meshes.size(mesh, placement.axes.seq)
     rebalancing = static.schedule is not None and static.schedule.rebalance
 
     def multiple(x: Array) -> int:
         too_short = not layouts.halves_or_grows(math.ceil(x.shape[1] / shards), shards)
         return 2 * shards if rebalancing and static.layout == "contiguous" and too_short else shards
 
-    return 1 if setting.decoding else multiple(operands.query), multiple(operands.key)
+    return 1 if placement.decoding else multiple(operands.query), multiple(operands.key)
 
 
 def _key_heads(operands: Operands, head_shards: int) -> int:
@@ -63,44 +62,51 @@ def _key_heads(operands: Operands, head_shards: int) -> int:
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def attend_global(
-    operands: Operands, context: Context, static: Static, setting: Setting, mesh: AnyMesh
+    operands: Operands,
+    context: Context,
+    static: StaticArguments,
+    placement: Placement,
+    mesh: AnyMesh,
 ) -> Outputs:
-    axes, query = setting.axes, operands.query
-    operands, context = _pad(operands, context, *length_multiples(operands, static, setting, mesh))
+    axes, query = placement.axes, operands.query
+    operands, context = _pad(
+        operands, context, *length_multiples(operands, static, placement, mesh)
+    )
     copies = _key_heads(operands, meshes.size(mesh, axes.heads)) // operands.key.shape[2]
     if copies > 1:
         key, value = (_repeat_heads(x, copies) for x in operands[1:3])
         operands = operands._replace(key=key, value=value)
 
     arrays = dimensions.by_name(operands, context)
-    specs = {name: spec_of(setting, name, x) for name, x in arrays.items()}
+    specs = {name: spec_of(placement, name, x) for name, x in arrays.items()}
 
     def on_shards(*shards: Array) -> list[Array]:
         inputs = jax.tree.unflatten(structure, shards)
-        return jax.tree.leaves(attend_shards(*inputs, static, setting))
+        return jax.tree.leaves(attend_shards(*inputs, static, placement))
 
     structure = jax.tree.structure((operands, context))
     out_specs = (specs["query"],) * (1 + static.return_residual)
-    # Kernels are opaque to the partitioner, so no axis may be left to it.
-    out, *residual = ShardMap(on_shards, mesh, tuple(specs.values()), out_specs)(
-        *(meshes.reshard(x, mesh, specs[name]) for name, x in arrays.items())
+    out, *residual = mapping.on_shards(
+        on_shards, mesh, [*arrays.values()], [*specs.values()], out_specs
     )
     outputs = out, residual[0] if residual else None
-    return jax.tree.map(lambda x: _like_the_queries(x, query, setting, mesh), outputs)
+    return jax.tree.map(lambda x: _like_the_queries(x, query, placement, mesh), outputs)
 
 
-def _like_the_queries(x: Array, query: Array, setting: Setting, mesh: AnyMesh) -> Array:
-    """Without padding, and with its tokens sharded as they came, whichever way the call took."""
-    queries, seq = query.shape[1], setting.axes.seq
-    if x.shape[1] != queries:
-        x = meshes.unshard(x, [1])[:, :queries]
+def _like_the_queries(x: Array, query: Array, placement: Placement, mesh: AnyMesh) -> Array:
+    """Cuts the padding off a result, and shards its tokens as the queries' were. In decoding they
+    were replicated on the way."""
+    queries, seq = query.shape[1], placement.axes.seq
+    x = mapping.unpad(x, 1, queries)
     if queries % meshes.size(mesh, seq):
         return x
     came = jax.typeof(query)
     if not came.sharding.mesh.empty and set(mesh.explicit_axes) & set(seq):
         rows = tuple(name for name in meshes.visible_axes(came, 1) if name in seq)
-        x = meshes.reshard(x, mesh, P(setting.axes.batch or None, rows, setting.axes.heads or None))
-    if setting.decoding and set(mesh.auto_axes) & set(seq):
+        x = meshes.reshard(
+            x, mesh, P(placement.axes.batch or None, rows, placement.axes.heads or None)
+        )
+    if placement.decoding and set(mesh.auto_axes) & set(seq):
         # Nothing shows how Auto axes shard the queries, but XLA shards a select's operands alike.
         column = lax.stop_gradient(meshes.unshard(query, [0, 2, 3])[:, :, :1, 0])
         tie = column.reshape(*column.shape, *[1] * (x.ndim - 3)).astype(x.dtype)
@@ -125,10 +131,7 @@ def _pad(
     more = {QUERIES: more_queries, KEYS: more_keys, COLUMNS: more_keys}
 
     def pad(name: str, x: Array) -> Array:
-        ends = {axis: more[d] for d, axis in dimensions.of(name, x).items() if more.get(d)}
-        if not ends:
-            return x
-        return jnp.pad(meshes.unshard(x, list(ends)), [(0, ends.get(i, 0)) for i in range(x.ndim)])
+        return mapping.pad(x, {axis: more.get(d, 0) for d, axis in dimensions.of(name, x).items()})
 
     def lengths(count: int, more: int) -> Array | None:
         return jnp.full(batch, count, jnp.int32) if more else None
@@ -137,10 +140,10 @@ def _pad(
     return operands, context.within(lengths(queries, more_queries), lengths(keys, more_keys))
 
 
-def spec_of(setting: Setting, name: str, x: Array) -> P:
+def spec_of(placement: Placement, name: str, x: Array) -> P:
     """How the call shards one of its arrays."""
-    batch, seq, heads = (names or None for names in setting.axes)
-    rows, columns = (None, seq) if setting.decoding else (seq, None)
+    batch, seq, heads = (names or None for names in placement.axes)
+    rows, columns = (None, seq) if placement.decoding else (seq, None)
     over = {BATCH: batch, HEADS: heads, QUERIES: rows, KEYS: seq, COLUMNS: columns}
     present = dimensions.of(name, x)
     return P(*(over[d] if d in present else None for d in dimensions.leading(name)))

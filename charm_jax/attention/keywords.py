@@ -6,12 +6,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from charm_jax._base.overlap import AxisName
-from charm_jax.cluster.meshes import AnyMesh
 from charm_jax.cluster.topology import Topology
 from charm_jax.kernels.interface import Kernel
 from charm_jax.layouts import Layout
 from charm_jax.masks import Bias
 from charm_jax.schedules import ScheduleLike
+from charm_jax.sharding.meshes import AnyMesh
 
 KernelName = Literal["xla", "pallas", "pallas_deterministic", "cudnn"]
 Implementation = KernelName | Kernel | None
@@ -41,19 +41,20 @@ class CommonKeywords(TypedDict, total=False):
 
 
 class GlobalKeywords(CommonKeywords, total=False):
-    """`dot_product_attention`'s, but for ``return_residual``, which decides the result's type."""
+    """Those of `dot_product_attention`. Its overloads spell ``return_residual``, which decides the
+    result's type."""
 
     dropout_rate: float
     dropout_rng: Array | None
 
 
 class ShardKeywords(GlobalKeywords, total=False):
-    """`shard_attention`'s, likewise."""
+    """Those of `shard_attention`."""
 
     replicated_queries: bool | None
 
 
 class FlaxKeywords(CommonKeywords, total=False):
-    """`attention_fn`'s. The module supplies the rest."""
+    """Those of `attention_fn`. The Flax module supplies the mask and the dropout."""
 
     bias: ArrayLike | Bias | None

@@ -1,4 +1,5 @@
-"""Leaves a note of each attention call in the jaxpr, where it outlives JAX's trace caches.
+"""Leaves a record of each attention call in the jaxpr, for `explain` to find. A record kept in
+Python would be missed whenever JAX reuses a cached trace.
 
 The primitive is the identity, and lowers to nothing.
 """

@@ -10,9 +10,8 @@ from jax import Array, lax
 from charm_jax._base import compat, overlap, performance
 from charm_jax._base.promotion import standard_promotion
 from charm_jax.attention import marker, rebalance
-from charm_jax.attention.arguments import Static
+from charm_jax.attention.arguments import StaticArguments
 from charm_jax.cluster.chips import Chip
-from charm_jax.cluster.meshes import Axes
 from charm_jax.cluster.topology import Topology
 from charm_jax.executor import tokens
 from charm_jax.executor.job import Context, Job, Operands
@@ -32,45 +31,46 @@ from charm_jax.planner.choose import choose, planned
 from charm_jax.planner.plans import Planned
 from charm_jax.planner.problem import Problem
 from charm_jax.schedules import Schedule
+from charm_jax.sharding.meshes import Axes
 
 Outputs = tuple[Array, Array | None]
 
 
 @dataclass(frozen=True)
-class Setting:
-    """Where a call runs."""
+class Placement:
+    """Where a call runs: on which mesh axes, links and kind of chip."""
 
     axes: Axes
     topology: Topology
     chip: Chip
-    decoding: bool
-    gathers: tuple[str, ...] = ()  # What the way here had to gather, in words.
+    decoding: bool  # Whether every device has all the queries.
+    gathers: tuple[str, ...] = ()  # The all-gathers that were needed before the call, in words.
 
 
 @dataclass(frozen=True)
-class Note:
+class CallRecord:
     """What `explain` learns of a call."""
 
     plans: Planned
     job: Job
-    setting: Setting
+    placement: Placement
     dtype: str
 
     def __repr__(self) -> str:
-        return f"{self.plans.schedule} on {self.job.choice.row.name}"
+        return f"{self.plans.schedule} on {self.job.choice.entry.name}"
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 @standard_promotion()
 def attend_shards(
-    operands: Operands, context: Context, static: Static, setting: Setting
+    operands: Operands, context: Context, static: StaticArguments, placement: Placement
 ) -> Outputs:
     """``(out [B, T, N, V], residual [B, T, N] if asked for)``."""
-    plans = _plans(operands, context, static, setting)
+    plans = _plans(operands, context, static, placement)
     if plans.schedule.rebalance:
         context = rebalance.hiding_padding(operands, context, plans.problem.devices)
-    job = _job(plans, operands, context, static, setting)
-    context = _with_coordinates(context, operands, setting.axes, static.broadcast_dropout)
+    job = _job(plans, operands, context, static, placement)
+    context = _with_coordinates(context, operands, placement.axes, static.broadcast_dropout)
     # Replicated inputs become varying out here, so that their gradients are summed.
     axes = compat.varying_axes((operands, context))
     if overlap.is_mesh_axis(job.axis_name):
@@ -85,16 +85,18 @@ def attend_shards(
     outputs = [out, found.residual.swapaxes(1, 2)] if static.return_residual else [out]
     if plans.schedule.rebalance:
         outputs = rebalance.from_balanced(outputs, queries, job)
-    outputs = marker.mark(outputs, Note(plans, job, setting, out.dtype.name))
+    outputs = marker.mark(outputs, CallRecord(plans, job, placement, out.dtype.name))
     return outputs[0], outputs[1] if static.return_residual else None
 
 
-def _plans(operands: Operands, context: Context, static: Static, setting: Setting) -> Planned:
+def _plans(
+    operands: Operands, context: Context, static: StaticArguments, placement: Placement
+) -> Planned:
     query, key, value = operands[:3]
-    mask, axis_name = context.visibility, setting.axes.seq
+    mask, axis_name = context.visibility, placement.axes.seq
     shards = lax.axis_size(axis_name) if axis_name else 1
     problem = Problem(
-        1 if setting.decoding else shards,
+        1 if placement.decoding else shards,
         query.shape[0],
         query.shape[1],
         key.shape[1],
@@ -104,11 +106,11 @@ def _plans(operands: Operands, context: Context, static: Static, setting: Settin
         value.shape[3],
         query.dtype.itemsize,
         static.layout,
-        *outlines(EVERYTHING if setting.decoding else mask.rule, static.offset),
+        *outlines(EVERYTHING if placement.decoding else mask.rule, static.offset),
         segmented=mask.rule.parts_documents,
         mask_bytes=(_bytes_a_token(mask.query_data), _bytes_a_token(mask.key_data)),
     )
-    topology, schedule = setting.topology, static.schedule
+    topology, schedule = placement.topology, static.schedule
     if problem.devices == 1:  # There is one tile, whatever the schedule.
         topology, schedule = Topology(1), Schedule("ring", "ring")
     schedule = schedule or choose(problem, topology)
@@ -120,35 +122,40 @@ def _bytes_a_token(data: tuple[Array, ...]) -> int:
 
 
 def _job(
-    plans: Planned, operands: Operands, context: Context, static: Static, setting: Setting
+    plans: Planned,
+    operands: Operands,
+    context: Context,
+    static: StaticArguments,
+    placement: Placement,
 ) -> Job:
-    (query, key, value), axis_name = operands[:3], setting.axes.seq
+    (query, key, value), axis_name = operands[:3], placement.axes.seq
     shards = lax.axis_size(axis_name) if axis_name else 1
-    unlisted = tokens.why_unlisted(plans.problem.layout, shards, context)
-    rules = replace(static.rules, mask=context.visibility.rule, unlisted=unlisted)
+    why_not_static = tokens.why_not_static(plans.problem.layout, shards, context)
+    config = replace(static.config, mask=context.visibility.rule, why_not_static=why_not_static)
     sides = (Tokens(jnp.zeros((1, x.shape[1]), jnp.int32)) for x in (query, key))
     tile = TileArrays(query, key, value, next(sides), next(sides))._replace(
         slopes=operands.slopes, bias=operands.bias, mask=context.mask, scales=operands.scale
     )
-    choice = table.choose(static.implementation, setting.chip, tile, rules)
+    choice = table.choose(static.implementation, placement.chip, tile, config)
     if choice.warning:
         performance.warn(choice.warning)
     return Job(
         plans,
         plans.problem,
-        rules,
+        config,
         choice,
-        setting.chip,
+        placement.chip,
         axis_name,
         plans.problem.layout,
         shards,
-        setting.decoding,
+        placement.decoding,
         tuple((name, lax.axis_size(name)) for name in axis_name if not overlap.is_mesh_axis(name)),
     )
 
 
 def _with_coordinates(context: Context, operands: Operands, axes: Axes, shared: bool) -> Context:
-    """``shared``: one dropout mask serves every example and head."""
+    """Adds this shard's global head and batch numbers, so that dropout and a bias function don't
+    depend on the mesh. With ``shared``, one dropout mask serves every example and head."""
 
     def global_indices(count: int, names: tuple[str, ...]) -> Array:
         return jnp.arange(count, dtype=jnp.int32) + (lax.axis_index(names) * count if names else 0)
@@ -168,7 +175,8 @@ def _with_coordinates(context: Context, operands: Operands, axes: Axes, shared: 
 
 
 def _attend(job: Job, operands: Operands, context: Context) -> Partial:
-    if job.choice.row.ignores_unused:
+    """Padding may hold NaN, so it is zeroed first for a kernel that would let that spread."""
+    if job.choice.entry.ignores_unused:
         return attend(job, operands, context)
     queries, keys = tokens.slots_in_use(job, context)
 

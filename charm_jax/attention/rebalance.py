@@ -1,7 +1,9 @@
-"""Inside ``shard_map``: contiguous shards to the job's layout for one call, and its results back.
+"""The ``+rebalance`` schedules: contiguous shards are reordered to a balanced layout for one call,
+and the results back, inside ``shard_map``.
 
-Zigzag and snake halve each shard, so odd shards first grow by a token. The padding has to follow
-the whole sequence, so shard i hands its first i tokens to the one before.
+Zigzag and snake halve each shard, so shards of odd length first grow by a token. That padding has
+to come at the end of the whole sequence, so shard i hands its first i tokens to the shard before
+it.
 """
 
 import jax.numpy as jnp
@@ -12,7 +14,7 @@ from charm_jax._base import overlap
 from charm_jax.attention import dimensions
 from charm_jax.attention.dimensions import COLUMNS, KEYS, QUERIES
 from charm_jax.executor.job import Context, Job, Operands
-from charm_jax.layouts.reorder import deal_shards
+from charm_jax.sharding.reorder import reorder_shards
 
 
 def hiding_padding(operands: Operands, context: Context, shards: int) -> Context:
@@ -35,14 +37,14 @@ def to_balanced(operands: Operands, context: Context, job: Job) -> tuple[Operand
     odd = {name: axis for name, axis in token_axes.items() if arrays[name].shape[axis] % 2}
     arrays.update(zip(odd, _grown([arrays[n] for n in odd], [*odd.values()], job), strict=True))
     moving = [arrays[name] for name in token_axes]
-    moved = deal_shards(moving, [*token_axes.values()], job.layout, job.axis_name)
+    moved = reorder_shards(moving, [*token_axes.values()], job.layout, job.axis_name)
     arrays.update(zip(token_axes, moved, strict=True))
     return dimensions.map_arrays(lambda name, _: arrays[name], operands, context)
 
 
 def from_balanced(outputs: list[Array], queries: int, job: Job) -> list[Array]:
     """``queries`` is a shard's length as it came."""
-    outputs = deal_shards(outputs, [1] * len(outputs), job.layout, job.axis_name, back=True)
+    outputs = reorder_shards(outputs, [1] * len(outputs), job.layout, job.axis_name, back=True)
     if queries % 2 == 0:
         return outputs
     edge, forwards = job.shards - 1, _ring(job.shards, 1)

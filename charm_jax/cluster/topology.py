@@ -222,7 +222,7 @@ class Topology:
 
 
 @dataclass(frozen=True)
-class Placement:
+class Grouping:
     """Where a topology puts each of the axis's devices."""
 
     topology: Topology

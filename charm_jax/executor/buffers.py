@@ -50,7 +50,7 @@ def split(tree: Tree, sizes: Sequence[int]) -> list[Tree]:
 
 
 def pick(table: np.ndarray, device: Index) -> Index:
-    """This device's entry of a table."""
+    """``table[device]``, as a Python number if all devices have the same entry."""
     if (table == table[0]).all():
         return table[0].item()
     if np.array_equal(table, np.arange(len(table))):
@@ -59,8 +59,9 @@ def pick(table: np.ndarray, device: Index) -> Index:
 
 
 @dataclass(frozen=True)
-class Window:
-    """A cut as this device applies it: batch block ``row`` of ``rows``, and likewise for heads."""
+class ShardSlice:
+    """The part of a shard that a piece's `Cut` means on this device: a chunk of the tokens, block
+    ``row`` of ``rows`` of the batch, and block ``column`` of ``columns`` of the heads."""
 
     chunk: Span
     row: Index = 0
@@ -69,7 +70,7 @@ class Window:
     columns: int = 1
 
     @classmethod
-    def of(cls, cut: Cut, slice_by_device: np.ndarray, device: Index, batch: int) -> "Window":
+    def of(cls, cut: Cut, slice_by_device: np.ndarray, device: Index, batch: int) -> "ShardSlice":
         rows = math.gcd(cut.slices, batch)
         columns = cut.slices // rows
         row, column = (pick(table, device) for table in np.divmod(slice_by_device, columns))
@@ -78,7 +79,8 @@ class Window:
     def box(
         self, x: Array, batch: int | None, heads: int | None, tokens: int | None
     ) -> tuple[list[Index], list[int]]:
-        """Starts and sizes in ``x``, given its axes. It broadcasts along those of size 1."""
+        """The slice's starts and sizes in ``x``, whose batch, heads and tokens lie along the given
+        axes. An axis of size 1 is broadcast, and stays whole."""
         starts: list[Index] = [0] * x.ndim
         sizes = list(x.shape)
         for axis, index, count in (
@@ -94,7 +96,7 @@ class Window:
         return starts, sizes
 
     def take(self, x: Array, batch: int | None = None, heads: int | None = None) -> Array:
-        """Of an array without tokens."""
+        """The slice of an array that has no token axis."""
         return read_box(x, *self.box(x, batch, heads, None))
 
     def read(self, tree: Tree) -> Tree:

@@ -37,7 +37,7 @@ def key_center(job: Job, key: Array, context: Context, cotangent: Cotangent) -> 
     None in float32, which has bits to spare. None too for a soft cap on a kernel that can't add the
     center back, since capped logits depend on it.
     """
-    if key.dtype.itemsize > 2 or (job.rules.soft_cap is not None and not _adds_it_back(job)):
+    if key.dtype.itemsize > 2 or (job.config.soft_cap is not None and not _adds_it_back(job)):
         return None
     key, (_, in_use) = lax.stop_gradient(key), tokens.slots_in_use(job, context)
     counted = None if in_use is None else in_use[:, :, None, None]
@@ -83,7 +83,7 @@ def centered(job: Job, operands: Operands, cotangent: Cotangent, center: Array |
 
 def missing_gradient(job: Job, operands: Operands, center: Array, row_sums: Array) -> Array:
     """The term ``rowsum(dS) * c`` of dQ, before the scale. ``row_sums`` are ``[B, N, T]``."""
-    if (cap := job.rules.soft_cap) is not None:  # The kernel has seen to how the slope varies.
+    if (cap := job.config.soft_cap) is not None:  # The kernel has seen to how the slope varies.
         row_sums *= 1 - jnp.tanh(_logits_of(center, job, operands) / cap) ** 2
     return per_token(row_sums) * _for_each_query_head(center, operands)
 
@@ -91,7 +91,7 @@ def missing_gradient(job: Job, operands: Operands, center: Array, row_sums: Arra
 def _logits_of(center: Array, job: Job, operands: Operands) -> Array:
     """``[B, N, T]``, before any cap. A faulty query is left to the kernels, which confine it."""
     products = operands.query.astype(jnp.float32) * _for_each_query_head(center, operands)
-    scale = job.rules.scale * (1.0 if operands.scale is None else operands.scale)
+    scale = job.config.scale * (1.0 if operands.scale is None else operands.scale)
     logits = scale * products.sum(-1).swapaxes(1, 2)
     return jnp.where(jnp.isfinite(logits), logits, 0)
 

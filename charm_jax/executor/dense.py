@@ -1,4 +1,5 @@
-"""Routes the blocks of a dense bias or mask, whose rows live at their queries' home."""
+"""Routes a dense bias or mask, ``[B, N, T, S]``. Each device holds the rows of its own queries, so
+when queries travel, the block that their next tile needs is sent after them."""
 
 from dataclasses import dataclass
 from itertools import accumulate
@@ -9,13 +10,14 @@ import numpy as np
 from jax import Array
 
 from charm_jax._base import overlap
-from charm_jax.executor.buffers import Index, Window, pick, read_box, write_box
+from charm_jax.executor.buffers import Index, ShardSlice, pick, read_box, write_box
 from charm_jax.plans.plan import Piece, Tile
 from charm_jax.plans.sizes import Sizes
 
 
 class Strip(NamedTuple):
-    """The rows of one query piece, as boxes of the array at their home, one for each key piece."""
+    """What one query piece of a tile needs of the dense array: a box (starts and sizes) for each of
+    the tile's key pieces, within the rows that the queries' owner holds."""
 
     piece: Piece | None  # None where the rows are here already.
     boxes: list[tuple[list[Index], list[int]]]
@@ -36,7 +38,7 @@ class Strip(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Dense:
+class DenseOperand:
     array: Array
     sizes: Sizes
     device: Index
@@ -54,8 +56,8 @@ class Dense:
     ) -> list[tuple[list[Index], list[int]]]:
         """``user[d]`` is the device whose tile reads device d's boxes."""
         piece = rows or tile.queries[0]
-        window = Window.of(piece.cut, piece.slice[user], self.device, self.sizes.batch)
-        starts, sizes = window.box(self.array, 0, 1, None if rows is None else 2)
+        shard_slice = ShardSlice.of(piece.cut, piece.slice[user], self.device, self.sizes.batch)
+        starts, sizes = shard_slice.box(self.array, 0, 1, None if rows is None else 2)
         if sizes[3] == 1:
             return [(starts, sizes)]
         tokens = self.sizes.key_tokens

@@ -1,4 +1,5 @@
-"""What one attention call hands to the executor."""
+"""What one attention call hands to the executor: arrays with gradients, arrays without, and the
+rest."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -8,8 +9,8 @@ from jax import Array
 
 from charm_jax.cluster import exposure
 from charm_jax.cluster.chips import Chip
-from charm_jax.kernels.interface import Kernel, Rules
-from charm_jax.kernels.table import Choice
+from charm_jax.kernels.interface import Kernel, KernelConfig
+from charm_jax.kernels.table import KernelChoice
 from charm_jax.masks import Bias, Mask
 from charm_jax.masks.library import lengths
 from charm_jax.masks.operations import HIGHEST
@@ -27,16 +28,16 @@ class Operands(NamedTuple):
     bias: Array | None = None  # [B or 1, N or 1, T or 1, all the plan's keys or 1]
     slopes: Array | None = None  # float32 [N]
     sinks: Array | None = None  # float32 [N]
-    scale: Array | None = None  # float32 []: a traced factor on that of the rules
+    scale: Array | None = None  # float32 []: a traced factor on that of the config
     bias_function: Bias | None = None
 
 
 class Context(NamedTuple):
     """The inputs that have no gradient."""
 
-    visibility: Mask  # all that the call hides, but for a dense mask
+    visibility: Mask  # causal, window, segments, lengths and the caller's rule, joined
     mask: Array | None = None  # bool, shaped like a bias
-    offset: Array | None = None  # [B]
+    offset: Array | None = None  # [B]: the position of query 0
     seeds: Array | None = None  # uint32 [2], for dropout
     head_noise: Array | None = None  # uint32 [B, N]: the first seed, keyed on batch and head
     heads: Array | None = None  # int32 [N]: their global numbers, for a bias function
@@ -61,14 +62,14 @@ class Plans(Protocol):
 
 @dataclass(frozen=True)
 class Job:
-    """The static inputs."""
+    """What is fixed at trace time. It is hashable, as the custom VJP's static argument."""
 
     plans: Plans
-    sizes: Sizes
-    rules: Rules
-    choice: Choice
+    sizes: Sizes  # of one shard
+    config: KernelConfig
+    choice: KernelChoice
     chip: Chip
-    axis_name: tuple[str, ...]
+    axis_name: tuple[str, ...]  # the mesh axes that shard the sequence
     layout: str
     shards: int
     # Every device has all the queries and attends them to its own keys, as a plan of one device.
@@ -77,7 +78,7 @@ class Job:
 
     @property
     def kernel(self) -> Kernel:
-        return self.choice.row.kernel
+        return self.choice.entry.kernel
 
     def why_exposed(self, plan: Plan) -> str | None:
         """Why this set-up won't hide the plan's transfers behind its tiles, with the fix."""

@@ -1,4 +1,5 @@
-"""Positions and dropout noise of a piece. They are computed, so they never travel."""
+"""The global positions and the dropout noise of a piece's tokens. Each device computes them from
+the layout and the piece's owner, so they never travel."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -9,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from charm_jax import layouts
-from charm_jax.executor.buffers import Index, Window, pick
+from charm_jax.executor.buffers import Index, ShardSlice, pick
 from charm_jax.executor.job import Context, Job
 from charm_jax.kernels import dropout
 from charm_jax.kernels.interface import Tokens
@@ -26,7 +27,7 @@ def shard_positions(shard: Index, layout: str, shards: int, tokens: int, chunk: 
 
 
 def short_runs(job: Job) -> tuple[int, int] | None:
-    """For `Rules.runs`."""
+    """In the snake layout, how many consecutive positions queries and keys come in."""
     if not layouts.is_snake(job.layout) or job.sizes.devices == 1:
         return None
     rows, columns = (layouts.run_length(job.layout, job.sizes.tokens(side)) for side in Side)
@@ -62,8 +63,9 @@ def slots_in_use(job: Job, context: Context) -> tuple[Array | None, Array | None
     return queries, keys
 
 
-def why_unlisted(layout: str, shards: int, context: Context) -> str | None:
-    """For `Rules.unlisted`."""
+def why_not_static(layout: str, shards: int, context: Context) -> str | None:
+    """What keeps a tile's positions from being long runs that are known at trace time, as cuDNN
+    needs."""
     if context.offset is not None:
         return "a query_offset"
     if shards > 1 and layout not in ("contiguous", "zigzag"):
@@ -71,7 +73,7 @@ def why_unlisted(layout: str, shards: int, context: Context) -> str | None:
     return None
 
 
-def placings(job: Job, tile: Tile) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def static_positions(job: Job, tile: Tile) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """The positions of the tile's queries and keys, on each device in turn."""
 
     def on(device: int, side: Side) -> np.ndarray:
@@ -104,20 +106,20 @@ def describe(
     context: Context,
     pieces: Sequence[Piece],
     data: tuple[Array, ...],
-    window: Window,
+    shard_slice: ShardSlice,
     device: Index,
 ) -> Tokens:
-    """One side of a tile."""
+    """What a kernel must know of the tokens on one side of a tile."""
     side = pieces[0].side
     where = jnp.concatenate(
         [positions(job, side, pick(piece.owner, device), piece.cut.chunk) for piece in pieces]
     )[None]
     if side is Side.QUERY and context.offset is not None:
-        where = where + window.take(context.offset, batch=0)[:, None]
+        where = where + shard_slice.take(context.offset, batch=0)[:, None]
     noise = None
     if context.seeds is not None and context.head_noise is not None:
         if side is Side.QUERY:
-            per_head = window.take(context.head_noise, batch=0, heads=1)
+            per_head = shard_slice.take(context.head_noise, batch=0, heads=1)
             noise = dropout.noise(per_head[:, :, None], where[:, None, :])
         else:
             noise = dropout.noise(context.seeds[1], where[0])

@@ -16,36 +16,36 @@ from jax import Array, lax
 
 from charm_jax._base import overlap
 from charm_jax.executor import buffers
-from charm_jax.executor.buffers import Index, Tree, Window
+from charm_jax.executor.buffers import Index, ShardSlice, Tree
 from charm_jax.plans.plan import Piece, Span
 
 
-def join_views(results: Mapping[Piece, Tree], nothing: Tree, device: Index) -> Tree:
+def join_views(results: Mapping[Piece, Tree], empty: Tree, device: Index) -> Tree:
     """``results`` are those of views that cut one shard alike, and don't overlap. ``nothing`` is
     the whole shard's before any tile, and fills in for the views that pruning dropped."""
     if next(iter(results)).cut.slices == 1:
-        return _join_chunks(results, nothing)
-    return _join_slices(results, nothing, device)
+        return _join_chunks(results, empty)
+    return _join_slices(results, empty, device)
 
 
-def _join_chunks(results: Mapping[Piece, Tree], nothing: Tree) -> Tree:
+def _join_chunks(results: Mapping[Piece, Tree], empty: Tree) -> Tree:
     by_chunk = {view.cut.chunk: found for view, found in results.items()}
     count = next(iter(by_chunk)).of
     chunks = [Span(i, i + 1, count) for i in range(count)]
     assert by_chunk.keys() <= set(chunks), "chunks are equal parts of a shard"
-    return buffers.join([by_chunk.get(each) or buffers.part(nothing, each) for each in chunks])
+    return buffers.join([by_chunk.get(each) or buffers.part(empty, each) for each in chunks])
 
 
-def _join_slices(results: Mapping[Piece, Tree], nothing: Tree, device: Index) -> Tree:
+def _join_slices(results: Mapping[Piece, Tree], empty: Tree, device: Index) -> Tree:
     """Which slice a view holds differs between devices, so a gather puts them in order."""
     first, parts = next(iter(results)), list(results.values())
     devices, slices = len(first.owner), first.cut.slices
-    rows = math.gcd(slices, jax.tree.leaves(nothing)[0].shape[0])
+    rows = math.gcd(slices, jax.tree.leaves(empty)[0].shape[0])
     part_of_slice = np.full((devices, slices), len(parts), np.uint32)
     for number, view in enumerate(results):
         part_of_slice[np.arange(devices), view.slice] = number
     if len(parts) < slices:
-        empty = Window(first.cut.chunk, rows=rows, columns=slices // rows).read(nothing)
+        empty = ShardSlice(first.cut.chunk, rows=rows, columns=slices // rows).read(empty)
         parts.append(jax.tree.map(lambda x, like: x.astype(like.dtype), empty, parts[0]))
     order = lax.dynamic_index_in_dim(jnp.asarray(part_of_slice), device, keepdims=False)
 

@@ -1,4 +1,5 @@
-"""Joins the two passes by a VJP that keeps only the inputs, the output and the residual."""
+"""Attention's custom VJP. As in flash attention, it saves only the inputs, the output and the
+log-sum-exp, and the backward pass recomputes the weights."""
 
 from dataclasses import replace
 from typing import Any
@@ -13,7 +14,7 @@ from charm_jax._base import compat
 from charm_jax._base.promotion import standard_promotion
 from charm_jax.executor import centering
 from charm_jax.executor.job import Context, Job, Operands
-from charm_jax.executor.passes import BackwardRun, ForwardRun
+from charm_jax.executor.passes import BackwardRunner, ForwardRunner
 from charm_jax.kernels.interface import Cotangent, Partial, finite_base
 from charm_jax.masks.bias import is_parameter
 from charm_jax.plans.plan import Side
@@ -24,9 +25,9 @@ CHECKPOINT_NAMES = ("charm_attention_output", "charm_attention_residual")
 @standard_promotion()
 def _forward(job: Job, operands: Operands, context: Context) -> Partial:
     with jax.named_scope("attention_forward"):
-        run = ForwardRun(job, operands, context)
-        run.play()
-        found = run.total(Side.QUERY)
+        runner = ForwardRunner(job, operands, context)
+        runner.run()
+        found = runner.total(Side.QUERY)
     return found if job.decoding else found._replace(out=found.out.astype(operands.query.dtype))
 
 
@@ -41,9 +42,10 @@ OPTIONAL = ("bias", "slopes", "sinks", "bias_function")
 Saved = tuple[Operands, Context, Partial, Array | None]
 
 
-def _as_shape(operands: Any) -> Array | None:
-    """Which of `OPTIONAL` are wanted, as axes of size 2. A static leaf would go stale: JAX keeps
-    one tree of residuals for all the ways in which a cached call was differentiated."""
+def _encode_wanted(operands: Any) -> Array | None:
+    """Encodes which of the `OPTIONAL` gradients are wanted in an array's shape: axis i has size 2
+    if the i-th is. A static value among the residuals would go stale, since JAX keeps one tree of
+    residuals for all the ways in which a cached call was differentiated."""
     given = [
         jax.tree.leaves(getattr(operands, name), lambda x: isinstance(x, CustomVJPPrimal))
         for name in OPTIONAL
@@ -52,13 +54,13 @@ def _as_shape(operands: Any) -> Array | None:
     return jnp.zeros(sizes, bool) if any(given) else None
 
 
-def _wanted(flags: Array | None) -> frozenset[str]:
+def _decode_wanted(flags: Array | None) -> frozenset[str]:
     sizes = () if flags is None else flags.shape
     return frozenset(name for name, size in zip(OPTIONAL, sizes, strict=False) if size == 2)
 
 
 def _attend_forward(job: Job, operands: Any, context: Any) -> tuple[Partial, Saved]:
-    flags = _as_shape(operands)
+    flags = _encode_wanted(operands)
     operands, context = custom_vjp_primal_tree_values((operands, context))
     out, *residual = _forward(job, operands, context)
     residual = jax.tree.map(lambda x: checkpoint_name(x, CHECKPOINT_NAMES[1]), residual)
@@ -69,27 +71,33 @@ def _attend_forward(job: Job, operands: Any, context: Any) -> tuple[Partial, Sav
 @standard_promotion()
 def _attend_backward(job: Job, saved: Saved, upstream: Partial) -> tuple[Operands, None]:
     operands, context, found, flags = saved
-    wanted = _wanted(flags)
+    wanted = _decode_wanted(flags)
     with jax.named_scope("attention_backward"), compat.vmapped_axes(dict(job.vmapped)):
         cotangent = _cotangent(found, upstream, operands.query.dtype)
-        pulled = not isinstance(upstream.lse, SymbolicZero)
+        residual_has_gradient = not isinstance(upstream.lse, SymbolicZero)
         center = centering.key_center(job, operands.key, context, cotangent)
         inputs = centering.centered(job, operands, cotangent, center)
-        run = BackwardRun(job, inputs, context, wanted, pulls_residual=pulled)
-        run.play()
-        (d_query,), (d_key, d_value) = run.total(Side.QUERY), run.total(Side.KEY)
-        if center is not None and (pulled or operands.sinks is not None):
+        runner = BackwardRunner(
+            job, inputs, context, wanted, residual_has_gradient=residual_has_gradient
+        )
+        runner.run()
+        (d_query,), (d_key, d_value) = runner.total(Side.QUERY), runner.total(Side.KEY)
+        if center is not None and (residual_has_gradient or operands.sinks is not None):
             row_sums = _row_sums(operands.sinks, cotangent, upstream)
-            scale = job.rules.scale * (1.0 if run.scales is None else run.scales[1])
+            scale = job.config.scale * (1.0 if runner.scales is None else runner.scales[1])
             missing = centering.missing_gradient(job, operands, center, row_sums)
             d_query = d_query.astype(missing.dtype) + scale * missing
         sums = Operands(
-            d_query, d_key, d_value, run.unsharded.get("bias"), run.unsharded.get("slopes")
+            d_query,
+            d_key,
+            d_value,
+            runner.parameter_gradients.get("bias"),
+            runner.parameter_gradients.get("slopes"),
         )
         if operands.sinks is not None and "sinks" in wanted:
             sums = sums._replace(sinks=_sink_logit_gradients(operands.sinks, cotangent).sum((0, 2)))
-        if run.scales is not None:
-            sums = _with_scale_gradient(sums, operands.query, run.scales)
+        if runner.scales is not None:
+            sums = _with_scale_gradient(sums, operands.query, runner.scales)
     cast = jax.tree.map(
         lambda x, like: x if x is None else x.astype(like.dtype),
         sums,
@@ -97,7 +105,7 @@ def _attend_backward(job: Job, saved: Saved, upstream: Partial) -> tuple[Operand
         is_leaf=lambda x: x is None,
     )
     if operands.bias_function is not None and "bias_function" in wanted:
-        summed = iter(run.unsharded["bias_tables"])
+        summed = iter(runner.parameter_gradients["bias_tables"])
         tables = (next(summed) if is_parameter(x) else None for x in operands.bias_function.tables)
         cast = cast._replace(bias_function=replace(operands.bias_function, tables=tuple(tables)))
     return compat.vary(cast, compat.varying_axes(operands)), None
@@ -107,6 +115,7 @@ attend.defvjp(_attend_forward, _attend_backward, symbolic_zeros=True)
 
 
 def _cotangent(found: Partial, upstream: Partial, dtype: jnp.dtype) -> Cotangent:
+    """dO, and what every tile needs of each whole softmax: its log-sum-exp and its ``delta``."""
     d_out = jnp.zeros_like(found.out) if isinstance(upstream.out, SymbolicZero) else upstream.out
     d_out = d_out.astype(dtype)
     delta = _dot(d_out, found.out, found.lse.dtype).sum(-1).swapaxes(1, 2)

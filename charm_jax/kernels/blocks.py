@@ -1,19 +1,20 @@
-"""Puts a tile's questions to its mask."""
+"""Applies a call's mask to the tokens of one tile."""
 
 from jax import Array
 
-from charm_jax.kernels.interface import Rules, TileArrays
+from charm_jax.kernels.interface import KernelConfig, TileArrays
 from charm_jax.masks.rule import Marked
 from charm_jax.masks.terms import Inputs
 
 
-def is_masked(tile: TileArrays, rules: Rules) -> bool:
-    return rules.mask.hides or tile.queries.valid is not None or tile.keys.valid is not None
+def is_masked(tile: TileArrays, config: KernelConfig) -> bool:
+    return config.mask.hides or tile.queries.valid is not None or tile.keys.valid is not None
 
 
-def visible(tile: TileArrays, rules: Rules) -> Array:
-    """bool ``[B or 1, T or 1, S or 1]``: whether each query sees each key, but for a dense mask."""
-    seen = rules.mask.visible(_inputs(tile))
+def visible(tile: TileArrays, config: KernelConfig) -> Array:
+    """bool ``[B or 1, T or 1, S or 1]``: whether each query sees each key. A dense mask is not
+    applied."""
+    seen = config.mask.visible(_inputs(tile))
     if tile.queries.valid is not None:
         seen &= tile.queries.valid[:, :, None]
     if tile.keys.valid is not None:
@@ -21,8 +22,8 @@ def visible(tile: TileArrays, rules: Rules) -> Array:
     return seen
 
 
-def marked(tile: TileArrays, rules: Rules) -> Marked:
-    return rules.mask.marked(_inputs(tile), (tile.queries.valid, tile.keys.valid))
+def marked(tile: TileArrays, config: KernelConfig) -> Marked:
+    return config.mask.marked(_inputs(tile), (tile.queries.valid, tile.keys.valid))
 
 
 def _inputs(tile: TileArrays) -> Inputs:

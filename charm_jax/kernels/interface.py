@@ -20,8 +20,8 @@ from charm_jax.masks.terms import Term
 
 
 @dataclass(frozen=True)
-class Rules:
-    """The static part of a problem.
+class KernelConfig:
+    """What a kernel is compiled for: all of a call that is not an array.
 
     A logit is ``scale * q·k``, then soft-capped, then shifted by the biases and by ALiBi.
     """
@@ -33,12 +33,12 @@ class Rules:
     in_order: bool = False  # A promise that both sides' positions are 0, 1, 2 and so on.
     # A hint: queries and keys come in short runs of consecutive positions, of these lengths.
     runs: tuple[int, int] | None = None
-    bias: Term | None = None
-    # For a kernel that needs positions at trace time: each way in which the queries' and the keys'
-    # may lie, or else why those can't be listed as long runs.
-    placings: Callable[[], Iterable[tuple[np.ndarray, np.ndarray]]] | None = None
-    unlisted: str | None = None
-    pulls_residual: bool = False  # Whether the log-sum-exp has a gradient of its own.
+    bias: Term | None = None  # The formula of a bias from a function.
+    # For a kernel that needs positions at trace time, as cuDNN does: gives the tile's query and key
+    # positions on each device in turn. If they are not known as long runs, the next field says why.
+    static_positions: Callable[[], Iterable[tuple[np.ndarray, np.ndarray]]] | None = None
+    why_not_static: str | None = None
+    residual_has_gradient: bool = False  # Whether the log-sum-exp has a gradient of its own.
 
 
 class Tokens(NamedTuple):
@@ -61,13 +61,16 @@ class TileArrays(NamedTuple):
     slopes: Array | None = None  # float32 [N]: adds -slope * |query position - key position|
     bias: Array | None = None  # [B or 1, N or 1, T or 1, S or 1]
     mask: Array | None = None  # bool, shaped like a bias
-    # float32 [2]: traced factors on `Rules.scale`, in the logits and in the gradients dQ and dK
+    # float32 [2]: traced factors on `KernelConfig.scale`, in the logits and in the gradients dQ and
+    # dK
     scales: Array | None = None
     row_data: tuple[Array, ...] = ()  # the rest of what the mask reads: see `Inputs`
     tables: tuple[Array, ...] = ()
-    heads: Array | None = None  # int32 [N], global; with the next, what `Rules.bias` reads
+    heads: Array | None = None  # int32 [N], global; with the next, what `KernelConfig.bias` reads
     bias_tables: tuple[Array, ...] = ()
-    placing: Array | None = None  # int32 []: which of `Rules.placings` holds
+    device_index: Array | None = (
+        None  # int32 []: which entry of `KernelConfig.static_positions` holds
+    )
     # [B, K, H], for the XLA kernel's backward: it has been taken off the keys, to keep rounding
     # out of dQ, and is added back for the logits
     key_center: Array | None = None
@@ -76,7 +79,9 @@ class TileArrays(NamedTuple):
 class Partial(NamedTuple):
     """Softmax attention over some of the keys. A query that saw none has zeros and -inf.
 
-    Where `splits_lse`, the log-sum-exp is ``lse + low``, and ``lse`` is the largest logit.
+    Partials over different keys combine by `merge`. Where `splits_lse` says so, the log-sum-exp
+    comes in two parts: ``lse`` is then the largest logit, and ``low`` the logarithm of the
+    softmax's sum.
     """
 
     out: Array  # float32 [B, T, N, V], normalised
@@ -131,34 +136,36 @@ class Refusal:
 class Kernel(Protocol):
     """Hashable, and equal to another kernel that does the same."""
 
-    def refusal(self, tile: TileArrays, rules: Rules) -> Refusal | None:
+    def refusal(self, tile: TileArrays, config: KernelConfig) -> Refusal | None:
         """Why this kernel can't serve such a tile, or ``None``. Reads shapes and dtypes only."""
 
     def forward(
         self,
         tile: TileArrays,
-        rules: Rules,
+        config: KernelConfig,
         carry: Partial | None,
         arrival: Partial | None = None,
         last: bool = False,
     ) -> Partial:
-        """The tile's partial, merged into ``carry`` with ``arrival``, which may be rounded to the
-        inputs' dtype. So is the result, if this is the ``last`` tile to add to it."""
+        """The tile's partial, merged with ``carry``, this device's float32 partial so far, and with
+        ``arrival``, another device's, which may be in the inputs' dtype. If this is the ``last``
+        tile for these queries, the output is rounded to that dtype."""
 
     def backward(
         self,
         tile: TileArrays,
-        rules: Rules,
+        config: KernelConfig,
         cotangent: Cotangent,
         carry: Gradients,
         arrival: Gradients = NO_GRADIENTS,
         last: frozenset[str] = frozenset(),
     ) -> Gradients:
-        """The tile's gradients, added to ``carry`` likewise. ``last`` names those to round."""
+        """The sum of the tile's gradients, ``carry`` and ``arrival``. Those that ``last`` names are
+        final, and are rounded to the inputs' dtype."""
 
 
-def is_biased(tile: TileArrays, rules: Rules) -> bool:
-    return tile.bias is not None or rules.bias is not None
+def is_biased(tile: TileArrays, config: KernelConfig) -> bool:
+    return tile.bias is not None or config.bias is not None
 
 
 def splits_lse(query: Array, biased: bool) -> bool:

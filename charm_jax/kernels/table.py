@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from charm_jax._base import performance
 from charm_jax.cluster.chips import H100, Chip
 from charm_jax.kernels.cudnn import CudnnKernel
-from charm_jax.kernels.interface import Kernel, Refusal, Rules, TileArrays, Tokens
+from charm_jax.kernels.interface import Kernel, KernelConfig, Refusal, TileArrays, Tokens
 from charm_jax.kernels.pallas import PallasKernel
 from charm_jax.kernels.pallas.kernel import DecodingKernel
 from charm_jax.kernels.xla import XlaKernel
@@ -36,16 +36,17 @@ SERVED = "an Ampere, Ada, Hopper or Blackwell GPU"
 
 
 @dataclass(frozen=True)
-class Row:
-    """What a kernel refuses of a call is its own `Kernel.refusal`."""
+class KernelEntry:
+    """A kernel, the GPUs that it runs on, and what it promises. Which calls it serves is its own
+    `Kernel.refusal`."""
 
-    name: str  # As `implementation=` gives it. Rows may share one.
+    name: str  # As `implementation=` gives it. Entries may share one.
     kernel: Kernel
     family: Family | None = None  # None runs on any device.
     same_bits: bool = False  # On every run.
     ignores_unused: bool = False  # NaN in padding, or past a cache's end, reaches no result.
     slope_gradients: bool = False
-    needs_placings: bool = False  # See `Rules.placings`.
+    needs_static_positions: bool = False  # See `KernelConfig.static_positions`.
 
     def runs_on(self, chip: Chip) -> bool:
         if self is CUDNN:
@@ -55,40 +56,40 @@ class Row:
         return chip.platform == "cuda" and (chip.capability or (0,))[0] == self.family.major
 
 
-XLA = Row("xla", XlaKernel(), same_bits=True, ignores_unused=True, slope_gradients=True)
+XLA = KernelEntry("xla", XlaKernel(), same_bits=True, ignores_unused=True, slope_gradients=True)
 # Nothing can check its numbers without a GPU, so it runs only where it is asked for.
-CUDNN = Row("cudnn", CudnnKernel(), needs_placings=True)
+CUDNN = KernelEntry("cudnn", CudnnKernel(), needs_static_positions=True)
 
 
-def _pallas(family: Family) -> Iterator[Row]:
+def _pallas(family: Family) -> Iterator[KernelEntry]:
     for name, same_bits in (("pallas", False), ("pallas_deterministic", True)):
         decoding = DecodingKernel(
             architecture=family.decodes_as or family.name, deterministic=same_bits
         )
-        yield Row(name, decoding, family, same_bits, ignores_unused=True)
-        yield Row(
+        yield KernelEntry(name, decoding, family, same_bits, ignores_unused=True)
+        yield KernelEntry(
             name, PallasKernel(architecture=family.name, deterministic=same_bits), family, same_bits
         )
 
 
-# The first row that runs on the device and takes the call serves it, so the fastest come first.
-TABLE = (*(row for each in FAMILIES for row in _pallas(each)), CUDNN, XLA)
-NAMES = tuple(dict.fromkeys(row.name for row in TABLE))
+# The first entry that runs on the device and takes the call serves it, so the fastest come first.
+TABLE = (*(entry for each in FAMILIES for entry in _pallas(each)), CUDNN, XLA)
+NAMES = tuple(dict.fromkeys(entry.name for entry in TABLE))
 
 
 @dataclass(frozen=True)
-class Choice:
+class KernelChoice:
     """The kernel for a call, and why."""
 
-    row: Row
+    entry: KernelEntry
     reason: str
     warning: str | None = None  # Where a GPU gets the XLA kernel unasked.
     on_gpu: bool = False
 
     def backward_kernel(self, slopes: bool) -> Kernel:
         """For a backward pass that does, or does not, want the gradient of ALiBi's slopes."""
-        if not slopes or self.row.slope_gradients:
-            return self.row.kernel
+        if not slopes or self.entry.slope_gradients:
+            return self.entry.kernel
         if self.on_gpu:
             performance.warn(
                 "attention's backward pass falls back to the slower xla kernel, the only one with"
@@ -99,30 +100,30 @@ class Choice:
 
 
 def choose(
-    implementation: str | Kernel | None, chip: Chip, tile: TileArrays, rules: Rules
-) -> Choice:
+    implementation: str | Kernel | None, chip: Chip, tile: TileArrays, config: KernelConfig
+) -> KernelChoice:
     """``tile`` stands for all of a call's tiles; only its shapes and dtypes are read."""
     if implementation is None:
-        return _fastest(chip, tile, rules)
+        return _fastest(chip, tile, config)
     if isinstance(implementation, str):
         # A call traced where no GPU shows may yet be exported for one, and Mosaic assumes Hopper.
         target = chip if chip.platform in ("cuda", "rocm") else H100
-        name, row = implementation, _first(implementation, target, tile, rules)
+        name, entry = implementation, _first(implementation, target, tile, config)
     else:
-        alike = (row for row in TABLE if type(row.kernel) is type(implementation))
-        like = next(alike, Row(type(implementation).__name__, implementation))
+        alike = (entry for entry in TABLE if type(entry.kernel) is type(implementation))
+        like = next(alike, KernelEntry(type(implementation).__name__, implementation))
         name = like.name
-        row = implementation.refusal(tile, rules) or replace(
+        entry = implementation.refusal(tile, config) or replace(
             like, kernel=implementation, family=None
         )
-    if isinstance(row, Refusal):
-        raise ValueError(f'implementation="{name}" can\'t serve: {row}; use "xla" or None')
-    return Choice(row, "it was asked for", on_gpu=chip.is_gpu)
+    if isinstance(entry, Refusal):
+        raise ValueError(f'implementation="{name}" can\'t serve: {entry}; use "xla" or None')
+    return KernelChoice(entry, "it was asked for", on_gpu=chip.is_gpu)
 
 
 def refusal(name: str, chip: Chip, tile: TileArrays | None = None) -> str | None:
     """Why no kernel of that name serves the tile on the chip, or without a tile, any at all."""
-    found = _first(name, chip, sample_tile() if tile is None else tile, Rules(1.0))
+    found = _first(name, chip, sample_tile() if tile is None else tile, KernelConfig(1.0))
     return found.reason if isinstance(found, Refusal) else None
 
 
@@ -142,41 +143,44 @@ def sample_tile(
 
 def family(chip: Chip) -> str | None:
     """The chip's key in the table of block sizes."""
-    return next((row.family.name for row in TABLE if row.family and row.runs_on(chip)), None)
+    return next(
+        (entry.family.name for entry in TABLE if entry.family and entry.runs_on(chip)), None
+    )
 
 
-def _first(name: str, chip: Chip, tile: TileArrays, rules: Rules) -> Row | Refusal:
-    """The first row of that name that serves, or else why the last, and most general, does not."""
+def _first(name: str, chip: Chip, tile: TileArrays, config: KernelConfig) -> KernelEntry | Refusal:
+    """The first entry of that name that serves, or else why the last, and most general, does
+    not."""
     reason = _no_kernel_for(chip)
-    for row in TABLE:
-        if row.name == name and row.runs_on(chip):
-            if (refused := row.kernel.refusal(tile, rules)) is None:
-                return row
+    for entry in TABLE:
+        if entry.name == name and entry.runs_on(chip):
+            if (refused := entry.kernel.refusal(tile, config)) is None:
+                return entry
             reason = refused
     return reason
 
 
-def _fastest(chip: Chip, tile: TileArrays, rules: Rules) -> Choice:
+def _fastest(chip: Chip, tile: TileArrays, config: KernelConfig) -> KernelChoice:
     repeatable, last = _wants_same_bits(), _no_kernel_for(chip)
-    for row in TABLE:
-        if row in (CUDNN, XLA) or not row.runs_on(chip) or (repeatable and not row.same_bits):
+    for entry in TABLE:
+        if entry in (CUDNN, XLA) or not entry.runs_on(chip) or (repeatable and not entry.same_bits):
             continue
-        refused = row.kernel.refusal(tile, rules)
+        refused = entry.kernel.refusal(tile, config)
         if refused is None:
             why = " that gives the same bits on every run, as XLA_FLAGS asks" * repeatable
-            return Choice(row, f"the fastest on {chip}{why}", on_gpu=True)
+            return KernelChoice(entry, f"the fastest on {chip}{why}", on_gpu=True)
         last = refused
     reason = f"the pallas kernel can't serve: {last}"
     if not chip.is_gpu:
-        return Choice(XLA, reason)
+        return KernelChoice(XLA, reason)
     fix = f"{last.fix}, or " if last.fix else ""
-    if CUDNN.runs_on(chip) and CUDNN.kernel.refusal(tile, rules) is None:
+    if CUDNN.runs_on(chip) and CUDNN.kernel.refusal(tile, config) is None:
         fix += 'pass implementation="cudnn", which serves this call, or '
     warning = (
         f"attention falls back to the slower xla kernel, because {reason};"
         f' {fix}pass implementation="xla" to accept it'
     )
-    return Choice(XLA, reason, warning, on_gpu=True)
+    return KernelChoice(XLA, reason, warning, on_gpu=True)
 
 
 def _no_kernel_for(chip: Chip) -> Refusal:

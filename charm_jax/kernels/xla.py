@@ -16,8 +16,8 @@ from charm_jax.kernels.interface import (
     NO_GRADIENTS,
     Cotangent,
     Gradients,
+    KernelConfig,
     Partial,
-    Rules,
     TileArrays,
     empty_partial,
     is_biased,
@@ -40,24 +40,24 @@ class XlaKernel:
     gpu_elements: int = 2**26
     skips: bool | None = None
 
-    def refusal(self, tile: TileArrays, rules: Rules) -> None:
+    def refusal(self, tile: TileArrays, config: KernelConfig) -> None:
         return None
 
     def forward(
         self,
         tile: TileArrays,
-        rules: Rules,
+        config: KernelConfig,
         carry: Partial | None,
         arrival: Partial | None = None,
         last: bool = False,
     ) -> Partial:
-        found = self._forward(tile, rules, carry if arrival is None else merge(carry, arrival))
+        found = self._forward(tile, config, carry if arrival is None else merge(carry, arrival))
         return found._replace(out=found.out.astype(tile.query.dtype)) if last else found
 
     def backward(
         self,
         tile: TileArrays,
-        rules: Rules,
+        config: KernelConfig,
         cotangent: Cotangent,
         carry: Gradients,
         arrival: Gradients = NO_GRADIENTS,
@@ -68,18 +68,18 @@ class XlaKernel:
                 return total
             return more.astype(wide(more.dtype)) + (0.0 if total is None else total)
 
-        sums = self._backward(tile, rules, cotangent, Gradients(*map(add, carry, arrival)))
+        sums = self._backward(tile, config, cotangent, Gradients(*map(add, carry, arrival)))
         return sums._replace(
             **{name: getattr(sums, name).astype(tile.query.dtype) for name in sorted(last)}
         )
 
     @functools.partial(jax.jit, static_argnums=(0, 2))
-    def _forward(self, tile: TileArrays, rules: Rules, carry: Partial | None) -> Partial:
-        return self._by_platform(_forward_over, tile, rules, carry)
+    def _forward(self, tile: TileArrays, config: KernelConfig, carry: Partial | None) -> Partial:
+        return self._by_platform(_forward_over, tile, config, carry)
 
     @functools.partial(jax.jit, static_argnums=(0, 2))
     def _backward(
-        self, tile: TileArrays, rules: Rules, cotangent: Cotangent, carry: Gradients
+        self, tile: TileArrays, config: KernelConfig, cotangent: Cotangent, carry: Gradients
     ) -> Gradients:
         missing = (name for name in ("query", "key", "value") if getattr(carry, name) is None)
         carry = carry._replace(
@@ -88,24 +88,24 @@ class XlaKernel:
                 for name in missing
             }
         )
-        return self._by_platform(_backward_over, tile, rules, cotangent, carry)
+        return self._by_platform(_backward_over, tile, config, cotangent, carry)
 
     def _by_platform(
-        self, run: Callable[..., Tree], tile: TileArrays, rules: Rules, *rest: object
+        self, run: Callable[..., Tree], tile: TileArrays, config: KernelConfig, *rest: object
     ) -> Tree:
-        small, large = self._small_blocks(tile, rules), self._large_blocks(tile)
+        small, large = self._small_blocks(tile, config), self._large_blocks(tile)
         if self.skips is not None or (small.is_one_block and large.is_one_block):
-            return run(small if self.skips else large, tile, rules, *rest)
+            return run(small if self.skips else large, tile, config, *rest)
         axes = compat.varying_axes((tile, rest))
 
         def on(grid: BlockGrid) -> Callable[..., Tree]:
-            return lambda tile, *rest: compat.vary(run(grid, tile, rules, *rest), axes)
+            return lambda tile, *rest: compat.vary(run(grid, tile, config, *rest), axes)
 
         on_gpu = on(large)
         return lax.platform_dependent(tile, *rest, default=on(small), cuda=on_gpu, rocm=on_gpu)
 
-    def _small_blocks(self, tile: TileArrays, rules: Rules) -> BlockGrid:
-        masked = blocks.is_masked(tile, rules)
+    def _small_blocks(self, tile: TileArrays, config: KernelConfig) -> BlockGrid:
+        masked = blocks.is_masked(tile, config)
 
         def block_size(tokens: int) -> int:
             if tokens <= self.smallest_block:
@@ -124,9 +124,9 @@ class XlaKernel:
 
         tokens = tile.query.shape[1], tile.key.shape[1]
         block = block_size(tokens[0]), block_size(tokens[1])
-        if not masked or rules.runs is None or block == tokens:
+        if not masked or config.runs is None or block == tokens:
             return BlockGrid(tokens, block, skips=True)
-        block, part = zip(*map(fitted, tokens, rules.runs), strict=True)
+        block, part = zip(*map(fitted, tokens, config.runs), strict=True)
         # A dense mask leaves no block known to be full.
         return BlockGrid(tokens, block if tile.mask is None else part, skips=True, part=part)
 
@@ -153,32 +153,32 @@ def _even_share(tokens: int, most: int) -> int:
 
 
 def _forward_over(
-    grid: BlockGrid, tile: TileArrays, rules: Rules, carry: Partial | None
+    grid: BlockGrid, tile: TileArrays, config: KernelConfig, carry: Partial | None
 ) -> Partial:
     if grid.is_one_block:
-        return merge(carry, xla_block.forward(tile, rules, masked=True))
+        return merge(carry, xla_block.forward(tile, config, masked=True))
     padded = grid.pad_tile(tile)
 
     def visit(grid: BlockGrid, total: Partial, at: tuple[Array, Array], masked: bool) -> Partial:
-        block = xla_block.forward(grid.read(padded, at), rules, masked)
+        block = xla_block.forward(grid.read(padded, at), config, masked)
         return grid.write(total, merge(grid.read(total, at), block), at)
 
-    start = carry or empty_partial(tile.query, tile.value, is_biased(tile, rules))
-    return grid.sweep(padded, rules, visit, start)
+    start = carry or empty_partial(tile.query, tile.value, is_biased(tile, config))
+    return grid.sweep(padded, config, visit, start)
 
 
 def _backward_over(
-    grid: BlockGrid, tile: TileArrays, rules: Rules, cotangent: Cotangent, carry: Gradients
+    grid: BlockGrid, tile: TileArrays, config: KernelConfig, cotangent: Cotangent, carry: Gradients
 ) -> Gradients:
     if grid.is_one_block:
-        return xla_block.backward(tile, rules, cotangent, carry, masked=True)
+        return xla_block.backward(tile, config, cotangent, carry, masked=True)
     padded, cotangent = grid.pad_tile(tile), grid.pad(cotangent)
 
     def visit(
         grid: BlockGrid, total: Gradients, at: tuple[Array, Array], masked: bool
     ) -> Gradients:
         block, sums = grid.read(padded, at), grid.read(total, at)
-        sums = xla_block.backward(block, rules, grid.read(cotangent, at), sums, masked)
+        sums = xla_block.backward(block, config, grid.read(cotangent, at), sums, masked)
         return grid.write(total, sums, at)
 
-    return grid.sweep(padded, rules, visit, carry)
+    return grid.sweep(padded, config, visit, carry)

@@ -13,8 +13,8 @@ from charm_jax.kernels import blocks, dropout
 from charm_jax.kernels.interface import (
     Cotangent,
     Gradients,
+    KernelConfig,
     Partial,
-    Rules,
     TileArrays,
     finite_base,
     is_biased,
@@ -25,27 +25,27 @@ from charm_jax.masks import bias as bias_functions
 from charm_jax.masks.terms import Inputs
 
 
-def forward(tile: TileArrays, rules: Rules, masked: bool) -> Partial:
-    logits, _ = _logits(tile, rules)
-    value, seen = tile.value, _seen(tile, rules) if masked else None
+def forward(tile: TileArrays, config: KernelConfig, masked: bool) -> Partial:
+    logits, _ = _logits(tile, config)
+    value, seen = tile.value, _seen(tile, config) if masked else None
     if seen is not None:
         logits = jnp.where(seen, logits + _taint(value)[:, :, None, None, :], -jnp.inf)
         value = _finite(value)
     # No result depends on it, and its tangent is NaN where XLA rounds the logits in two ways.
     peak = lax.stop_gradient(logits).max(-1, keepdims=True)
     weights = jnp.exp(logits - finite_base(peak))
-    out = _sum_over_keys(_drop(weights, tile, rules), value)
-    split = splits_lse(tile.query, is_biased(tile, rules))
+    out = _sum_over_keys(_drop(weights, tile, config), value)
+    split = splits_lse(tile.query, is_biased(tile, config))
     return normalised(out, _ungroup(peak[..., 0]), _ungroup(weights.sum(-1)), split)
 
 
 def backward(
-    tile: TileArrays, rules: Rules, cotangent: Cotangent, sums: Gradients, masked: bool
+    tile: TileArrays, config: KernelConfig, cotangent: Cotangent, sums: Gradients, masked: bool
 ) -> Gradients:
-    logits, cap_slope = _logits(tile, rules)
+    logits, cap_slope = _logits(tile, config)
     query, key, d_out = tile.query, tile.key, cotangent.out
     lse = finite_base(cotangent.lse)
-    seen = _seen(tile, rules) if masked else None
+    seen = _seen(tile, config) if masked else None
     if seen is not None:
         lse += _taint(cotangent.out)
         query, key, d_out = _finite(query), _finite(key), _finite(d_out)
@@ -57,7 +57,7 @@ def backward(
     if cotangent.low is not None:
         logits -= _group(cotangent.low[..., None], tile)
     weights = hide(jnp.exp(hide(logits)))
-    d_weights = _drop(_pairs(d_out, tile.value), tile, rules)
+    d_weights = _drop(_pairs(d_out, tile.value), tile, config)
     d_logits = hide(weights * (d_weights - _group(cotangent.delta[..., None], tile)))
     d_scores = d_logits if cap_slope is None else hide(d_logits * cap_slope)
 
@@ -68,55 +68,57 @@ def backward(
         bias += _ungroup(d_logits).sum(broadcast, keepdims=True)
     if slopes is not None:
         slopes -= _ungroup(d_logits * _distance(tile)).sum((0, 2, 3))
-    if tables is not None and rules.bias is not None:
-        more = bias_functions.gradients(rules.bias, *_bias_inputs(tile, rules), _ungroup(d_logits))
+    if tables is not None and config.bias is not None:
+        more = bias_functions.gradients(
+            config.bias, *_bias_inputs(tile, config), _ungroup(d_logits)
+        )
         tables = tuple(map(jnp.add, tables, more))
-    scale = rules.scale if tile.scales is None else rules.scale * tile.scales[1]
+    scale = config.scale if tile.scales is None else config.scale * tile.scales[1]
     d_query = _sum_over_keys(d_scores, key)
     if cap_slope is not None and tile.key_center is not None:
         # The center cancels only as far as the cap's slope is the same along a row.
         center = tile._replace(query=query, key=jnp.zeros_like(key[:, :1]))
-        _, slope_at_center = _capped_logits(center, rules)
+        _, slope_at_center = _capped_logits(center, config)
         assert slope_at_center is not None
         uneven = (d_scores - d_logits * slope_at_center).sum(-1, keepdims=True)
         d_query += _sum_over_keys(uneven, tile.key_center[:, None].astype(uneven.dtype))
     return Gradients(
         sums.query + scale * d_query,
         sums.key + scale * _sum_over_queries(d_scores, query),
-        sums.value + _sum_over_queries(_drop(weights, tile, rules), d_out),
+        sums.value + _sum_over_queries(_drop(weights, tile, config), d_out),
         bias,
         slopes,
         tables,
     )
 
 
-def _capped_logits(tile: TileArrays, rules: Rules) -> tuple[Array, Array | None]:
+def _capped_logits(tile: TileArrays, config: KernelConfig) -> tuple[Array, Array | None]:
     """The logits before any bias, and the soft cap's derivative."""
-    scale = rules.scale if tile.scales is None else rules.scale * tile.scales[0]
+    scale = config.scale if tile.scales is None else config.scale * tile.scales[0]
     key = tile.key if tile.key_center is None else tile.key + tile.key_center[:, None]
     logits = scale * _pairs(tile.query, key)
-    if rules.soft_cap is None:
+    if config.soft_cap is None:
         return logits, None
-    squashed = jnp.tanh(logits / rules.soft_cap)
-    return rules.soft_cap * squashed, 1 - squashed**2
+    squashed = jnp.tanh(logits / config.soft_cap)
+    return config.soft_cap * squashed, 1 - squashed**2
 
 
-def _logits(tile: TileArrays, rules: Rules) -> tuple[Array, Array | None]:
+def _logits(tile: TileArrays, config: KernelConfig) -> tuple[Array, Array | None]:
     """The logits, and the soft cap's derivative."""
-    logits, cap_slope = _capped_logits(tile, rules)
+    logits, cap_slope = _capped_logits(tile, config)
     if tile.bias is not None:
         logits += _group(tile.bias.astype(logits.dtype), tile)
-    if rules.bias is not None:
-        added = bias_functions.values(rules.bias, *_bias_inputs(tile, rules))
+    if config.bias is not None:
+        added = bias_functions.values(config.bias, *_bias_inputs(tile, config))
         logits += _group(added.astype(logits.dtype), tile)
     if tile.slopes is not None:
         logits -= _group(tile.slopes[None, :, None, None], tile) * _distance(tile)
     return logits, cap_slope
 
 
-def _bias_inputs(tile: TileArrays, rules: Rules) -> tuple[Inputs, bias_functions.Validity]:
+def _bias_inputs(tile: TileArrays, config: KernelConfig) -> tuple[Inputs, bias_functions.Validity]:
     positions = tile.queries.positions, tile.keys.positions
-    valid = tuple(blocks.marked(tile, rules).valid.values())
+    valid = tuple(blocks.marked(tile, config).valid.values())
     return Inputs(*positions, tables=tile.bias_tables, head=tile.heads), valid
 
 
@@ -125,21 +127,21 @@ def _distance(tile: TileArrays) -> Array:
     return jnp.abs(behind).astype(wide(tile.query.dtype))[:, None, None]
 
 
-def _seen(tile: TileArrays, rules: Rules) -> Array | None:
+def _seen(tile: TileArrays, config: KernelConfig) -> Array | None:
     seen = None if tile.mask is None else _group(tile.mask, tile)
-    if blocks.is_masked(tile, rules):
-        allowed = blocks.visible(tile, rules)[:, None, None]
+    if blocks.is_masked(tile, config):
+        allowed = blocks.visible(tile, config)[:, None, None]
         seen = allowed if seen is None else seen & allowed
     return seen
 
 
-def _drop(x: Array, tile: TileArrays, rules: Rules) -> Array:
-    if not rules.dropout_rate:
+def _drop(x: Array, tile: TileArrays, config: KernelConfig) -> Array:
+    if not config.dropout_rate:
         return x
     assert tile.queries.noise is not None and tile.keys.noise is not None
     rows = _group(tile.queries.noise[..., None], tile)
-    kept = dropout.keep(rows, tile.keys.noise[None, None, None, None], rules.dropout_rate)
-    return jnp.where(kept, x / (1 - rules.dropout_rate), 0.0)
+    kept = dropout.keep(rows, tile.keys.noise[None, None, None, None], config.dropout_rate)
+    return jnp.where(kept, x / (1 - config.dropout_rate), 0.0)
 
 
 def _pairs(of_queries: Array, of_keys: Array) -> Array:

@@ -15,8 +15,8 @@ from charm_jax.kernels import blocks
 from charm_jax.kernels.interface import (
     Cotangent,
     Gradients,
+    KernelConfig,
     Partial,
-    Rules,
     TileArrays,
     Tokens,
 )
@@ -55,20 +55,20 @@ class BlockGrid:
         return self.tokens == self.block
 
     def sweep(
-        self, tile: TileArrays, rules: Rules, visit: Callable[..., Tree], total: Tree
+        self, tile: TileArrays, config: KernelConfig, visit: Callable[..., Tree], total: Tree
     ) -> Tree:
         """If it skips, visits only the blocks that hold work, and masks only those that are cut."""
         total = compat.vary(self.pad(total), compat.varying_axes((tile, total)))
-        limited = blocks.is_masked(tile, rules)
+        limited = blocks.is_masked(tile, config)
         if limited and self.skips:
-            grid, (some, every) = self, self._kinds(tile, rules)
+            grid, (some, every) = self, self._kinds(tile, config)
             if self.part is not None and self.part != self.block:
                 done = some & every
                 total = self._loop(visit, total, 0, done.sum(), _order(done, done), masked=False)
                 grid = replace(self, block=self.part)
                 for axis, (block, part) in enumerate(zip(self.block, self.part, strict=True)):
                     done = done.repeat(block // part, axis)
-                some, every = grid._kinds(tile, rules)
+                some, every = grid._kinds(tile, config)
                 some &= ~done
             order = _order(some, every)
             full: Array | int = 0
@@ -87,8 +87,8 @@ class BlockGrid:
     def _counts(self) -> list[int]:
         return [-(-tokens // size) for tokens, size in zip(self.tokens, self.block, strict=True)]
 
-    def _kinds(self, tile: TileArrays, rules: Rules) -> tuple[Array, Array]:
-        some, every = blocks.marked(tile, rules).classify(*self.block)
+    def _kinds(self, tile: TileArrays, config: KernelConfig) -> tuple[Array, Array]:
+        some, every = blocks.marked(tile, config).classify(*self.block)
         return jnp.any(some, 0), jnp.all(every, 0)
 
     def _loop(

@@ -7,8 +7,8 @@ import numpy as np
 from jax import Array, lax
 
 from charm_jax._base import overlap
+from charm_jax._base.overlap import shard_coordinates
 from charm_jax.layouts.order import held_before, holder_of, position_at, positions
-from charm_jax.layouts.place import coordinates
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Write:
     known_position: int | None
 
     def __call__(self, cache: Array, update: Array, position: Array, *layer: Array) -> Array:
-        shards, me = coordinates(self.names)
+        shards, me = shard_coordinates(self.names)
         count, slots = update.shape[self.axis], cache.shape[self.axis + len(layer)]
         if self.whole_update or shards == 1:
             order = positions(count, self.layout, shards) if count > 1 else [0]

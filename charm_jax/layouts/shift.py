@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array, lax
 
 from charm_jax._base import overlap
+from charm_jax._base.overlap import shard_coordinates
 from charm_jax.layouts.order import position_at, reverses, run_length
-from charm_jax.layouts.place import coordinates
 from charm_jax.plans.plan import pairs
 
 
@@ -21,7 +21,7 @@ class Shift:
     names: tuple[str, ...]
 
     def __call__(self, x: Array, fill: Array, *ids: Array) -> Array:
-        shards, me = coordinates(self.names)
+        shards, me = shard_coordinates(self.names)
         tokens = x.shape[self.axis]
         by = max(-shards * tokens, min(self.by, shards * tokens))
         slots = lax.broadcasted_iota(jnp.int32, x.shape[: self.axis + 1], self.axis)
@@ -39,7 +39,7 @@ def _roll(x: Array, by: int, layout: str, axis: int, names: tuple[str, ...]) -> 
     A run is made of the end of one earlier run and the start of the next. Where rounds reverse,
     every shard has one even run and one odd in two rounds, so each parity moves by a permutation.
     """
-    (shards, me), tokens = coordinates(names), x.shape[axis]
+    (shards, me), tokens = shard_coordinates(names), x.shape[axis]
     if shards == 1:
         return jnp.roll(x, by, axis)
     run = run_length(layout, tokens)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from charm_jax import layouts
-from charm_jax.cluster.topology import Placement, Topology
+from charm_jax.cluster.topology import Grouping, Topology
 from charm_jax.masks.outline import NOTHING_HIDDEN
 from charm_jax.planner import cost, work
 from charm_jax.planner.candidates import EXHAUSTIVE_DEVICES, candidates
@@ -72,7 +72,7 @@ def planned(problem: Problem, schedule: Schedule) -> Problem:
 def evaluate(
     schedule: Schedule, problem: Problem, topology: Topology, links: Links | None = None
 ) -> Estimate:
-    links = links or Links(Placement(topology, problem.devices))
+    links = links or Links(Grouping(topology, problem.devices))
     problem = planned(problem, schedule)
     forward = forward_plan(schedule.forward, problem, topology)
     backward = backward_plan(schedule.backward, problem, topology)
@@ -86,7 +86,7 @@ def evaluate(
 
 def survey(problem: Problem, topology: Topology) -> Iterator[Estimate]:
     """Estimates of the schedules worth a look."""
-    links = Links(Placement(topology, problem.devices))
+    links = Links(Grouping(topology, problem.devices))
     names = candidates(problem, topology, _best_inside(problem, topology))
     if targets := _worth_rebalancing(problem, topology):
         rebalanced = [
@@ -120,7 +120,7 @@ def _best_inside(problem: Problem, topology: Topology) -> list[str]:
     size = topology.group_size
     group = replace(problem, devices=size, outline=NOTHING_HIDDEN, usual=NOTHING_HIDDEN)
     topology = replace(topology, groups=None)
-    links = Links(Placement(topology, group.devices))
+    links = Links(Grouping(topology, group.devices))
     moves = ("keys", "queries", "ring")
     alone = {move: Schedule(f"keys/{move}", f"keys/{move}") for move in moves}
     found = {move: evaluate(alone[move], group, topology, links) for move in moves}
@@ -173,7 +173,7 @@ def _as_fast_on_one_document(
     """A call is planned for the typical mix, and may yet be given one long document."""
     length = problem.devices * problem.key_tokens
     alone = replace(problem, documents=Mix(np.array([length]), length))
-    links = Links(Placement(topology, problem.devices))
+    links = Links(Grouping(topology, problem.devices))
 
     @functools.cache
     def both(name: str, rebalance: bool | str) -> Estimate:

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from charm_jax import layouts, masks, schedules
 from charm_jax._base.checks import positive_number, whole_number
 from charm_jax._base.options import check_head_groups, checked_dtype, window
-from charm_jax.cluster.topology import MOST_DEVICES, Placement, Topology, checked_topology
+from charm_jax.cluster.topology import MOST_DEVICES, Grouping, Topology, checked_topology
 from charm_jax.masks.outline import outlines
 from charm_jax.planner.choose import Estimate, choose, evaluate
 from charm_jax.planner.documents import checked_mix
@@ -60,7 +60,7 @@ def estimate(
         layout,
         document_lengths,
     )
-    Placement(checked_topology(topology), problem.devices)
+    Grouping(checked_topology(topology), problem.devices)
     if pinned and pinned.rebalance:  # As the call pads it, however short.
         problem = problem.evened()
     if memory_limit is not None:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from charm_jax.cluster.topology import Placement
+from charm_jax.cluster.topology import Grouping
 from charm_jax.plans.plan import NOBODY
 
 Traffic = Iterable[tuple[np.ndarray, int]]  # Each transfer's route, and the bytes of each sender.
@@ -17,7 +17,7 @@ class Links:
     with a device of another group, for transports on which the two take turns.
     """
 
-    def __init__(self, placement: Placement) -> None:
+    def __init__(self, placement: Grouping) -> None:
         self.topology = topology = placement.topology
         self.devices = devices = placement.devices
         self.group = placement.sharing(topology.group_size)

@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass
 
 from charm_jax import schedules
-from charm_jax.cluster.topology import Placement, Topology
+from charm_jax.cluster.topology import Grouping, Topology
 from charm_jax.planner.problem import Problem
 from charm_jax.plans.plan import Plan
 from charm_jax.plans.prune import prune
@@ -18,7 +18,7 @@ SLOW_SWAP = 1.2
 
 @functools.lru_cache(maxsize=2)  # For the two passes; a large cluster's plans are large.
 def _fetches_and_tiles(name: str, problem: Problem, topology: Topology) -> Plan:
-    order, outline = Placement(topology, problem.devices).order, problem.outline
+    order, outline = Grouping(topology, problem.devices).order, problem.outline
     grid = Grid(
         tuple(order.tolist()),
         topology.group_size,

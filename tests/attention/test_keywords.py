@@ -1,4 +1,4 @@
-"""The signatures, the keywords that editors complete and the dataclass behind them agree."""
+"""The keywords that editors complete are those of the dataclass behind the entry points."""
 
 import dataclasses
 import inspect
@@ -31,6 +31,12 @@ def test_every_argument_is_typed_and_passed_on(entry, typed, inner, monkeypatch)
     passed = dataclasses.asdict(entry(**{name: name for name in parameters}))
     expected = set(parameters) - {"query", "key", "value", "replicated_queries"}
     assert passed == {name: name for name in expected} | {"broadcast_dropout": False}
+
+
+@pytest.mark.parametrize("name", ["causal", "broadcast_dropout", "replicated_queries"])
+def test_an_unknown_keyword_is_named(name):
+    with pytest.raises(TypeError, match=f"dot_product_attention.*unexpected keyword.*'{name}'"):
+        dot_product_attention(0, 0, 0, **{name: True})
 
 
 def test_the_literals_and_the_axes_follow_their_tables():

@@ -13,7 +13,7 @@ from charm_cli.runtime.timing import WrongResult
 
 from charm_jax import Topology, dot_product_attention, schedules
 from charm_jax._base.compat import JAX_VERSION, cudnn
-from charm_jax.cluster.topology import Placement
+from charm_jax.cluster.topology import Grouping
 from charm_jax.kernels import xla_block
 from charm_jax.planner.links import Links
 
@@ -133,7 +133,7 @@ def test_decoding_fails_if_slots_past_the_cache_are_read():
 @pytest.mark.parametrize(("sharing", "swap"), [(1, 2.0), (2, 1.0), (4, 1.0)])
 def test_measuring_recovers_a_known_clusters_links(monkeypatch, sharing, swap):
     known = Topology(4, between_rate=3e9, devices_per_uplink=sharing, swap_slowdown=swap)
-    links = Links(Placement(known, 8))
+    links = Links(Grouping(known, 8))
 
     def link(probe, route):
         return 1e15 / max(links.seconds(links.load([(route, 10**15)]))), 1e-5

@@ -17,7 +17,7 @@ from charm_jax import Topology, dot_product_attention, masks, reference
 from charm_jax.attention.one_device import on_one_device
 from charm_jax.kernels import table
 from charm_jax.kernels.cudnn import CudnnKernel, patches
-from charm_jax.kernels.interface import Rules
+from charm_jax.kernels.interface import KernelConfig
 from charm_jax.masks.outline import Outline
 
 PLAIN = CudnnKernel(plain_cudnn)
@@ -112,6 +112,6 @@ def test_it_is_never_chosen_unasked_and_a_warning_names_it_where_it_would_serve(
     monkeypatch.setattr(table, "TABLE", (table.CUDNN, table.XLA))
     for card, size, named in (("A100", 128, True), ("A100", 256, False), ("T4", 128, False)):
         tile = table.sample_tile(head_size=size)
-        choice = table.choose(None, fake_gpus.chip(card), tile, Rules(1.0))
-        assert choice.row is table.XLA
+        choice = table.choose(None, fake_gpus.chip(card), tile, KernelConfig(1.0))
+        assert choice.entry is table.XLA
         assert ('implementation="cudnn"' in choice.warning) == named

@@ -10,38 +10,47 @@ import pytest
 
 from charm_jax import PerformanceWarning, Topology, dot_product_attention
 from charm_jax._base.compat import JAX_VERSION
-from charm_jax.cluster import chips, meshes
+from charm_jax.cluster import chips
 from charm_jax.kernels import table
-from charm_jax.kernels.interface import Rules
+from charm_jax.kernels.interface import KernelConfig
+from charm_jax.sharding import meshes
 
 X = jax.ShapeDtypeStruct((1, 128, 2, 64), jnp.bfloat16)
 
 
 def chosen(card, implementation=None):
-    return table.choose(implementation, fake_gpus.chip(card), table.sample_tile(), Rules(1.0))
+    return table.choose(
+        implementation, fake_gpus.chip(card), table.sample_tile(), KernelConfig(1.0)
+    )
 
 
 @pytest.mark.parametrize("card", ["H100", "H200", "GH200", "H800", "Graphics"])
 def test_every_hopper_gets_the_hopper_kernel_whatever_its_name(card):
     choice = chosen(card)
-    assert (choice.row.name, choice.row.family, choice.warning) == ("pallas", table.HOPPER, None)
+    assert (choice.entry.name, choice.entry.family, choice.warning) == (
+        "pallas",
+        table.HOPPER,
+        None,
+    )
 
 
 @pytest.mark.parametrize("card", ["A100", "4080", "5090"])
 def test_ampere_ada_and_rtx_50_get_the_mma_kernel_where_jax_has_it(card):
     if JAX_VERSION >= (0, 12, 1):
-        assert chosen(card).row.kernel.architecture == "ampere"
+        assert chosen(card).entry.kernel.architecture == "ampere"
     else:
-        assert chosen(card).row is table.XLA and "upgrade jax" in chosen(card).warning
+        assert chosen(card).entry is table.XLA and "upgrade jax" in chosen(card).warning
         assert "needs jax 0.12.1" in table.refusal("pallas", fake_gpus.chip(card))
 
 
 @pytest.mark.parametrize("name", [None, "pallas_deterministic"])
 def test_a_b200_gets_tcgen05_and_decodes_by_mma_where_jax_has_it(name):
     def architecture(**sizes):
-        choice = table.choose(name, fake_gpus.chip("B200"), table.sample_tile(**sizes), Rules(1.0))
-        assert choice.warning is None and choice.row.kernel.deterministic == bool(name)
-        return choice.row.kernel.architecture
+        choice = table.choose(
+            name, fake_gpus.chip("B200"), table.sample_tile(**sizes), KernelConfig(1.0)
+        )
+        assert choice.warning is None and choice.entry.kernel.deterministic == bool(name)
+        return choice.entry.kernel.architecture
 
     assert {architecture(head_size=size) for size in (40, 128, 256)} == {"blackwell"}
     assert architecture(queries=1) == ("ampere" if JAX_VERSION >= (0, 12, 1) else "blackwell")
@@ -50,7 +59,7 @@ def test_a_b200_gets_tcgen05_and_decodes_by_mma_where_jax_has_it(name):
 @pytest.mark.parametrize("card", ["Quadro", "T4", "V100", "MI300X"])
 @pytest.mark.parametrize("name", ["pallas", "pallas_deterministic"])
 def test_other_gpus_get_xla_and_refuse_pallas_even_under_jit(card, name):
-    assert chosen(card).row is table.XLA and card in chosen(card).warning
+    assert chosen(card).entry is table.XLA and card in chosen(card).warning
     with fake_gpus.posing_as(card), pytest.raises(ValueError, match=f"Blackwell GPU, not .*{card}"):
         jax.eval_shape(lambda x: dot_product_attention(x, x, x, implementation=name), X)
 
@@ -65,9 +74,9 @@ def test_other_gpus_get_xla_and_refuse_pallas_even_under_jit(card, name):
 )
 def test_xlas_flags_for_determinism_are_honoured(monkeypatch, flags, name):
     monkeypatch.setenv("XLA_FLAGS", flags)
-    assert chosen("H100").row.name == name
-    assert chosen("H100", "pallas").row.name == "pallas"
-    assert chosen("H100", "pallas_deterministic").row.same_bits
+    assert chosen("H100").entry.name == name
+    assert chosen("H100", "pallas").entry.name == "pallas"
+    assert chosen("H100", "pallas_deterministic").entry.same_bits
 
 
 @pytest.fixture
@@ -89,8 +98,8 @@ def test_under_jit_the_capability_is_that_of_a_device_of_the_same_kind(gpu_host)
     assert abstract(gpu_host.device_kind) == chips.Chip(
         "cuda", gpu_host.device_kind, (8, 0), 40 * 2**30
     )
-    unseen = table.choose(None, abstract("NVIDIA H200"), table.sample_tile(), Rules(1.0))
-    assert unseen.row is table.XLA and "pass mesh=" in unseen.warning
+    unseen = table.choose(None, abstract("NVIDIA H200"), table.sample_tile(), KernelConfig(1.0))
+    assert unseen.entry is table.XLA and "pass mesh=" in unseen.warning
     chips.describe(fake_gpus.device("H200"))
     assert abstract("NVIDIA H200").capability == (9, 0)
 

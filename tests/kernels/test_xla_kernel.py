@@ -13,7 +13,7 @@ import pytest
 from charm_jax import dot_product_attention, masks, positions
 from charm_jax.attention.one_device import on_one_device
 from charm_jax.kernels import xla_block
-from charm_jax.kernels.interface import Rules, TileArrays, Tokens
+from charm_jax.kernels.interface import KernelConfig, TileArrays, Tokens
 from charm_jax.kernels.xla import XlaKernel
 
 FORMS = {
@@ -69,14 +69,14 @@ def test_the_form_is_chosen_under_vmap_too():
 def test_only_a_cpu_skips_empty_blocks_and_unmasks_full_ones(kernel, unmasked, masked, monkeypatch):
     visits, forward = [], xla_block.forward
 
-    def counted(tile, rules, masked):
+    def counted(tile, config, masked):
         jax.debug.callback(lambda _: visits.append(masked), tile.query)
-        return forward(tile, rules, masked)
+        return forward(tile, config, masked)
 
     monkeypatch.setattr(xla_block, "forward", counted)
     tokens = Tokens(jnp.asarray(positions(32, "zigzag", 1))[None])
-    rules = Rules(1.0, masks.causal().rule)
-    kernel.forward(TileArrays(*cases.qkv(32).values(), tokens, tokens), rules, None)
+    config = KernelConfig(1.0, masks.causal().rule)
+    kernel.forward(TileArrays(*cases.qkv(32).values(), tokens, tokens), config, None)
     jax.effects_barrier()
     assert sorted(visits) == [False] * unmasked + [True] * masked
 

@@ -10,7 +10,14 @@ import numpy as np
 
 from charm_jax import masks, reference
 from charm_jax.kernels import dropout
-from charm_jax.kernels.interface import Cotangent, Gradients, Partial, Rules, TileArrays, Tokens
+from charm_jax.kernels.interface import (
+    Cotangent,
+    Gradients,
+    KernelConfig,
+    Partial,
+    TileArrays,
+    Tokens,
+)
 from charm_jax.masks.mask import fitted
 
 # Weights are rounded to the inputs' dtype before their second product: 2^-9 or 2^-12 each.
@@ -18,7 +25,7 @@ TOLERANCE = {"bfloat16": 6e-3, "float16": 8e-4}
 
 
 @dataclass(frozen=True)
-class KnownRules(Rules):
+class KnownConfig(KernelConfig):
     """They carry their problem, from which the reference's mask is written out."""
 
     problem: "Problem" = field(default=None, compare=False)
@@ -48,14 +55,14 @@ class Problem:
     mask: str | None = None  # one of `drawn_masks.KINDS`
 
     @property
-    def rules(self):
+    def config(self):
         scale = self.head_size**-0.5 if self.scale is None else self.scale
         mask = masks.window(self.left, self.right)
         if self.segments:
             mask &= masks.segments(0)
         if self.mask:
             mask &= self.drawn.mask
-        return KnownRules(scale, mask.rule, self.soft_cap, self.dropout_rate, problem=self)
+        return KnownConfig(scale, mask.rule, self.soft_cap, self.dropout_rate, problem=self)
 
     @functools.cached_property
     def drawn(self):
@@ -121,9 +128,9 @@ class Problem:
         )
 
 
-def solve(tile, rules, partial, sums, d_out, d_lse):
+def solve(tile, config, partial, sums, d_out, d_lse):
     """The merged partial, the cotangent that the backward takes, and the summed gradients."""
-    arguments = as_arguments(tile, rules)
+    arguments = as_arguments(tile, config)
     if partial is not None:
         arguments = with_carry(arguments, partial)
     results = reference.attention(d_out=d_out, d_residual=d_lse.swapaxes(1, 2), **arguments)
@@ -137,14 +144,14 @@ def solve(tile, rules, partial, sums, d_out, d_lse):
     return Partial(out, lse), cotangent, Gradients(*gradients)
 
 
-def as_arguments(tile, rules):
+def as_arguments(tile, config):
     """The reference's tokens are in natural order, so positions reach it as a mask and a bias."""
     queries, keys = tile.queries, tile.keys
     ahead = keys.positions[:, None, None, :].astype(np.int64) - queries.positions[:, None, :, None]
     (batch, rows, heads, _), columns = tile.query.shape, tile.key.shape[1]
     mask = np.ones((batch, heads, rows, columns), bool)
     bias, boost = np.zeros(mask.shape), np.ones(mask.shape)
-    problem = rules.problem
+    problem = config.problem
     if problem.left is not None:
         mask &= ahead >= -problem.left
     if problem.right is not None:
@@ -159,15 +166,15 @@ def as_arguments(tile, rules):
         mask &= keys.valid[:, None, None, :]
     if tile.slopes is not None:
         bias -= tile.slopes[:, None, None] * np.abs(ahead)
-    if rules.dropout_rate:
-        kept = dropout.keep(queries.noise[..., None], keys.noise, rules.dropout_rate)
-        boost = np.asarray(kept) / (1 - rules.dropout_rate)
+    if config.dropout_rate:
+        kept = dropout.keep(queries.noise[..., None], keys.noise, config.dropout_rate)
+        boost = np.asarray(kept) / (1 - config.dropout_rate)
     return {
         "query": tile.query,
         "key": tile.key,
         "value": tile.value,
-        "scale": rules.scale,
-        "logits_soft_cap": rules.soft_cap,
+        "scale": config.scale,
+        "logits_soft_cap": config.soft_cap,
         "mask": mask,
         "bias": bias,
         "dropout_scale": boost,
@@ -210,9 +217,9 @@ def assert_close(actual, expected, dtype):
 def check(kernel, problem, arrays=None):
     """Holds both passes to the reference."""
     tile, carry, sums, *upstream = arrays or problem.arrays()
-    partial, cotangent, gradients = solve(tile, problem.rules, carry, sums, *upstream)
-    assert_close(kernel.forward(tile, problem.rules, carry), partial, problem.dtype)
-    assert_close(kernel.backward(tile, problem.rules, cotangent, sums), gradients, problem.dtype)
+    partial, cotangent, gradients = solve(tile, problem.config, carry, sums, *upstream)
+    assert_close(kernel.forward(tile, problem.config, carry), partial, problem.dtype)
+    assert_close(kernel.backward(tile, problem.config, cotangent, sums), gradients, problem.dtype)
 
 
 def both_passes(kernel, problem, sharding=None):
@@ -220,8 +227,8 @@ def both_passes(kernel, problem, sharding=None):
     tile, partial, sums, d_out, d_lse = problem.arrays()
 
     def run(tile, partial, cotangent, sums):
-        rules = problem.rules
-        return kernel.forward(tile, rules, partial), kernel.backward(tile, rules, cotangent, sums)
+        config = problem.config
+        return kernel.forward(tile, config, partial), kernel.backward(tile, config, cotangent, sums)
 
     arguments = (tile, partial, Cotangent(d_out, d_lse, d_lse), sums)
     return run, jax.tree.map(

@@ -1,5 +1,6 @@
 """The ``cudnn`` tile kernel. cuDNN's masks are fixed at compile time, so a causal tile becomes a
-branch for each way in which its tokens may lie, and a few calls in each branch."""
+branch for each device's token positions, and each branch covers the visible pairs with a few
+calls."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -22,9 +23,9 @@ from charm_jax.kernels.interface import (
     NO_GRADIENTS,
     Cotangent,
     Gradients,
+    KernelConfig,
     Partial,
     Refusal,
-    Rules,
     TileArrays,
     empty_partial,
     merge,
@@ -41,7 +42,7 @@ class CudnnKernel:
 
     library: Any = cudnn
 
-    def refusal(self, tile: TileArrays, rules: Rules) -> Refusal | None:
+    def refusal(self, tile: TileArrays, config: KernelConfig) -> Refusal | None:
         size, value_size = tile.key.shape[-1], tile.value.shape[-1]
         if tile.query.dtype not in (jnp.bfloat16, jnp.float16):
             return Refusal(f"it takes bfloat16 or float16, not {tile.query.dtype}")
@@ -50,19 +51,20 @@ class CudnnKernel:
                 f"it takes one head size, a multiple of 8 up to {LARGEST_HEAD}, not {size} for keys"
                 f" and {value_size} for values"
             )
-        window, _ = outlines(rules.mask, 0)
+        window, _ = outlines(config.mask, 0)
         asked = {
-            "bias": tile.bias is not None or rules.bias is not None,
-            "segment_ids": rules.mask.parts_documents,
-            "lengths, nor a length that has to be padded": rules.mask.validity,
+            "bias": tile.bias is not None or config.bias is not None,
+            "segment_ids": config.mask.parts_documents,
+            "lengths, nor a length that has to be padded": config.mask.validity,
             "local_window_size": window.left is not None or window.right not in (None, 0),
             "mask": tile.mask is not None
-            or (rules.mask.hides and rules.mask != masks.causal().rule),
-            "logits_soft_cap": rules.soft_cap is not None,
+            or (config.mask.hides and config.mask != masks.causal().rule),
+            "logits_soft_cap": config.soft_cap is not None,
             "alibi_slopes": tile.slopes is not None,
-            "dropout": rules.dropout_rate,
+            "dropout": config.dropout_rate,
             "traced scale": tile.scales is not None,
-            f"causal mask with {rules.unlisted}": rules.mask.hides and rules.unlisted,
+            f"causal mask with {config.why_not_static}": config.mask.hides
+            and config.why_not_static,
         }
         return next(
             (Refusal(f"it takes no {name}") for name, given in asked.items() if given), None
@@ -71,37 +73,44 @@ class CudnnKernel:
     def forward(
         self,
         tile: TileArrays,
-        rules: Rules,
+        config: KernelConfig,
         carry: Partial | None,
         arrival: Partial | None = None,
         last: bool = False,
     ) -> Partial:
         earlier = [partial for partial in (carry, arrival) if partial is not None]
-        return self._in_each_placing(_forward, last, tile, rules, earlier)
+        return self._for_each_device(_forward, last, tile, config, earlier)
 
     def backward(
         self,
         tile: TileArrays,
-        rules: Rules,
+        config: KernelConfig,
         cotangent: Cotangent,
         carry: Gradients,
         arrival: Gradients = NO_GRADIENTS,
         last: frozenset[str] = frozenset(),
     ) -> Gradients:
-        return self._in_each_placing(_backward, last, tile, rules, cotangent, [carry, arrival])
+        return self._for_each_device(_backward, last, tile, config, cotangent, [carry, arrival])
 
-    def _in_each_placing(
-        self, run: Callable[..., Any], last: object, tile: TileArrays, rules: Rules, *rest: object
+    def _for_each_device(
+        self,
+        run: Callable[..., Any],
+        last: object,
+        tile: TileArrays,
+        config: KernelConfig,
+        *rest: object,
     ) -> Any:
-        if reason := self.refusal(tile, rules):
+        if reason := self.refusal(tile, config):
             raise ValueError(f'the cudnn kernel can\'t serve this: {reason}; use the "xla" kernel')
         covers = [patches.whole(tile.query.shape[1], tile.key.shape[1])]
-        if rules.mask.hides:
-            assert rules.placings is not None, "the executor lists a causal tile's positions"
-            causal, _ = outlines(rules.mask, 0)
-            covers = [patches.cover(*sides, causal) for sides in rules.placings()]
+        if config.mask.hides:
+            assert config.static_positions is not None, (
+                "the executor lists a causal tile's positions"
+            )
+            causal, _ = outlines(config.mask, 0)
+            covers = [patches.cover(*sides, causal) for sides in config.static_positions()]
         distinct = list(dict.fromkeys(covers))
-        calls = _Calls(self.library, rules.scale, rules.pulls_residual)
+        calls = _Calls(self.library, config.scale, config.residual_has_gradient)
         axes = compat.varying_axes((tile, rest))
 
         def branch(cover: Cover) -> Callable[..., Any]:
@@ -109,7 +118,9 @@ class CudnnKernel:
 
         if len(distinct) == 1:
             return branch(distinct[0])(tile, *rest)
-        index = jnp.asarray(np.array([distinct.index(x) for x in covers], np.int32))[tile.placing]
+        index = jnp.asarray(np.array([distinct.index(x) for x in covers], np.int32))[
+            tile.device_index
+        ]
         return lax.switch(index, [*map(branch, distinct)], tile, *rest)
 
 
@@ -119,17 +130,19 @@ class _Calls:
 
     library: Any
     scale: float
-    pulls_residual: bool
+    residual_has_gradient: bool
 
     def forward(self, tile: TileArrays, causal: bool) -> Partial:
         if tile.key.shape[1] == 1:
-            return xla_block.forward(tile, Rules(self.scale), masked=False)
+            return xla_block.forward(tile, KernelConfig(self.scale), masked=False)
         return Partial(*self.library.forward(*tile[:3], self.scale, causal))
 
     def backward(self, tile: TileArrays, cotangent: Cotangent, causal: bool) -> list[Any]:
         if tile.key.shape[1] == 1:
             zeros = Gradients(*(jnp.zeros_like(x, jnp.float32) for x in tile[:3]))
-            return list(xla_block.backward(tile, Rules(self.scale), cotangent, zeros, False)[:3])
+            return list(
+                xla_block.backward(tile, KernelConfig(self.scale), cotangent, zeros, False)[:3]
+            )
 
         def call(value: Array, d_out: Array, delta: Array) -> tuple[list[Array], Array]:
             out, missed = _output_with(d_out, per_token(delta))
@@ -139,7 +152,9 @@ class _Calls:
             return [x.astype(jnp.float32) for x in found], missed[..., 0].swapaxes(1, 2)
 
         found, missed = call(tile.value, cotangent.out, cotangent.delta)
-        if self.pulls_residual:  # Where dO is zero, no output carries the residual's gradient.
+        if (
+            self.residual_has_gradient
+        ):  # Where dO is zero, no output carries the residual's gradient.
             more, _ = call(jnp.zeros_like(tile.value), jnp.ones_like(cotangent.out), missed)
             found = [found[0] + more[0], found[1] + more[1], found[2]]
         return found

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from charm_jax.kernels.interface import Cotangent, Rules, TileArrays
+from charm_jax.kernels.interface import Cotangent, KernelConfig, TileArrays
 from charm_jax.kernels.pallas import work_lists
 from charm_jax.kernels.pallas.flash_kernel import FlashKernel, Result, scalars
 from charm_jax.kernels.pallas.scores import LOG2_E, ScoreBlock, filled, keep_where, token_vectors
@@ -48,7 +48,7 @@ class GradientKernel(NamedTuple):
 def gradients(
     launch: GradientKernel,
     tile: TileArrays,
-    rules: Rules,
+    config: KernelConfig,
     cotangent: Cotangent,
     addends: Mapping[str, Sequence[Array]],
     dtypes: Mapping[str, DTypeLike],
@@ -65,11 +65,11 @@ def gradients(
         queries["delta"] = cotangent.delta
         keys[V_OR_DO] = tile.value
     rows, columns = (keys, queries) if rows_are_keys else (queries, keys)
-    of_rows, of_columns = token_vectors(tile, rules, rows_are_keys)
+    of_rows, of_columns = token_vectors(tile, config, rows_are_keys)
     inputs = KernelInputs(
         rows | of_rows,
         (columns | of_columns,),
-        work_lists.build(tile, rules, blocks, rows_are_keys),
+        work_lists.build(tile, config, blocks, rows_are_keys),
         scalars(tile),
     )
     splits = _splits(tile, blocks, thread_blocks) if rows_are_keys else 1
@@ -89,7 +89,7 @@ def gradients(
                 sums[name] = addend
     title = f"charm_{'_'.join(names)}_gradient"
     heads = rows[K_OR_Q].shape[2] * splits
-    found = kernel_type(title, rules, blocks, heads, results, interpret)(inputs, inside)
+    found = kernel_type(title, config, blocks, heads, results, interpret)(inputs, inside)
     for name, x in found.items():
         if name != "query" and splits > 1:
             found[name] = sum(addends[name], x.reshape(*x.shape[:2], -1, splits, x.shape[3]).sum(3))
@@ -154,7 +154,7 @@ def logit_gradients(block: ScoreBlock, weights: Weights, d_weights: Array, maske
     """dS, from dP."""
     if weights.dropout_mask is not None:
         d_weights = keep_where(
-            weights.dropout_mask, d_weights * (1 / (1 - block.rules.dropout_rate))
+            weights.dropout_mask, d_weights * (1 / (1 - block.config.dropout_rate))
         )
     d_logits = weights.times_cap_slope * (d_weights - block.either("delta"))
     # A hidden pair may hold inf or NaN. Its zero weight marks it, so the mask need not be kept.
@@ -182,6 +182,6 @@ def factors(
 
 def epilogue(part: WarpgroupTile, sums: Mapping[str, Array]) -> None:
     """Applies the softmax scale to dQ and dK, and dropout's to dV, and stores them."""
-    dropout_scale = 1 / (1 - part.work.kernel.rules.dropout_rate)
+    dropout_scale = 1 / (1 - part.work.kernel.config.dropout_rate)
     for name, total in sums.items():
         part.add(name, total * (dropout_scale if name == "value" else part.work.gradient_scale()))

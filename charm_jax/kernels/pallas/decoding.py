@@ -15,8 +15,8 @@ from jax.experimental import pallas as pl
 from charm_jax._base.compat.mosaic import Ref, gpu_load
 from charm_jax.kernels.blocks import marked
 from charm_jax.kernels.interface import (
+    KernelConfig,
     Partial,
-    Rules,
     TileArrays,
     finite_base,
     merge,
@@ -37,16 +37,16 @@ THREAD_BLOCKS, FEWEST_KEYS = 512, 512
 def decode(
     kernel_type: type[FlashKernel],
     tile: TileArrays,
-    rules: Rules,
+    config: KernelConfig,
     earlier: Sequence[Partial],
     blocks: Blocks,
     interpret: bool,
 ) -> Partial:
     batch, queries, heads, _ = tile.query.shape
     _, keys, key_heads, value_size = tile.value.shape
-    tile = operands.with_unseen_keys_invalid(tile, rules)
+    tile = operands.with_unseen_keys_invalid(tile, config)
     if queries > 1:
-        tile = operands.confine_forward(tile, rules)
+        tile = operands.confine_forward(tile, config)
     if blocks.columns < WARPGROUP_ROWS:  # too narrow for `clear_unseen_values`
         tile = operands.without_invalid(tile)
     padded = operands.pad_tile(tile, 1, blocks.columns)
@@ -71,27 +71,27 @@ def decode(
         parts = x.reshape(batch, key_heads, splits, -1, *x.shape[3:])[:, :, :, : group * queries]
         return jnp.moveaxis(parts, 2, 0).reshape(splits, batch, heads, queries, *x.shape[3:])
 
-    of_queries, of_keys = token_vectors(padded, rules, rows_are_keys=False)
+    of_queries, of_keys = token_vectors(padded, config, rows_are_keys=False)
     if tile.slopes is not None:
         of_queries["slope"] = jnp.broadcast_to(tile.slopes[:, None], (1, heads, queries))
     query = as_rows(padded.query.swapaxes(1, 2)).swapaxes(1, 2)
     inputs = KernelInputs(
         {"query": query, **{name: as_rows(x) for name, x in of_queries.items()}},
         ({"key": padded.key, **of_keys}, {"value": padded.value}),
-        _work_lists(padded, rules, blocks.columns, splits, row_blocks),
+        _work_lists(padded, config, blocks.columns, splits, row_blocks),
         scalars(tile._replace(slopes=None)),
     )
     results = {"out": Result(padded.value.shape[-1]), "lse": Result(None)}
-    found = kernel_type("charm_decoding", rules, blocks, key_heads, results, interpret)(inputs, [])
+    found = kernel_type("charm_decoding", config, blocks, key_heads, results, interpret)(inputs, [])
     out, lse = of_splits(found["out"].swapaxes(1, 2))[..., :value_size], of_splits(found["lse"])
     return functools.reduce(merge, earlier, _merge_splits(out, lse))
 
 
 def _work_lists(
-    tile: TileArrays, rules: Rules, columns: int, splits: int, row_blocks: int
+    tile: TileArrays, config: KernelConfig, columns: int, splits: int, row_blocks: int
 ) -> Array:
     """Key blocks go to the splits round-robin, so a KV cache that is mostly empty splits evenly."""
-    some, every = marked(tile, rules).classify(tile.query.shape[1], columns)
+    some, every = marked(tile, config).classify(tile.query.shape[1], columns)
     split = jnp.arange(splits * row_blocks)[:, None] // row_blocks
     return work_lists.from_block_mask(
         some & (jnp.arange(some.shape[2]) % splits == split), every, by_length=False

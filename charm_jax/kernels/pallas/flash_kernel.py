@@ -16,7 +16,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from charm_jax._base.compat.mosaic import Ref, gpu_load
-from charm_jax.kernels.interface import Rules, TileArrays
+from charm_jax.kernels.interface import KernelConfig, TileArrays
 from charm_jax.kernels.pallas import work_lists
 from charm_jax.kernels.pallas.arrays import Arrays, any_matrix
 from charm_jax.kernels.pallas.launch import Launch
@@ -46,7 +46,7 @@ class FlashKernel(abc.ABC):
     """
 
     name: str
-    rules: Rules
+    config: KernelConfig
     blocks: Blocks
     heads: int  # of the results
     results: Mapping[str, Result]

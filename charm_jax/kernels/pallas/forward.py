@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from charm_jax.kernels.interface import Partial, Rules, TileArrays
+from charm_jax.kernels.interface import KernelConfig, Partial, TileArrays
 from charm_jax.kernels.pallas import work_lists
 from charm_jax.kernels.pallas.flash_kernel import FlashKernel, Result, scalars
 from charm_jax.kernels.pallas.scores import (
@@ -47,7 +47,7 @@ SoftmaxUpdate = tuple[SoftmaxState, Array, Array]
 def forward(
     kernel_type: type[FlashKernel],
     tile: TileArrays,
-    rules: Rules,
+    config: KernelConfig,
     earlier: Sequence[Partial],
     dtype: DTypeLike,
     blocks: Blocks,
@@ -55,15 +55,15 @@ def forward(
 ) -> Partial:
     """Launches a forward kernel on a tile whose lengths and head sizes are whole blocks. The result
     is merged with the ``earlier`` partials, and its output has ``dtype``."""
-    of_queries, of_keys = token_vectors(tile, rules, rows_are_keys=False)
+    of_queries, of_keys = token_vectors(tile, config, rows_are_keys=False)
     inputs = KernelInputs(
         {"query": tile.query, **of_queries},
         ({"key": tile.key, **of_keys}, {"value": tile.value}),
-        work_lists.build(tile, rules, blocks, rows_are_keys=False),
+        work_lists.build(tile, config, blocks, rows_are_keys=False),
         scalars(tile),
     )
     results = {"out": Result(tile.value.shape[-1], dtype), "lse": Result(None)}
-    kernel = kernel_type("charm_forward", rules, blocks, tile.query.shape[2], results, interpret)
+    kernel = kernel_type("charm_forward", config, blocks, tile.query.shape[2], results, interpret)
     return Partial(**kernel(inputs, [{"out": x.out, "lse": x.lse} for x in earlier]))
 
 
@@ -87,7 +87,7 @@ def initial_state(part: WarpgroupTile) -> tuple[Array, SoftmaxState]:
     lses = [read(partial["lse"]) * LOG2_E for partial in part.earlier]
     largest = functools.reduce(jnp.maximum, lses)
     headroom = HEADROOM[part.work.inputs.rows["query"].dtype]
-    keep_rate = 1 - part.work.kernel.rules.dropout_rate  # The epilogue divides by it.
+    keep_rate = 1 - part.work.kernel.config.dropout_rate  # The epilogue divides by it.
     if len(lses) == 1:
         out = read(part.earlier[0]["out"]) * (2**headroom * keep_rate)
         return out, SoftmaxState(largest - headroom, filled(rows, 2**headroom, layout))
@@ -124,7 +124,7 @@ def online_softmax(
 
 def epilogue(part: WarpgroupTile, out: Array, softmax: SoftmaxState) -> None:
     """Normalises the output, and stores it and the log-sum-exp, in natural logarithms."""
-    keep_rate = 1 - part.work.kernel.rules.dropout_rate
+    keep_rate = 1 - part.work.kernel.config.dropout_rate
     divisor = keep_where(softmax.row_sum != 0, softmax.row_sum, 1.0) * keep_rate
     part.write("out", out * broadcast(1 / divisor, out.shape, 0, part.work.kernel.layout))
     if "lse" in part.results:

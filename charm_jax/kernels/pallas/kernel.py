@@ -15,9 +15,9 @@ from charm_jax.kernels.interface import (
     NO_GRADIENTS,
     Cotangent,
     Gradients,
+    KernelConfig,
     Partial,
     Refusal,
-    Rules,
     TileArrays,
     merge,
 )
@@ -66,7 +66,7 @@ class PallasKernel:
         if self.tuning is not None:
             check(self.tuning, self.architecture)
 
-    def refusal(self, tile: TileArrays, rules: Rules) -> Refusal | None:
+    def refusal(self, tile: TileArrays, config: KernelConfig) -> Refusal | None:
         if (self.architecture == "ampere" or self.interpret) and not compat.HAS_MMA_KERNELS:
             case = "on Ampere, Ada and RTX 50" if self.architecture == "ampere" else "interpreting"
             reason = f"{case} it needs jax 0.12.1 or later, not {jax.__version__}"
@@ -82,7 +82,7 @@ class PallasKernel:
                 f"it takes head sizes up to {HEAD_SIZES[-1]}, not {_head_size(tile)}",
                 "use more heads of a smaller size",
             )
-        if tile.bias is not None or rules.bias is not None:
+        if tile.bias is not None or config.bias is not None:
             return Refusal(
                 f"it takes no {'bias from a function' if tile.bias is None else 'dense bias'}",
                 "give ALiBi as alibi_slopes, and a bias that only hides keys as a mask of"
@@ -94,7 +94,7 @@ class PallasKernel:
                 "say what it hides with charm_jax.masks, is_causal, local_window_size, segment_ids"
                 " or key_value_seq_lengths",
             )
-        if unsupported := mask.why_unsupported(rules.mask):
+        if unsupported := mask.why_unsupported(config.mask):
             return Refusal(
                 unsupported,
                 "compute what depends on one token apart, and join the two with comparisons and"
@@ -108,18 +108,18 @@ class PallasKernel:
     def forward(
         self,
         tile: TileArrays,
-        rules: Rules,
+        config: KernelConfig,
         carry: Partial | None,
         arrival: Partial | None = None,
         last: bool = False,
     ) -> Partial:
         earlier = [partial for partial in (carry, arrival) if partial is not None]
-        return _forward(tile, earlier, rules, last, self._tuned(tile, rules))
+        return _forward(tile, earlier, config, last, self._tuned(tile, config))
 
     def backward(
         self,
         tile: TileArrays,
-        rules: Rules,
+        config: KernelConfig,
         cotangent: Cotangent,
         carry: Gradients,
         arrival: Gradients = NO_GRADIENTS,
@@ -130,22 +130,22 @@ class PallasKernel:
                 "the pallas kernel has no gradient for a bias or for ALiBi's slopes;"
                 ' use the "xla" kernel'
             )
-        kernel = self._tuned(tile, rules)
+        kernel = self._tuned(tile, config)
         if not _fuses(kernel, tile):
-            return _backward(tile, cotangent, [carry, arrival], rules, last, kernel)
+            return _backward(tile, cotangent, [carry, arrival], config, last, kernel)
         # That kernel only ever adds to dQ. Seeing to the rest here leaves fewer forms to compile.
         start = jnp.zeros_like(tile.query, jnp.float32) if carry.query is None else carry.query
         carry = carry._replace(query=start if arrival.query is None else start + arrival.query)
         earlier = [carry, arrival._replace(query=None)]
-        sums = _backward(tile, cotangent, earlier, rules, last - {"query"}, kernel)
+        sums = _backward(tile, cotangent, earlier, config, last - {"query"}, kernel)
         assert sums.query is not None
         return sums._replace(query=sums.query.astype(tile.query.dtype)) if "query" in last else sums
 
-    def _tuned(self, tile: TileArrays, rules: Rules) -> "PallasKernel":
-        if reason := PallasKernel.refusal(self, tile, rules):
+    def _tuned(self, tile: TileArrays, config: KernelConfig) -> "PallasKernel":
+        if reason := PallasKernel.refusal(self, tile, config):
             raise ValueError(f'the pallas kernel can\'t serve this: {reason}; use the "xla" kernel')
-        dropout = rules.dropout_rate > 0
-        extras = (rules.soft_cap is not None) + (tile.slopes is not None) + dropout
+        dropout = config.dropout_rate > 0
+        extras = (config.soft_cap is not None) + (tile.slopes is not None) + dropout
         tuning = self.tuning or without_spills(_head_size(tile), extras, self.architecture, dropout)
         return replace(self, tuning=tuning)
 
@@ -155,39 +155,39 @@ class DecodingKernel(PallasKernel):
     """For a few queries against many keys. Whatever the slots that no query sees hold, it reaches
     no result, and whole blocks of them are not read."""
 
-    def refusal(self, tile: TileArrays, rules: Rules) -> Refusal | None:
+    def refusal(self, tile: TileArrays, config: KernelConfig) -> Refusal | None:
         if self.architecture == "blackwell":
             return Refusal('Blackwell decodes with architecture="ampere"')
         queries, keys = tile.query.shape[1], tile.key.shape[1]
         if queries > min(MOST_DECODED_QUERIES, keys // 2):
             most = MOST_DECODED_QUERIES
             return Refusal(f"it takes up to {most} queries, against twice as many keys")
-        return PallasKernel.refusal(self, tile, rules)
+        return PallasKernel.refusal(self, tile, config)
 
     def forward(
         self,
         tile: TileArrays,
-        rules: Rules,
+        config: KernelConfig,
         carry: Partial | None,
         arrival: Partial | None = None,
         last: bool = False,
     ) -> Partial:
         earlier = [partial for partial in (carry, arrival) if partial is not None]
-        return _decode(tile, earlier, rules, last, self._tuned(tile, rules))
+        return _decode(tile, earlier, config, last, self._tuned(tile, config))
 
     def backward(
         self,
         tile: TileArrays,
-        rules: Rules,
+        config: KernelConfig,
         cotangent: Cotangent,
         carry: Gradients,
         arrival: Gradients = NO_GRADIENTS,
         last: frozenset[str] = frozenset(),
     ) -> Gradients:
-        tile = operands.without_invalid(operands.with_unseen_keys_invalid(tile, rules))
+        tile = operands.without_invalid(operands.with_unseen_keys_invalid(tile, config))
         tile = tile._replace(query=operands.cleared(tile.query, tile.queries))
         cotangent = cotangent._replace(out=operands.cleared(cotangent.out, tile.queries))
-        return super().backward(tile, rules, cotangent, carry, arrival, last)
+        return super().backward(tile, config, cotangent, carry, arrival, last)
 
 
 def _head_size(tile: TileArrays) -> int:
@@ -199,9 +199,9 @@ def _kernels(architecture: str) -> ModuleType:
     return importlib.import_module(f"charm_jax.kernels.pallas.{architecture}")
 
 
-@functools.partial(jax.jit, static_argnames=("rules", "last", "kernel"))
+@functools.partial(jax.jit, static_argnames=("config", "last", "kernel"))
 def _forward(
-    tile: TileArrays, earlier: list[Partial], rules: Rules, last: bool, kernel: PallasKernel
+    tile: TileArrays, earlier: list[Partial], config: KernelConfig, last: bool, kernel: PallasKernel
 ) -> Partial:
     from charm_jax.kernels.pallas.forward import forward
 
@@ -209,12 +209,12 @@ def _forward(
     blocks = kernel.tuning.forward
     if len(earlier) > 1 and tile.value.shape[-1] > WIDEST_MERGED:
         earlier = [merge(*earlier)]
-    confined = operands.confine_forward(operands.without_mask(tile), rules)
+    confined = operands.confine_forward(operands.without_mask(tile), config)
     padded = operands.pad_tile(confined, blocks.rows, blocks.columns)
     out, lse, _ = forward(
         _kernels(kernel.architecture).Forward,
-        operands.with_known_positions(padded, rules),
-        rules,
+        operands.with_known_positions(padded, config),
+        config,
         [operands.pad_partial(partial, blocks.rows) for partial in earlier],
         tile.query.dtype if last else jnp.float32,
         blocks,
@@ -227,9 +227,9 @@ def _forward(
     )
 
 
-@functools.partial(jax.jit, static_argnames=("rules", "last", "kernel"))
+@functools.partial(jax.jit, static_argnames=("config", "last", "kernel"))
 def _decode(
-    tile: TileArrays, earlier: list[Partial], rules: Rules, last: bool, kernel: PallasKernel
+    tile: TileArrays, earlier: list[Partial], config: KernelConfig, last: bool, kernel: PallasKernel
 ) -> Partial:
     from charm_jax.kernels.pallas.decoding import decode
 
@@ -237,16 +237,16 @@ def _decode(
     blocks = kernel.tuning.decoding or default(_head_size(tile), kernel.architecture).decoding
     assert blocks is not None
     kernel_type = _kernels(kernel.architecture).Decoding
-    out, lse, _ = decode(kernel_type, tile, rules, earlier, blocks, kernel.interpret)
+    out, lse, _ = decode(kernel_type, tile, config, earlier, blocks, kernel.interpret)
     return Partial(out.astype(tile.query.dtype) if last else out, lse)
 
 
-@functools.partial(jax.jit, static_argnames=("rules", "last", "kernel"))
+@functools.partial(jax.jit, static_argnames=("config", "last", "kernel"))
 def _backward(
     tile: TileArrays,
     cotangent: Cotangent,
     earlier: list[Gradients],
-    rules: Rules,
+    config: KernelConfig,
     last: frozenset[str],
     kernel: PallasKernel,
 ) -> Gradients:
@@ -258,9 +258,9 @@ def _backward(
         math.lcm, *(launch.query_and_key_block for launch in launches), (1, 1)
     )
     block = {"query": query_block, "key": key_block, "value": key_block}
-    confined, cotangent = operands.confine_backward(operands.without_mask(tile), rules, cotangent)
+    confined, cotangent = operands.confine_backward(operands.without_mask(tile), config, cotangent)
     padded = operands.with_known_positions(
-        operands.pad_tile(confined, query_block, key_block), rules
+        operands.pad_tile(confined, query_block, key_block), config
     )
     cotangent = operands.pad_cotangent(cotangent, query_block)
     addends = {
@@ -274,7 +274,7 @@ def _backward(
             name: operands.unpad(x, getattr(tile, name).shape)
             for launch in launches
             for name, x in gradients(
-                launch, padded, rules, cotangent, addends, dtypes, *how
+                launch, padded, config, cotangent, addends, dtypes, *how
             ).items()
         }
     )

@@ -19,7 +19,7 @@ import numpy as np
 from jax import Array, lax
 
 from charm_jax.kernels import blocks
-from charm_jax.kernels.interface import Rules, TileArrays
+from charm_jax.kernels.interface import KernelConfig, TileArrays
 from charm_jax.kernels.pallas.integer_ops import INT32_OPERATIONS
 from charm_jax.masks import terms
 from charm_jax.masks.operations import COMPARISONS, HIGHEST, LOWEST, OPERATIONS
@@ -54,10 +54,10 @@ def why_unsupported(rule: Rule) -> str | None:
     return None
 
 
-def vectors(tile: TileArrays, rules: Rules) -> tuple[dict[str, Array], dict[str, Array]]:
+def vectors(tile: TileArrays, config: KernelConfig) -> tuple[dict[str, Array], dict[str, Array]]:
     """The vectors that `visible` reads: the queries' and the keys', each ``[B or 1, tokens]`` of 32
     bits."""
-    marked, names = blocks.marked(tile, rules), _names(rules.mask)
+    marked, names = blocks.marked(tile, config), _names(config.mask)
     found: dict[Any, dict[str, Array]] = {QUERY: {}, KEY: {}}
     for mark, x in marked.marks.items():
         found[side_of(mark)][names[mark]] = jnp.asarray(x, _register_type(mark.dtype))

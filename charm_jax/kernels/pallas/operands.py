@@ -6,7 +6,7 @@ import numpy as np
 from jax import Array, lax
 
 from charm_jax.kernels.blocks import marked, visible
-from charm_jax.kernels.interface import Cotangent, Partial, Rules, TileArrays, Tokens
+from charm_jax.kernels.interface import Cotangent, KernelConfig, Partial, TileArrays, Tokens
 from charm_jax.kernels.pallas.tuning import padded_head_size
 from charm_jax.masks.terms import QUERY
 
@@ -51,10 +51,10 @@ def _pad_tokens(tokens: Tokens, block: int) -> Tokens:
     return jax.tree.map(lambda x: pad_vector(x, block), tokens)
 
 
-def with_known_positions(tile: TileArrays, rules: Rules) -> TileArrays:
+def with_known_positions(tile: TileArrays, config: KernelConfig) -> TileArrays:
     """Work lists are then constants, and save a dozen small launches that a short call feels."""
     lengths = tile.query.shape[1], tile.key.shape[1]
-    if not rules.in_order or max(lengths) > MOST_KNOWN_POSITIONS:
+    if not config.in_order or max(lengths) > MOST_KNOWN_POSITIONS:
         return tile
     rows, columns = (np.arange(length, dtype=np.int32)[None] for length in lengths)
     return tile._replace(
@@ -81,12 +81,12 @@ def without_mask(tile: TileArrays) -> TileArrays:
     return tile if tile.mask is None else without_invalid(_mask_as_validity(tile))
 
 
-def with_unseen_keys_invalid(tile: TileArrays, rules: Rules) -> TileArrays:
+def with_unseen_keys_invalid(tile: TileArrays, config: KernelConfig) -> TileArrays:
     """It visits every pair, so it is for few queries."""
     tile = _mask_as_validity(tile)
-    seen = visible(tile, rules).any(1)
+    seen = visible(tile, config).any(1)
     seen = jnp.broadcast_to(seen, (len(seen), tile.key.shape[1]))
-    valid = marked(tile, rules).valid[QUERY]
+    valid = marked(tile, config).valid[QUERY]
     return tile._replace(
         queries=tile.queries._replace(valid=valid), keys=tile.keys._replace(valid=seen)
     )
@@ -117,17 +117,17 @@ def _mask_as_validity(tile: TileArrays) -> TileArrays:
 # that reaches only the pairs which the mask lets through.
 
 
-def confine_forward(tile: TileArrays, rules: Rules) -> TileArrays:
-    if not rules.mask.parts_documents:
+def confine_forward(tile: TileArrays, config: KernelConfig) -> TileArrays:
+    if not config.mask.parts_documents:
         return tile
     value, faulty = _made_finite(tile.value)
     return tile._replace(key=jnp.where(faulty[..., None], jnp.nan, tile.key), value=value)
 
 
 def confine_backward(
-    tile: TileArrays, rules: Rules, cotangent: Cotangent
+    tile: TileArrays, config: KernelConfig, cotangent: Cotangent
 ) -> tuple[TileArrays, Cotangent]:
-    if not rules.mask.parts_documents:
+    if not config.mask.parts_documents:
         return tile, cotangent
     query, faulty_query = _made_finite(tile.query)
     key, faulty_key = _made_finite(tile.key)

@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from charm_jax._base.compat.mosaic import gpu_load
 from charm_jax.kernels import dropout
-from charm_jax.kernels.interface import Rules, TileArrays
+from charm_jax.kernels.interface import KernelConfig, TileArrays
 from charm_jax.kernels.pallas import mask
 from charm_jax.masks.terms import KEY, QUERY
 
@@ -32,13 +32,15 @@ PER_ROW = MATRIX.reduce(1)
 Vectors = dict[str, Array]  # each [B or 1, heads or 1, tokens]
 
 
-def token_vectors(tile: TileArrays, rules: Rules, rows_are_keys: bool) -> tuple[Vectors, Vectors]:
+def token_vectors(
+    tile: TileArrays, config: KernelConfig, rows_are_keys: bool
+) -> tuple[Vectors, Vectors]:
     """The vectors that the mask, ALiBi and dropout read: the rows', and then the columns'."""
-    of_queries, of_keys = mask.vectors(tile, rules)
+    of_queries, of_keys = mask.vectors(tile, config)
     for vectors, tokens, side in ((of_queries, tile.queries, QUERY), (of_keys, tile.keys, KEY)):
         if tile.slopes is not None:
             vectors.setdefault(f"{side}_position", tokens.positions)
-        if rules.dropout_rate:
+        if config.dropout_rate:
             assert tokens.noise is not None
             vectors["noise"] = tokens.noise
     rows, columns = (of_keys, of_queries) if rows_are_keys else (of_queries, of_keys)
@@ -75,11 +77,11 @@ class ScoreBlock:
     """One warpgroup's rows against one step's columns: what their logits depend on."""
 
     shape: tuple[int, int]
-    rules: Rules
+    config: KernelConfig
     rows: Mapping[str, Any]  # vectors in registers, matrices in shared memory
     columns: Mapping[str, Any]  # in memory
     slope: Array | None  # ALiBi's
-    scale: Array | None  # a traced factor on that of the rules
+    scale: Array | None  # a traced factor on that of the config
     layout: Any = MATRIX
 
     def row(self, name: str) -> Array:
@@ -107,10 +109,10 @@ class ScoreBlock:
     def logits(self, products: Array) -> Logits:
         if self.scale is not None:
             products = products * self.scale
-        values, factor, tanh = products, self.rules.scale * LOG2_E, None
-        if self.rules.soft_cap is not None:
-            values = tanh = _tanh_of_logits(products, self.rules.scale, self.rules.soft_cap)
-            factor = self.rules.soft_cap * LOG2_E
+        values, factor, tanh = products, self.config.scale * LOG2_E, None
+        if self.config.soft_cap is not None:
+            values = tanh = _tanh_of_logits(products, self.config.scale, self.config.soft_cap)
+            factor = self.config.soft_cap * LOG2_E
         if factor <= 0:
             values, factor = values * factor, 1.0
         slope = self.row("slope") if "slope" in self.rows else self.slope
@@ -123,13 +125,13 @@ class ScoreBlock:
     def visible(self) -> Array:
         """Which pairs the mask lets through."""
         names = {*self.rows, *self.columns}
-        return mask.visible(self.rules.mask, names, self.either)
+        return mask.visible(self.config.mask, names, self.either)
 
     def dropout_mask(self) -> Array | None:
         """Which weights dropout keeps, or None without dropout."""
-        if not self.rules.dropout_rate:
+        if not self.config.dropout_rate:
             return None
-        return dropout.keep(self.row("noise"), self.column("noise"), self.rules.dropout_rate)
+        return dropout.keep(self.row("noise"), self.column("noise"), self.config.dropout_rate)
 
 
 def _tanh_of_logits(products: Array, scale: float, cap: float) -> Array:

@@ -10,27 +10,29 @@ import numpy as np
 from jax import Array, lax
 
 from charm_jax.kernels.blocks import is_masked, marked
-from charm_jax.kernels.interface import Rules, TileArrays
+from charm_jax.kernels.interface import KernelConfig, TileArrays
 from charm_jax.kernels.pallas.tuning import Blocks
 
 # The entries of a work list.
 ROW_BLOCK, MASKED_COUNT, TOTAL_COUNT, COLUMN_BLOCKS = range(4)
 
 
-def build(tile: TileArrays, rules: Rules, blocks: Blocks, rows_are_keys: bool) -> Array | None:
+def build(
+    tile: TileArrays, config: KernelConfig, blocks: Blocks, rows_are_keys: bool
+) -> Array | None:
     """int32 ``[B or 1, row blocks, 3 + column blocks]``, or ``None`` if nothing is masked.
 
     A list holds its row block's number, how many of its column blocks need the mask, how many are
     not empty, and then those blocks' numbers, the masked ones first. The longest lists come first,
     so that the short ones fill the GPU's last wave.
     """
-    if not is_masked(tile, rules):
+    if not is_masked(tile, config):
         return None
     if rows_are_keys:
-        kinds = marked(tile, rules).classify(blocks.columns, blocks.rows)
+        kinds = marked(tile, config).classify(blocks.columns, blocks.rows)
         some, every = (x.swapaxes(1, 2) for x in kinds)
     else:
-        some, every = marked(tile, rules).classify(blocks.rows, blocks.columns)
+        some, every = marked(tile, config).classify(blocks.rows, blocks.columns)
     return from_block_mask(some, every, by_length=True)
 
 

@@ -75,7 +75,7 @@ class WorkTile:
 
     def gradient_scale(self) -> Array | float:
         """The softmax scale, as a factor of dQ and dK."""
-        scales, scale = self.inputs.scalars.get("scales"), self.kernel.rules.scale
+        scales, scale = self.inputs.scalars.get("scales"), self.kernel.config.scale
         return scale if scales is None else scales[1] * scale
 
     def _entry_and_head(self, step: Index) -> tuple[Array, Array]:
@@ -137,7 +137,7 @@ class WarpgroupTile:
         scales = self.work.inputs.scalars.get("scales")
         scale = None if scales is None else scales[0]
         slope = self.work.alibi_slope(step)
-        return ScoreBlock(shape, kernel.rules, rows, columns, slope, scale, kernel.layout)
+        return ScoreBlock(shape, kernel.config, rows, columns, slope, scale, kernel.layout)
 
     def reusable_buffers(self, row_buffers: Arrays) -> dict[str, Ref]:
         """For each 16-bit result, the shared memory of the input with its shape (Q's, for the

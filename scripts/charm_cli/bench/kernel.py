@@ -23,7 +23,7 @@ from charm_cli.runtime.timing import Contender, WrongResult
 from charm_jax import masks, positions, reference
 from charm_jax._base.options import window
 from charm_jax.kernels import table
-from charm_jax.kernels.interface import Cotangent, Gradients, Partial, Rules, TileArrays, Tokens
+from charm_jax.kernels.interface import Cotangent, Gradients, Partial, KernelConfig, TileArrays, Tokens
 from charm_jax.planner.estimate import describe
 
 BASELINES = ("cudnn", "jax.nn", "torch")
@@ -158,7 +158,7 @@ def _share_of_a_plan(case: Case, shards: int) -> list[Contender]:
     """One zigzag shard's queries against all the keys: in one call, and a shard at a time."""
     shape, (query, key, value) = case.shape, case.inputs
     mask = masks.window(*window(shape.is_causal, shape.local_window_size))
-    rules = Rules(shape.head_dim**-0.5, mask.rule)
+    rules = KernelConfig(shape.head_dim**-0.5, mask.rule)
     where = jnp.asarray(positions(shape.length, "zigzag", shards))[None]
     tokens = shape.length // shards
     query, d_out, rows = query[:, :tokens], case.cotangent[:, :tokens], Tokens(where[:, :tokens])
@@ -167,7 +167,7 @@ def _share_of_a_plan(case: Case, shards: int) -> list[Contender]:
         parts = zip(*(jnp.split(x, count, 1) for x in (key, value, where)), strict=True)
         return [TileArrays(query, k, v, rows, Tokens(columns)) for k, v, columns in parts]
 
-    kernel = table.choose(None, devices.chip(case.mesh), tiles(1)[0], rules).row.kernel
+    kernel = table.choose(None, devices.chip(case.mesh), tiles(1)[0], rules).entry.kernel
 
     def forward(tiles: list[TileArrays]) -> Partial:
         total = kernel.forward(tiles[0], rules, None)

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from charm_cli.runtime import timing
 from charm_jax import Topology, shard_attention
 from charm_jax._base import overlap
-from charm_jax.cluster.topology import Placement
+from charm_jax.cluster.topology import Grouping
 from charm_jax.plans.plan import NOBODY, pairs
 from charm_jax.schedules.grid import Grid
 
@@ -26,7 +26,7 @@ def measure(mesh: Mesh, topology: Topology) -> Topology:
     """``topology`` gives the groups, and whatever the mesh has no link to measure."""
     probe = _Probe(mesh)
     found: dict[str, Any] = probe.kernel()  # Fields of a Topology.
-    order = Placement(topology, mesh.shape["seq"]).order
+    order = Grouping(topology, mesh.shape["seq"]).order
     grid = Grid(tuple(order.tolist()), topology.group_size)
     slowest = None
     if grid.inside.size > 1:

@@ -59,7 +59,7 @@ def of_mesh(text: str | None, mesh: "Mesh", group_size: int | None = None) -> "T
 
 def described(text: str, count: int) -> "Topology":
     """A group size, a preset or a file, for ``count`` devices. They may fill a node only partly."""
-    from charm_jax.cluster.topology import PRESETS, Placement, Topology
+    from charm_jax.cluster.topology import PRESETS, Grouping, Topology
 
     with mistakes():
         if text.isdecimal():
@@ -73,7 +73,7 @@ def described(text: str, count: int) -> "Topology":
                 f"--topology {text} is no file and no preset; give a TOML file, a group size,"
                 f" or one of {', '.join(PRESETS)}"
             )
-        Placement(found, count)
+        Grouping(found, count)
     return found
 
 

@@ -92,9 +92,9 @@ def test_rows_whose_logits_grow_are_rescaled_in_time(gpu, dtype):
     tile.query[:] *= 0.1
     tile.query[0, :, 0, 0] = np.where(np.arange(256) < 32, 0, np.geomspace(0.1, 100, 256))
     tile.key[0, :, 0, 0] = np.arange(512) // 128
-    expected, _, _ = solve(tile, problem.rules, carry, sums, *upstream)
+    expected, _, _ = solve(tile, problem.config, carry, sums, *upstream)
     for gpu.seed in SEEDS:
-        out, lse, _ = gpus.kernel(gpu).forward(tile, problem.rules, carry)
+        out, lse, _ = gpus.kernel(gpu).forward(tile, problem.config, carry)
         assert_close(Partial(out, None), Partial(expected.out, None), dtype)
         np.testing.assert_allclose(lse, expected.lse, rtol=1e-6, atol=2e-5)
 
@@ -110,11 +110,11 @@ def test_arrivals_are_merged_and_last_results_rounded(gpu, head_size):
     more = more._replace(out=more.out.astype(np.float16))
     addends = jax.tree.map(lambda x: x.astype(np.float16), addends)
     earlier, both = jax.device_get(merge(carry, more)), jax.tree.map(np.add, sums, addends)
-    partial, cotangent, gradients = solve(tile, problem.rules, earlier, both, *upstream)
+    partial, cotangent, gradients = solve(tile, problem.config, earlier, both, *upstream)
 
     kernel, names = gpus.kernel(gpu), frozenset(("query", "key", "value"))
-    out, lse, _ = kernel.forward(tile, problem.rules, carry, more, last=True)
-    found = kernel.backward(tile, problem.rules, cotangent, sums, addends, names)
+    out, lse, _ = kernel.forward(tile, problem.config, carry, more, last=True)
+    found = kernel.backward(tile, problem.config, cotangent, sums, addends, names)
     assert {x.dtype.name for x in (out, *found[:3])} == {"float16"}
     assert_close(Partial(np.float32(out), lse), partial, problem.dtype)
     assert_close(jax.tree.map(np.float32, found), gradients, problem.dtype)
@@ -130,12 +130,12 @@ def test_the_mma_kernels_serve_where_tcgen05_does_not(gpu, kernel, queries):
     gpus.skip_if_jax_is_too_old("ampere")
     problem = Problem(queries, 200, heads=2, head_size=128, right=0, offset=90, carry=True)
     tile, carry, sums, *upstream = problem.arrays()
-    partial, cotangent, gradients = solve(tile, problem.rules, carry, sums, *upstream)
+    partial, cotangent, gradients = solve(tile, problem.config, carry, sums, *upstream)
     mma = kernel(architecture="ampere")
     for gpu.seed in SEEDS:
-        assert_close(mma.forward(tile, problem.rules, carry), partial, problem.dtype)
+        assert_close(mma.forward(tile, problem.config, carry), partial, problem.dtype)
     if kernel is PallasKernel:
-        assert_close(mma.backward(tile, problem.rules, cotangent, sums), gradients, problem.dtype)
+        assert_close(mma.backward(tile, problem.config, cotangent, sums), gradients, problem.dtype)
     assert_no_spills(gpu)
 
 
@@ -149,8 +149,8 @@ def test_both_passes_fail_if_products_do_not_wait_their_turn(gpu, monkeypatch):
     tile, _, sums, d_out, d_lse = problem.arrays()
     for gpu.seed in SEEDS:
         for run in (
-            lambda: kernel.forward(tile, problem.rules, None),
-            lambda: kernel.backward(tile, problem.rules, Cotangent(d_out, d_lse, d_lse), sums),
+            lambda: kernel.forward(tile, problem.config, None),
+            lambda: kernel.backward(tile, problem.config, Cotangent(d_out, d_lse, d_lse), sums),
         ):
             jax.block_until_ready(run())
             fault, gpu.error = gpu.error, None
@@ -194,5 +194,5 @@ def test_it_neither_decodes_nor_is_interpreted():
     problem = Problem(queries=1)
     with pytest.raises(ValueError, match="can't be interpreted"):
         PallasKernel(architecture="blackwell", interpret=True)
-    refused = DecodingKernel(architecture="blackwell").refusal(problem.arrays()[0], problem.rules)
+    refused = DecodingKernel(architecture="blackwell").refusal(problem.arrays()[0], problem.config)
     assert 'architecture="ampere"' in refused.reason

@@ -75,7 +75,7 @@ def test_repeated_tiles_lower_once():
 
     def thrice(tile, carry):
         for _ in range(3):
-            carry = PallasKernel().forward(tile, CAUSAL.rules, carry)
+            carry = PallasKernel().forward(tile, CAUSAL.config, carry)
         return carry
 
     assert for_cuda(thrice, tile, carry).count("@mosaic_gpu") == 1
@@ -155,9 +155,9 @@ def test_merging_rounding_and_decoding_spill_nothing(head_size):
     def run(tile, partial, cotangent, sums, small):
         arrival = partial._replace(out=tile.query)
         return (
-            kernel.forward(tile, problem.rules, partial, arrival, last=True),
-            kernel.backward(tile, problem.rules, cotangent, sums, Gradients(*tile[:3]), names),
-            DecodingKernel().forward(small, few.rules, None),
+            kernel.forward(tile, problem.config, partial, arrival, last=True),
+            kernel.backward(tile, problem.config, cotangent, sums, Gradients(*tile[:3]), names),
+            DecodingKernel().forward(small, few.config, None),
         )
 
     arguments = *both_passes(kernel, problem, sharding)[1], both_passes(kernel, few, sharding)[1][0]

@@ -32,9 +32,9 @@ CASES = {
 @pytest.mark.parametrize(("gpu", "problem"), CASES.values(), ids=CASES, indirect=["gpu"])
 def test_matches_float64(gpu, problem):
     tile, carry, sums, *upstream = problem.arrays()
-    expected, _, _ = solve(tile, problem.rules, carry, sums, *upstream)
+    expected, _, _ = solve(tile, problem.config, carry, sums, *upstream)
     for gpu.seed in SEEDS:
-        assert_close(kernel_for(gpu).forward(tile, problem.rules, carry), expected, problem.dtype)
+        assert_close(kernel_for(gpu).forward(tile, problem.config, carry), expected, problem.dtype)
 
 
 @pytest.mark.parametrize(
@@ -43,16 +43,16 @@ def test_matches_float64(gpu, problem):
 def test_what_no_query_sees_may_hold_anything(gpu, size):
     problem = Problem(2, 300, heads=2, head_size=size, left=100, right=0, offset=170)
     tile, _, sums, *upstream = problem.arrays()
-    partial, cotangent, gradients = solve(tile, problem.rules, None, sums, *upstream)
+    partial, cotangent, gradients = solve(tile, problem.config, None, sums, *upstream)
     for unseen, fault in ((slice(70), np.inf), (slice(172, None), np.nan)):
         tile.key[:, unseen] = tile.value[:, unseen] = fault
     kernel = kernel_for(gpu)
-    assert_close(kernel.forward(tile, problem.rules, None), partial, problem.dtype)
+    assert_close(kernel.forward(tile, problem.config, None), partial, problem.dtype)
     if gpu.chip == "h100":
-        found = kernel.backward(tile, problem.rules, cotangent, sums)
+        found = kernel.backward(tile, problem.config, cotangent, sums)
         assert_close(found, gradients, problem.dtype)
     tile.value[0, 171, 0, 3] = np.nan
-    assert np.isnan(kernel.forward(tile, problem.rules, None).out[0, 1, :, 3]).all()
+    assert np.isnan(kernel.forward(tile, problem.config, None).out[0, 1, :, 3]).all()
 
 
 @pytest.mark.every_jax
@@ -68,7 +68,7 @@ def test_blocks_past_the_end_are_not_read_and_heads_share_their_products(gpu):
     def issued(opcode, position):
         """By warps, in one more run."""
         at = tile._replace(queries=tile.queries._replace(positions=np.int32([[position]])))
-        jax.block_until_ready(kernel_for(gpu).forward(at, problem.rules, None))
+        jax.block_until_ready(kernel_for(gpu).forward(at, problem.config, None))
         [kernel] = gpu.kernels.values()
         counts, kernel.issued = kernel.issued, np.zeros_like(kernel.issued)
         instructions = kernel.code.program.instructions

@@ -26,9 +26,9 @@ from charm_jax.kernels.pallas import Blocks, PallasKernel, tuning, tuning_files,
 )
 def test_refuses(problem, changes, reason):
     tile = problem.arrays()[0]._replace(**changes)
-    assert reason in PallasKernel().refusal(tile, problem.rules).reason
+    assert reason in PallasKernel().refusal(tile, problem.config).reason
     with pytest.raises(ValueError, match=f"{reason}.*xla"):
-        PallasKernel().forward(tile, problem.rules, None)
+        PallasKernel().forward(tile, problem.config, None)
 
 
 def test_a_gradient_that_it_lacks_is_an_error():
@@ -36,7 +36,7 @@ def test_a_gradient_that_it_lacks_is_an_error():
     tile, _, _, d_out, d_lse = problem.arrays()
     cotangent, sums = Cotangent(d_out, d_lse, d_lse), Gradients(slopes=tile.slopes)
     with pytest.raises(ValueError, match="slopes"):
-        PallasKernel().backward(tile, problem.rules, cotangent, sums)
+        PallasKernel().backward(tile, problem.config, cotangent, sums)
 
 
 @pytest.mark.parametrize("array", [np.asarray, jnp.asarray], ids=["known", "traced"])
@@ -52,7 +52,7 @@ def test_causal_work_lists_are_longest_first_with_the_diagonal_first(
 ):
     problem = Problem(queries=384, keys=384, right=0)
     tile = jax.tree.map(array, problem.arrays()[0])
-    [lists] = work_lists.build(tile, problem.rules, Blocks(128, 128, 2), rows_are_keys)
+    [lists] = work_lists.build(tile, problem.config, Blocks(128, 128, 2), rows_are_keys)
     assert [entries[: 3 + entries[2]] for entries in lists.tolist()] == expected
 
 

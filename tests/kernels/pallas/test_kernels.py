@@ -86,10 +86,10 @@ def test_hopper_matches_float64(gpu, problem, tuning):
 def test_the_deterministic_backward_gives_the_same_bits_on_every_run(gpu, head_size):
     problem = Problem(queries=128, keys=512, head_size=head_size, right=0, offset=384)
     tile, _, sums, *upstream = problem.arrays()
-    _, cotangent, expected = solve(tile, problem.rules, None, sums, *upstream)
+    _, cotangent, expected = solve(tile, problem.config, None, sums, *upstream)
     kernel, runs = gpus.kernel(gpu, deterministic=True), []
     for gpu.seed in SEEDS:
-        runs.append(jax.device_get(kernel.backward(tile, problem.rules, cotangent, sums)))
+        runs.append(jax.device_get(kernel.backward(tile, problem.config, cotangent, sums)))
         jax.tree.map(np.testing.assert_array_equal, runs[0], runs[-1])
     assert_close(runs[0], expected, problem.dtype)
 
@@ -134,20 +134,20 @@ def test_an_empty_tile_leaves_the_carry_exactly(kernel):
     tile, carry, sums, d_out, d_lse = SHARED.arrays()
     tile = shifted(tile, -256)
     cotangent = Cotangent(d_out, carry.lse, d_lse)
-    jax.tree.map(np.testing.assert_array_equal, kernel.forward(tile, SHARED.rules, carry), carry)
-    gradients = kernel.backward(tile, SHARED.rules, cotangent, sums)
+    jax.tree.map(np.testing.assert_array_equal, kernel.forward(tile, SHARED.config, carry), carry)
+    gradients = kernel.backward(tile, SHARED.config, cotangent, sums)
     jax.tree.map(np.testing.assert_array_equal, gradients, sums)
 
 
 def test_empty_blocks_are_not_computed(kernel):
     """A masked block would multiply its zero weights by these NaNs."""
     tile, carry, sums, *upstream = SHARED.arrays()
-    partial, cotangent, gradients = solve(tile, SHARED.rules, carry, sums, *upstream)
+    partial, cotangent, gradients = solve(tile, SHARED.config, carry, sums, *upstream)
     late_values, early_queries = tile.value.copy(), tile.query.copy()
     late_values[:, 128:] = early_queries[:, :128] = np.nan
-    out = kernel.forward(tile._replace(value=late_values), SHARED.rules, carry).out
+    out = kernel.forward(tile._replace(value=late_values), SHARED.config, carry).out
     np.testing.assert_allclose(out[:, :128], partial.out[:, :128], atol=2e-3)
-    d_key = kernel.backward(tile._replace(query=early_queries), SHARED.rules, cotangent, sums).key
+    d_key = kernel.backward(tile._replace(query=early_queries), SHARED.config, cotangent, sums).key
     np.testing.assert_allclose(d_key[:, 128:], gradients.key[:, 128:], atol=2e-3)
 
 
@@ -155,8 +155,8 @@ def test_float16_weights_survive_a_heavy_carry(kernel):
     """After ten million keys, a new key's weight is below float16's smallest subnormal."""
     tile, carry, sums, *upstream = SHARED.arrays()
     carry = Partial(np.zeros_like(carry.out), np.full_like(carry.lse, np.log(1e7)))
-    expected, _, _ = solve(tile, SHARED.rules, carry, sums, *upstream)
-    assert_close(kernel.forward(tile, SHARED.rules, carry), expected, SHARED.dtype)
+    expected, _, _ = solve(tile, SHARED.config, carry, sums, *upstream)
+    assert_close(kernel.forward(tile, SHARED.config, carry), expected, SHARED.dtype)
 
 
 def test_a_carry_far_below_or_above_does_not_overflow(kernel):
@@ -169,7 +169,7 @@ def test_a_carry_far_below_or_above_does_not_overflow(kernel):
 def test_a_fault_stays_in_its_segment(kernel, soft_cap):
     problem = Problem(queries=128, keys=128, segments=True, dtype="float16", soft_cap=soft_cap)
     tile, _, sums, d_out, d_lse = problem.arrays()
-    partial, _, gradients = solve(tile, problem.rules, None, sums, d_out, d_lse)
+    partial, _, gradients = solve(tile, problem.config, None, sums, d_out, d_lse)
     clean = tile.keys.data[0][0] != tile.keys.data[0][0, 70]
     for name in ("query", "key", "value", "d_out"):
         for fault in (np.nan,) if soft_cap else (np.nan, np.inf):  # A cap makes inf finite.
@@ -177,9 +177,9 @@ def test_a_fault_stays_in_its_segment(kernel, soft_cap):
             arrays[name] = arrays[name].copy()
             arrays[name][0, 70, 0, 5] = fault
             upstream, faulty = arrays.pop("d_out"), tile._replace(**arrays)
-            out, lse, _ = kernel.forward(faulty, problem.rules, None)
+            out, lse, _ = kernel.forward(faulty, problem.config, None)
             delta = (out * upstream).sum(-1).swapaxes(1, 2) - d_lse
-            got = kernel.backward(faulty, problem.rules, Cotangent(upstream, lse, delta), sums)
+            got = kernel.backward(faulty, problem.config, Cotangent(upstream, lse, delta), sums)
             for x, y in zip((out, *got[:3]), (partial.out, *gradients[:3]), strict=True):
                 np.testing.assert_allclose(x[:, clean], y[:, clean], atol=3e-3, equal_nan=False)
             assert np.isfinite(out).all() == (name == "d_out")
@@ -198,12 +198,12 @@ def test_under_vmap_with_some_operands_shared(kernel, batch):
 
     def run(offset, key, cotangent):
         return (
-            kernel.forward(of(offset, key), problem.rules, carry),
-            kernel.backward(of(offset, key), problem.rules, cotangent, sums),
+            kernel.forward(of(offset, key), problem.config, carry),
+            kernel.backward(of(offset, key), problem.config, cotangent, sums),
         )
 
     each = [
-        solve(of(offset, key), problem.rules, carry, sums, *upstream)
+        solve(of(offset, key), problem.config, carry, sums, *upstream)
         for offset, key in zip(offsets, keys, strict=True)
     ]
     partials, cotangents, gradients = jax.tree.map(lambda *xs: np.stack(xs), *each)
@@ -238,12 +238,12 @@ def test_arrivals_are_merged_and_last_results_rounded(gpu, carried, last, determ
     both = jax.tree.map(np.add, sums, addends) if carried else addends
     carry, sums = (carry, sums) if carried else (None, Gradients())
     earlier = jax.device_get(merge(carry, more))
-    partial, cotangent, gradients = solve(tile, problem.rules, earlier, both, *upstream)
+    partial, cotangent, gradients = solve(tile, problem.config, earlier, both, *upstream)
 
     kernel, dtype = gpus.kernel(gpu, deterministic=deterministic), "float16" if last else "float32"
     names = frozenset(("query", "key", "value") * last)
-    out, lse, _ = kernel.forward(tile, problem.rules, carry, more, last)
-    found = kernel.backward(tile, problem.rules, cotangent, sums, addends, names)
+    out, lse, _ = kernel.forward(tile, problem.config, carry, more, last)
+    found = kernel.backward(tile, problem.config, cotangent, sums, addends, names)
     assert {x.dtype.name for x in (out, *found[:3])} == {dtype}
     assert_close(Partial(np.float32(out), lse), partial, problem.dtype)
     assert_close(jax.tree.map(np.float32, found), gradients, problem.dtype)
@@ -254,11 +254,11 @@ def test_a_mask_of_keys_hides_them_whatever_they_hold(kernel):
     tile, _, sums, *upstream = problem.arrays()
     mask = np.arange(256) >= np.array([[130], [7]])
     hidden = tile._replace(keys=tile.keys._replace(valid=tile.keys.valid & mask))
-    partial, cotangent, gradients = solve(hidden, problem.rules, None, sums, *upstream)
+    partial, cotangent, gradients = solve(hidden, problem.config, None, sums, *upstream)
     tile.key[~mask] = tile.value[~mask] = np.nan
     tile = tile._replace(mask=mask[:, None, None])
-    assert_close(kernel.forward(tile, problem.rules, None), partial, problem.dtype)
-    assert_close(kernel.backward(tile, problem.rules, cotangent, sums), gradients, problem.dtype)
+    assert_close(kernel.forward(tile, problem.config, None), partial, problem.dtype)
+    assert_close(kernel.backward(tile, problem.config, cotangent, sums), gradients, problem.dtype)
 
 
 @pytest.mark.ptxrun
@@ -271,7 +271,7 @@ def test_the_backward_fails_without_its_wait_for_the_other_warpgroup(gpu, kernel
     problem = Problem(queries=256, keys=128, head_size=128)
     tile, _, sums, d_out, d_lse = problem.arrays()
     for gpu.seed in SEEDS:
-        found = kernel.backward(tile, problem.rules, Cotangent(d_out, d_lse, d_lse), sums)
+        found = kernel.backward(tile, problem.config, Cotangent(d_out, d_lse, d_lse), sums)
         jax.block_until_ready(found)
         fault, gpu.error = gpu.error, None
         assert getattr(fault, "kind", fault) in {"race", "uninitialised", "barrier"}
@@ -309,8 +309,8 @@ def test_a_dropped_wait_fails_both_passes_on_every_seed(gpu, kernel, monkeypatch
     tile, _, sums, d_out, d_lse = problem.arrays()
     for gpu.seed in SEEDS:
         for run in (
-            lambda: kernel.forward(tile, problem.rules, None),
-            lambda: kernel.backward(tile, problem.rules, Cotangent(d_out, d_lse, d_lse), sums),
+            lambda: kernel.forward(tile, problem.config, None),
+            lambda: kernel.backward(tile, problem.config, Cotangent(d_out, d_lse, d_lse), sums),
         ):
             jax.block_until_ready(run())
             fault, gpu.error = gpu.error, None

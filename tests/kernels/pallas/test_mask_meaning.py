@@ -16,7 +16,7 @@ import pytest
 from drawn_formulas import Formula
 
 from charm_jax import masks
-from charm_jax.kernels.interface import Cotangent, Gradients, Rules, TileArrays, Tokens
+from charm_jax.kernels.interface import Cotangent, Gradients, KernelConfig, TileArrays, Tokens
 from charm_jax.kernels.pallas import Blocks, Tuning, integer_ops
 from charm_jax.masks.operations import OPERATIONS
 
@@ -44,16 +44,16 @@ def by_kernel(gpu, backward, function, q, k, x, y):
     """The pairs that each kernel sees, as [queries, keys]. All logits are zero, and the identity
     matrix is the other factor of each product, so a result is positive where its pair is seen."""
     mask = masks.from_function(function, x, y)
-    rules, eye = Rules(1.0, mask.rule), jnp.eye(TOKENS, dtype=jnp.bfloat16)[None, :, None]
+    config, eye = KernelConfig(1.0, mask.rule), jnp.eye(TOKENS, dtype=jnp.bfloat16)[None, :, None]
     sides = Tokens(q, mask.query_data), Tokens(k, mask.key_data)
     blocks = BLOCKS[gpus.ARCHITECTURES[gpu.chip]]
     kernel = gpus.kernel(gpu, tuning=Tuning(blocks, blocks, blocks))
     if not backward:
-        out = kernel.forward(TileArrays(0 * eye, eye, eye, *sides), rules, None).out
+        out = kernel.forward(TileArrays(0 * eye, eye, eye, *sides), config, None).out
         return [np.asarray(out[0, :, 0]) > 0]
     zeros = np.zeros((1, 1, TOKENS), np.float32)
     tile, cotangent = TileArrays(0 * eye, eye, 0 * eye, *sides), Cotangent(eye, zeros, zeros - 1)
-    sums = jax.device_get(kernel.backward(tile, rules, cotangent, Gradients()))
+    sums = jax.device_get(kernel.backward(tile, config, cotangent, Gradients()))
     return [sums.query[0, :, 0] > 0, sums.value[0, :, 0].T > 0]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from charm_jax import masks
-from charm_jax.kernels.interface import Cotangent, Gradients, Rules, TileArrays, Tokens
+from charm_jax.kernels.interface import Cotangent, Gradients, KernelConfig, TileArrays, Tokens
 from charm_jax.kernels.pallas import PallasKernel, work_lists
 from charm_jax.kernels.pallas.launch import Launch
 from charm_jax.kernels.pallas.tile_scheduler import TileScheduler
@@ -40,12 +40,12 @@ def test_causal_grouped_heads_fill_the_gpu_to_the_end(monkeypatch, batch, length
     def backward():
         query, key = (jnp.zeros((batch, length, n, 128), jnp.bfloat16) for n in (32, 8))
         tokens, lse = Tokens(jnp.arange(length)[None]), jnp.zeros((batch, 32, length))
-        tile, rules = (
+        tile, config = (
             TileArrays(query, key, key, tokens, tokens),
-            Rules(1.0, masks.causal().rule, in_order=True),
+            KernelConfig(1.0, masks.causal().rule, in_order=True),
         )
         kernel = PallasKernel(deterministic=deterministic)
-        return kernel.backward(tile, rules, Cotangent(query, lse, lse), Gradients())
+        return kernel.backward(tile, config, Cotangent(query, lse, lse), Gradients())
 
     monkeypatch.setattr(Launch, "__call__", record)
     jax.eval_shape(backward)

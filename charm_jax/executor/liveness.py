@@ -1,4 +1,9 @@
-"""What the rest of a plan will do with a piece's results, so that kernels can merge and round."""
+"""Looks ahead in a plan, to tell when a piece's results are next added to, and when for the last
+time.
+
+That lets a kernel merge what has arrived, and round a final result, which XLA would do in extra
+passes.
+"""
 
 from collections import defaultdict
 
@@ -7,7 +12,7 @@ from charm_jax.plans.plan import UNCUT, Piece, Pieces, Plan, Side, Tile
 # An arrival that waited longer for its tile would hold memory that the plan doesn't count.
 MOST_STEPS_WAITED = 2
 
-Store = Piece | Side
+Store = Piece | Side  # The key of a buffer: a piece that was fetched, or a side's shard at home.
 
 
 def store_of(piece: Piece) -> Store:
@@ -16,6 +21,7 @@ def store_of(piece: Piece) -> Store:
 
 
 def is_view(piece: Piece) -> bool:
+    """Whether it is a part of this device's own shard, with no buffer of its own."""
     return piece.at_home and piece.cut is not UNCUT
 
 
@@ -24,7 +30,7 @@ def whole_store(pieces: Pieces) -> Store | None:
     return None if len(pieces) > 1 or is_view(pieces[0]) else store_of(pieces[0])
 
 
-class Outlook:
+class Liveness:
     def __init__(self, plan: Plan) -> None:
         self._steps_in_place: dict[Store | None, list[int]] = defaultdict(list)
         self._last_tile: dict[Store | None, Tile | None] = {}  # None where an arrival comes later

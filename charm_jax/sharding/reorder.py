@@ -11,13 +11,12 @@ from jax import Array, lax
 
 from charm_jax import layouts
 from charm_jax._base import overlap, performance
-from charm_jax._base.compat.vmaps import ShardMap
 from charm_jax._base.overlap import AxisName
-from charm_jax.cluster import meshes
 from charm_jax.layouts import Layout
 from charm_jax.layouts.order import reverses
 from charm_jax.layouts.routes import routes
 from charm_jax.plans.plan import invert, pairs
+from charm_jax.sharding import mapping, meshes
 
 AnyArray = TypeVar("AnyArray", Array, np.ndarray)
 
@@ -40,7 +39,7 @@ def from_layout(
     return _reorder(x, layout, shards, axis, axis_name, back=True)
 
 
-def deal_shards(
+def reorder_shards(
     arrays: Sequence[Array],
     axes: Sequence[int],
     layout: str,
@@ -123,7 +122,7 @@ def _reorder(
         return x
     if isinstance(x, Array) and mesh is not None:
         if names:
-            return _reorder_shards(x, layout, shards, axis, back, order, mesh, names)
+            return _reorder_global(x, layout, shards, axis, back, order, mesh, names)
         hidden = meshes.unnamed_auto_axes(mesh, [])
         if (
             hidden
@@ -136,7 +135,7 @@ def _reorder(
     return x.take(order, axis)
 
 
-def _reorder_shards(
+def _reorder_global(
     x: Array,
     layout: Layout,
     shards: int,
@@ -158,7 +157,7 @@ def _reorder_shards(
 
     def on_shard(shard: Array) -> Array:
         if shards_match and reverses(layout):
-            return deal_shards([shard], [axis], layout, names, back)[0]
+            return reorder_shards([shard], [axis], layout, names, back)[0]
         if shards_match and stripes_fit:
             return _stripe_shard(shard, axis, names, back)
         own = jnp.asarray(order).reshape(-1, shard.shape[axis])[lax.axis_index(names)]
@@ -169,5 +168,10 @@ def _reorder_shards(
         *(names if i == axis else each for i, each in enumerate(jax.typeof(x).sharding.spec))
     )
     left = frozenset(mesh.auto_axes) - set(names)
-    permute = ShardMap(lambda shard: [on_shard(shard)], mesh, (spec,), (spec,), left)
-    return jax.jit(lambda x: permute(meshes.reshard(x, mesh, spec))[0])(x)
+
+    def permute(x: Array) -> Array:
+        return mapping.on_shards(lambda shard: [on_shard(shard)], mesh, [x], [spec], [spec], left)[
+            0
+        ]
+
+    return jax.jit(permute)(x)

@@ -1,4 +1,8 @@
-"""Finds the mesh of a call, and what each of its axes shards."""
+"""Reads meshes and shardings: which mesh a call is on, and what each of its axes shards.
+
+JAX has two kinds of mesh axis. An Explicit one shows in an array's type, also under ``jit``. An
+Auto one is hidden there, so the caller has to name what it shards.
+"""
 
 import math
 from collections.abc import Sequence
@@ -19,7 +23,6 @@ from charm_jax.cluster.topology import Topology
 AnyMesh = Mesh | AbstractMesh
 Names = tuple[str, ...]
 DEFAULT_AXIS = "seq"
-AXIS_ARGUMENTS = ("axis_name", "batch_axis_name", "head_axis_name")
 NAME_THE_AXES = (
     "pass batch_axis_name and head_axis_name, with () for replicated; if jax.vmap maps the batch,"
     " name its axes in vmap's spmd_axis_name"
@@ -27,6 +30,8 @@ NAME_THE_AXES = (
 
 
 class Axes(NamedTuple):
+    """The mesh axes that shard the batch, the tokens and the heads of ``[B, T, N, H]`` arrays."""
+
     batch: Names
     seq: Names
     heads: Names
@@ -50,6 +55,7 @@ def find(mesh: AnyMesh | None, arrays: Sequence[object]) -> AnyMesh | None:
 
 
 def topology_of(mesh: AnyMesh | None, chip: Chip, names: Names, shards: int) -> Topology:
+    """Which of the sequence's devices share fast links. Unseen devices are taken for one node."""
     if names and isinstance(mesh, Mesh) and set(names) <= set(mesh.axis_names):
         return Topology.from_mesh(mesh, names)
     if shards > 1 and jax.process_count() > 1:
@@ -76,22 +82,20 @@ def chip_of(mesh: AnyMesh | None, arrays: Sequence[Array]) -> Chip:
 def resolve_axes(
     mesh: AnyMesh,
     arrays: Sequence[Array],
-    seq: AxisName | None,
+    seq: Names,
     batch: AxisName | None,
     heads: AxisName | None,
 ) -> Axes:
-    """The axes that shard batch, tokens and heads of ``[B, T, N, H]`` arrays."""
-    mapped = vmaps.sharded_axes(mesh)
-    named: dict[str, Names] = {}
-    values = DEFAULT_AXIS if seq is None else seq, batch, heads
-    arguments = dict(zip(AXIS_ARGUMENTS, values, strict=True))
-    for argument, value in arguments.items():
+    """Adds the batch's and the heads' axes to the sequence's: those that the caller names, or else
+    the Explicit ones that shard the arrays."""
+    mapped, named = vmaps.sharded_axes(mesh), {"axis_name": seq}
+    for argument, value in (("batch_axis_name", batch), ("head_axis_name", heads)):
         named[argument] = names = () if value is None else checked_names(argument, value)
         for name in names:
             check_free(argument, name, mesh, "call shard_attention")
     taken = [name for names in named.values() for name in names]
     if len(set(taken)) < len(taken):
-        raise ValueError(f"an axis is named twice in {arguments}; give each axis one job")
+        raise ValueError(f"an axis is named twice in {named}; give each axis one job")
     hidden = unnamed_auto_axes(mesh, taken)
     if hidden and batch is None and heads is None:
         raise ValueError(
@@ -106,10 +110,11 @@ def resolve_axes(
         taken.extend(free)
         return free
 
-    return Axes(inferred(batch, 0), named["axis_name"], inferred(heads, 2))
+    return Axes(inferred(batch, 0), seq, inferred(heads, 2))
 
 
 def unnamed_auto_axes(mesh: AnyMesh, named: Sequence[str]) -> Names:
+    """The Auto axes of several devices that nothing accounts for, and so may shard anything."""
     taken = {*named, *jax.sharding.get_abstract_mesh().manual_axes, *vmaps.sharded_axes(mesh)}
     return tuple(n for n in mesh.auto_axes if mesh.shape[n] > 1 and n not in taken)
 
@@ -120,26 +125,44 @@ def bound_axes(seq: AxisName | None, batch: AxisName | None, heads: AxisName | N
     def bound(argument: str, value: AxisName) -> Names:
         names = checked_names(argument, value)
         for name in names:
-            try:
-                lax.axis_size(name)
-            except NameError:
+            if not is_bound(name):
                 manual = jax.sharding.get_abstract_mesh().manual_axes
                 fix = (
                     f"use one of {manual}" if manual else "outside one, call dot_product_attention"
                 )
-                raise ValueError(
-                    f"{argument} {name!r} is not mapped by a shard_map; {fix}"
-                ) from None
+                raise ValueError(f"{argument} {name!r} is not mapped by a shard_map; {fix}")
         return names
 
     return Axes(
         bound("batch_axis_name", batch or ()),
-        bound("axis_name", DEFAULT_AXIS if seq is None else seq),
+        bound("axis_name", sequence_axes(seq)),
         bound("head_axis_name", heads or ()),
     )
 
 
+def is_bound(name: str) -> bool:
+    """Whether a surrounding ``shard_map`` or ``vmap`` maps the axis."""
+    try:
+        lax.axis_size(name)
+    except NameError:
+        return False
+    return True
+
+
+def sequence_axes(axis_name: AxisName | None) -> Names:
+    return checked_names("axis_name", DEFAULT_AXIS if axis_name is None else axis_name)
+
+
+def check_unnamed_without_mesh(argument: str, value: AxisName | None) -> None:
+    if value:
+        raise ValueError(
+            f"{argument} is {value!r} and there is no mesh; pass mesh=, or use jax.set_mesh"
+        )
+
+
 def varies(x: object, names: Names) -> bool:
+    """Inside ``shard_map``: whether the type says that devices along the axes hold unlike
+    values."""
     return isinstance(x, Array) and not compat.varying_axes(x).isdisjoint(names)
 
 
@@ -209,6 +232,7 @@ def token_axes(
 
 
 def check_free(argument: str, name: str, mesh: AnyMesh, if_manual: str) -> None:
+    """Raises unless ``name`` is an axis of the mesh that no ``shard_map`` or ``vmap`` has taken."""
     if name not in mesh.axis_names:
         raise ValueError(
             f"{argument} {name!r} is not an axis of the mesh; use one of {mesh.axis_names},"
@@ -228,7 +252,8 @@ def _sharding(x: object) -> NamedSharding | None:
 
 
 def visible_axes(x: object, dimension: int) -> Names:
-    """Those that shard a dimension of an array or a type, but for Auto ones under ``jit``."""
+    """The mesh axes that shard a dimension of an array or a type. Under ``jit``, Auto ones don't
+    show."""
     sharding = _sharding(x)
     spec = () if sharding is None else tuple(sharding.spec)
     return axis_tuple(spec[dimension] or ()) if dimension < len(spec) else ()
