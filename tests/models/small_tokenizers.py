@@ -26,6 +26,14 @@ TOKENIZER_FILES = {
     "a space only first": ({"tokenizer_config": LLAMAS}, "a</s>b", ["▁a", "</s>", "b"]),
     "legacy": ({"tokenizer_config": LLAMAS | {"legacy": True}}, " a</s>b", ["▁a", "</s>", "▁b"]),
     "no space": ({"tokenizer_config": LLAMAS | {"add_prefix_space": False}}, "a", ["a"]),
+    "GPT-2's words": (
+        {
+            "tokenizer_config": {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True},
+            "tokenizer": {"normalizer": {"type": "Lowercase"}},
+        },
+        "theA",
+        ["Ġthe", "A"],
+    ),
 }
 
 
@@ -67,6 +75,12 @@ def with_files(tokenizer, folder, /, **files):
         name = f"{stem}.json"
         (folder / name).write_text(json.dumps(json.loads(tokenizer.files.get(name, "{}")) | body))
     return load_tokenizer(folder)
+
+
+def of_case(files, folder):
+    """The tokenizer of one of `TOKENIZER_FILES`."""
+    is_llama = LLAMAS.items() <= files.get("tokenizer_config", {}).items()
+    return with_files(byte_fallback() if is_llama else byte_level(), folder, **files)
 
 
 def for_chats(template):

@@ -8,7 +8,7 @@ from charm_cli.main import run
 from charm_models.data.corpus import load_corpus
 from charm_models.tokenizer.settings import CONFIG
 from models.commands import words
-from models.small_tokenizers import TOKENIZER_FILES, byte_fallback, byte_level, with_files
+from models.small_tokenizers import TOKENIZER_FILES, of_case
 from models.test_against_transformers import (  # noqa: F401 (fixtures)
     instruct_model,
     load,
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 CHATS = [
     [("user", "What is 2 + 2?"), ("assistant", "4."), ("user", "And 3?"), ("assistant", "Is 7.")],
     [("system", "Answer in Thai."), ("user", "Hello 🙂"), ("assistant", "สวัสดี\n")],
-    [("system", "Be brief."), ("user", " Name a sea.\n"), ("assistant", "The Baltic.")],
+    [("system", "Be brief."), ("user", " Name a sea.\n\n  1."), ("assistant", "The Baltic.")],
 ]
 
 
@@ -58,8 +58,7 @@ def test_a_chat_file_has_the_same_tokens_and_loss(tmp_path, capsys, request):
 def test_the_files_beside_a_tokenizer_give_the_same_ids(tmp_path, files, text, _):
     import transformers
 
-    kind = byte_fallback if "tokenizer_class" in files.get("tokenizer_config", {}) else byte_level
-    ours = with_files(kind(), tmp_path, **files)
+    ours = of_case(files, tmp_path)
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     settings = {"tokenizer_class": "PreTrainedTokenizerFast"} | json.loads(ours.files[CONFIG])
     (tmp_path / CONFIG).write_text(json.dumps(settings))

@@ -10,6 +10,7 @@ from charm_models import Tokenizer
 from charm_models.model import weights
 from charm_models.model.parallel import Parallelism
 from charm_models.training import checkpoints
+from charm_models.training.checkpoint_writer import Writer
 from models.commands import lines, words
 from models.plain_gpt import LLAMA, mesh, random_weights
 
@@ -27,7 +28,7 @@ def record(step):
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     folder, parallel = tmp_path_factory.mktemp("saved"), Parallelism(mesh(data=2, tensor=2))
-    writer = checkpoints.Writer(folder, keep=2, step=0)
+    writer = Writer(folder, keep=2, step=0)
     for step in (1, 2):
         arrays = {k: weights.model(LLAMA, parallel, v).arrays() for k, v in trees(step).items()}
         writer.save(record(step), arrays)

@@ -209,6 +209,15 @@ def test_tools_give_the_same_tokens_from_every_format(load, tmp_path, template):
     assert {other.fingerprint for other in others} == {plain.fingerprint}
 
 
+def test_ids_that_a_template_refuses_are_replaced_in_calls_and_their_results(read):
+    ids = "call_first", "123456789"
+    calls = [{"id": each, **call("ping", {})[0]} for each in ids]
+    results = [turn("tool", f"<{each}>", tool_call_id=each) for each in reversed(ids)]
+    text, _ = read({"messages": [ASK, turn("assistant", tool_calls=calls), *results]}, MISTRAL)
+    assert "}call00001[C]" in text
+    assert text.endswith("[R]123456789<123456789>[/R][R]call00001<call_first>[/R]")
+
+
 def test_words_and_the_calls_after_them_are_one_turn(read):
     calls = [said("function_call", json.dumps({"name": n, "arguments": {}})) for n in "ab"]
     text, _ = read({"conversations": [said("human", "Why?"), said("gpt", "So."), *calls]}, QWEN)

@@ -14,6 +14,7 @@ from charm_cli.runtime import slurm
 from charm_cli.train import run as running
 from charm_cli.train.options import read_options
 from charm_models.training import checkpoints, run_folder
+from charm_models.training.checkpoint_writer import Writer
 from etils.epath import backend
 from fsspec.implementations.memory import MemoryFileSystem
 from models.commands import SMALL, launch, lines, wait_until, words
@@ -124,7 +125,7 @@ def test_a_url_goes_to_orbax_as_it_is(tmp_path, monkeypatch):
     assert checkpoints.steps(folder) == [3, 2]  # Step 4 is unfinished.
     assert charm_models.load_tokenizer("gs://b/run") == charm_models.Tokenizer()
     with run_folder.locked(folder):
-        checkpoints.Writer(folder, keep=1, step=2)._quiet.close()
+        Writer(folder, keep=1, step=2)._quiet.close()
     assert given == ["gs://b/run"]
     assert checkpoints.steps(folder) == [2]
     assert bucket.cat("b/run/damaged-3-1.kept/record/metadata") == record

@@ -159,6 +159,13 @@ def test_a_base_in_bfloat16_stays_so_under_adapters(settle, base):
     assert arrays["blocks.mlp.up.lora.lora_a"].dtype == np.float32
 
 
+def test_dropout_rates_are_named_since_training_has_none(settle, base, tmp_path):
+    path = shutil.copytree(base, tmp_path / "copy") / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"attention_dropout": 0.1}))
+    with pytest.warns(UserWarning, match="attention_dropout: training has no dropout"):
+        settle(model=str(path.parent))
+
+
 def test_a_dry_run_downloads_no_weights(settle, base, monkeypatch):
     asked = []
     monkeypatch.setattr(hub, "_download", lambda _, __, patterns: asked.extend(patterns) or base)

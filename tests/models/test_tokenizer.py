@@ -13,6 +13,7 @@ from models.small_tokenizers import (
     byte_fallback,
     byte_level,
     for_chats,
+    of_case,
     with_files,
 )
 
@@ -112,8 +113,7 @@ def test_a_template_that_cannot_serve_says_why(source, message):
 def test_the_files_beside_a_tokenizer_are_read_as_transformers_reads_them(
     tmp_path, files, text, tokens
 ):
-    kind = byte_fallback if "tokenizer_class" in files.get("tokenizer_config", {}) else byte_level
-    tokenizer = with_files(kind(), tmp_path, **files)
+    tokenizer = of_case(files, tmp_path)
     pieces = tokenizer.encode_pieces([text])[0]
     assert [tokenizer._backend.id_to_token(int(token)) for token in pieces] == tokens
 

@@ -24,8 +24,8 @@ TRUTH = {
 
 def excluding(fields: Mapping[str, object], place: str, findings: Findings) -> str | None:
     """The name of the field that keeps this answer out of the loss, if there is one."""
-    for name in NAMES:
-        if (value := fields.get(name)) in (None, "", []):
+    for name in filter(fields.__contains__, NAMES):
+        if (value := fields[name]) in (None, "", []):
             continue
         if name not in BAD_ANSWER and isinstance(value, list | dict):
             raise ValueError(

@@ -61,10 +61,15 @@ def completed(files: Files, model_type: object) -> str:
     """``tokenizer.json`` with what the other files add to it, so that it can be used alone."""
     settings, given = read(files), json.loads(files[VOCABULARY])
     description = given | {"added_tokens": _added_tokens(given, settings, files)}
-    # For a Mistral, transformers takes the file as it is, whichever class is named.
-    is_llama = _class_name(settings) == "LlamaTokenizer" and model_type != "mistral"
-    if is_llama and given["model"].get("byte_fallback"):
+    # Some of transformers' classes cut a text into words their own way, whatever the file says.
+    # For these two model types, the class that the config names is not used.
+    kind = None if model_type in ("mistral", "qwen2") else _class_name(settings)
+    if kind == "LlamaTokenizer" and given["model"].get("byte_fallback"):
         description |= _llama_spaces(settings)
+    elif kind == "GPT2Tokenizer":
+        words = {"type": "ByteLevel", "trim_offsets": True, "use_regex": True}
+        words["add_prefix_space"] = bool(settings.get("add_prefix_space"))
+        description |= {"normalizer": None, "pre_tokenizer": words}
     return (
         files[VOCABULARY] if description == given else json.dumps(description, ensure_ascii=False)
     )

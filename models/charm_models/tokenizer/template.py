@@ -17,6 +17,11 @@ Message = Mapping[str, Any]  # A JSON object with a role and, usually, content.
 MOST_MESSAGES = 1000
 REASONING = ("reasoning_content", "thinking", "reasoning")  # Templates read the first two.
 GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+A_CALL: dict[str, Any] = {
+    "id": "call00001",
+    "type": "function",
+    "function": {"name": "f", "arguments": {"a": 1}},
+}
 # Unicode keeps these two for a program's own use.
 OPEN, CLOSE = "\ufdd0", "\ufdd1"
 
@@ -62,7 +67,7 @@ class ChatTemplate:
             if message.get("tool_calls") and _takes_arguments_as_text(self.source):
                 message["tool_calls"] = list(map(_with_text_arguments, message["tool_calls"]))
         if "tool_call_id" in self.source:
-            _number_calls(result)
+            _number_calls(result, _takes_any_id(self.source))
         return list(result)
 
 
@@ -101,17 +106,24 @@ def _as_templates_read(message: Message) -> Message:
 @functools.lru_cache(8)
 def _takes_arguments_as_text(source: str) -> bool:
     """Most templates write a call's arguments as JSON themselves. A few want that done."""
-    call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {"a": 1}}}
-    template = ChatTemplate(source, {"bos_token": "", "eos_token": ""})
+    as_text = _written(source, _with_text_arguments(A_CALL))
+    return '{"a": 1}' in as_text and '"a"' not in _written(source, A_CALL)
 
-    def written(call: Message) -> str:
-        answer = {"role": "assistant", "content": "", "tool_calls": [call]}
-        try:
-            return template.render([{"role": "user", "content": "?"}, answer])
-        except ValueError:
-            return ""
 
-    return '{"a": 1}' in written(_with_text_arguments(call)) and '"a"' not in written(call)
+@functools.lru_cache(8)
+def _takes_any_id(source: str) -> bool:
+    """Mistral's templates refuse a call whose id has not 9 characters, as OpenAI's have not."""
+    return bool(_written(source, A_CALL | {"id": "call_1"})) or not _written(source, A_CALL)
+
+
+def _written(source: str, call: Message) -> str:
+    """A conversation that ends in this call, or nothing if the template refuses it."""
+    answer = {"role": "assistant", "content": "", "tool_calls": [call]}
+    try:
+        template = ChatTemplate(source, {"bos_token": "", "eos_token": ""})
+        return template.render([{"role": "user", "content": "?"}, answer])
+    except ValueError:
+        return ""
 
 
 def _with_text_arguments(call: Message) -> Message:
@@ -121,16 +133,25 @@ def _with_text_arguments(call: Message) -> Message:
     return {**call, "function": {**call["function"], "arguments": text}}
 
 
-def _number_calls(messages: Sequence[dict[str, Any]]) -> None:
-    """Gives ids to the calls and results that have none. Mistral's must have 9 characters."""
-    count, waiting = 0, []
+def _number_calls(messages: Sequence[dict[str, Any]], takes_any: bool) -> None:
+    """Gives ids to the calls whose own are absent or won't do, and the same to their results."""
+    count = 0
+    waiting: list[tuple[object, object]] = []  # The latest calls' old and new ids.
     for message in messages:
         if calls := message.get("tool_calls"):
-            numbered = enumerate(calls, count + 1)
-            message["tool_calls"] = [{"id": f"call{n:05}", **call} for n, call in numbered]
-            count, waiting = count + len(calls), [call["id"] for call in message["tool_calls"]]
+            waiting = []
+            for call in calls:
+                count, old = count + 1, call.get("id")
+                is_kept = old is not None and (takes_any or len(str(old)) == len(A_CALL["id"]))
+                waiting.append((old, old if is_kept else f"call{count:05}"))
+            pairs = zip(calls, waiting, strict=True)
+            message["tool_calls"] = [{**call, "id": new} for call, (_, new) in pairs]
         elif message["role"] == "tool" and waiting:
-            message.setdefault("tool_call_id", waiting.pop(0))
+            own = message.get("tool_call_id")
+            answered = next((pair for pair in waiting if own in (None, pair[0])), None)
+            if answered:
+                waiting.remove(answered)
+                message["tool_call_id"] = answered[1]
 
 
 @functools.lru_cache(8)

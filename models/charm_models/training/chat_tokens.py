@@ -13,7 +13,7 @@ from charm_models.hf import tensor_files
 from charm_models.model.config import ModelConfig
 from charm_models.tokenizer.tokenizer import Tokenizer
 
-ALIKE = 0.2  # The most distance between two such rows, in lengths of an ordinary one.
+ALIKE = 0.05  # The most distance between two such rows, in lengths of an ordinary one.
 ORDINARY_ROWS = 256
 
 

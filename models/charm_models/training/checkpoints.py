@@ -9,9 +9,7 @@ and the checksums of the other weights are those that the base must have.
 
 import contextlib
 import dataclasses
-import itertools
 import json
-import shutil
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -24,14 +22,13 @@ from jax import Array, lax
 
 from charm_models.hf import tensor_files
 from charm_models.model import processes, weights
-from charm_models.model.config import NO_LORA, ModelConfig, config_from_dict, config_to_dict
+from charm_models.model.config import ModelConfig, config_from_dict
 from charm_models.model.names import Weights
 from charm_models.model.parallel import Parallelism
-from charm_models.model.rotary import YaRN
 from charm_models.tokenizer.tokenizer import Tokenizer
 from charm_models.training import failures
 from charm_models.training.base_model import BaseModel
-from charm_models.training.run_folder import absolute, is_remote, location, move, steps
+from charm_models.training.run_folder import absolute, location, steps
 
 FORMAT_VERSION = 3
 TREES = ("weights", "mu", "nu")
@@ -42,10 +39,6 @@ Result = TypeVar("Result")
 
 class Damaged(Exception):
     pass
-
-
-class SaveFailed(Exception):
-    """The checkpoints before it are as they were."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +74,7 @@ class Checkpoint:
             wanted = {name: x for name, x in every.items() if name not in trained}
             with self._base_folder() as folder:
                 frozen = tensor_files.read(folder, config.without_lora(), wanted)
-                for name, found in _checksums({"weights": frozen})["weights"].items():
+                for name, found in checksums_of({"weights": frozen})["weights"].items():
                     self._check_frozen(name, found)
             arrays["weights"] |= frozen
         return arrays
@@ -105,7 +98,7 @@ class Checkpoint:
         self, wanted: Mapping[str, Mapping[str, jax.ShapeDtypeStruct]]
     ) -> dict[str, Weights]:
         arrays = _read_arrays(self.path, wanted)
-        for tree, found in _checksums(arrays).items():
+        for tree, found in checksums_of(arrays).items():
             if not found.items() <= self.checksums[tree].items():
                 raise Damaged("its arrays fail their checksums")
         return arrays
@@ -173,97 +166,8 @@ def from_newest(
     )
 
 
-class Writer:
-    """Saves in the background and keeps the newest ``keep``. Checkpoints after ``step`` are those
-    that `restore` passed over: they are renamed, to make way, and never deleted."""
-
-    def __init__(self, folder: Path, keep: int, step: int) -> None:
-        import orbax.checkpoint as ocp
-
-        processes.wait_for_all()
-        if jax.process_index() == 0:
-            for later in (found for found in steps(folder) if found > step):
-                move(folder / str(later), next(_free_names(folder, f"damaged-{later}")))
-        processes.wait_for_all()
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=keep, cleanup_tmp_directories=True, lightweight_initialize=True
-        )
-        self._manager = ocp.CheckpointManager(absolute(folder), options=options)
-        self._folder, self._quiet = folder, contextlib.ExitStack()
-        self._quiet.enter_context(failures.without_tracebacks())
-        failures.ignore_late_answers()
-        self._started = self.saved_step = step
-
-    def save(self, record: Record, trees: Mapping[str, Weights]) -> None:
-        """Returns once the arrays are off the devices."""
-        import orbax.checkpoint as ocp
-
-        body = dataclasses.asdict(record) | {"checksums": _checksums(trees)}
-        body["config"] = config_to_dict(record.config)
-        if record.base:
-            trees = {**trees, "weights": {name: trees["weights"][name] for name in trees["mu"]}}
-        else:
-            del body["base"]
-        document = {"format_version": _oldest_format(record), "checksum": _crc(body), **body}
-        items = {name: ocp.args.StandardSave(tree) for name, tree in trees.items()}
-        arguments = ocp.args.Composite(record=ocp.args.JsonSave(document), **items)
-        self._wait()
-        if processes.largest(max(steps(self._folder), default=0) > self.saved_step):
-            raise SaveFailed(f"another run is saving in {self._folder}; give another folder")
-        self._started = record.step
-        with self._failures():
-            self._manager.save(record.step, args=arguments, force=True)
-
-    def check(self) -> None:
-        """Raises `SaveFailed` if a save has ended so. Doesn't wait for one."""
-        if self._started != self.saved_step and not self._manager.is_saving_in_progress():
-            self._wait()
-
-    def close(self) -> None:
-        """Waits for the last save."""
-        with self._quiet:
-            self._wait()
-            with self._failures():
-                self._manager.close()
-
-    def _wait(self) -> None:
-        with self._failures():
-            self._manager.wait_until_finished()
-        self.saved_step = self._started
-
-    @contextlib.contextmanager
-    def _failures(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # What Orbax and TensorStore raise depends on the file.
-            if self._started == self.saved_step:
-                return  # It is told of a second time.
-            step, self._started = self._started, self.saved_step
-            if not is_remote(self._folder):
-                for draft in self._folder.glob(f"{step}.orbax-checkpoint-tmp*"):
-                    shutil.rmtree(draft, ignore_errors=True)
-            raise SaveFailed(
-                f"step {step} could not be saved in {self._folder} ({failures.reason(error)});"
-                " mend that and run the command again"
-            ) from error
-
-
-def _oldest_format(record: Record) -> int:
-    config = record.config
-    added = config_to_dict(config).keys() - config_to_dict(ModelConfig()).keys()
-    if record.base or added & {*NO_LORA, "other_fields"} - {"lora_rank"}:
-        return 3
-    is_new = config.family not in ("llama", "gpt2") or isinstance(config.rotary_scaling, YaRN)
-    return 2 if is_new or added else 1
-
-
 def _candidates(folder: Path) -> list[Path]:
     return [folder] if (folder / "record").is_dir() else [folder / str(n) for n in steps(folder)]
-
-
-def _free_names(folder: Path, stem: str) -> Iterator[Path]:
-    paths = (folder / f"{stem}-{n}.kept" for n in itertools.count(1))
-    return (path for path in paths if not path.exists())
 
 
 def _read_record(path: Path) -> tuple[Record, dict[str, dict[str, int]]]:
@@ -277,7 +181,7 @@ def _read_record(path: Path) -> tuple[Record, dict[str, dict[str, int]]]:
             f"{path} has format version {version}, and this charm-jax reads up to"
             f" {FORMAT_VERSION}; upgrade charm-jax"
         )
-    if body.pop("checksum", None) != _crc(body):
+    if body.pop("checksum", None) != crc(body):
         raise Damaged("its record fails its checksum")
     tokenizer = Tokenizer(body["tokenizer"]["files"], tuple(body["tokenizer"]["end_tokens"]))
     config = config_from_dict(body["config"])
@@ -308,7 +212,7 @@ def _read_arrays(
     return arrays
 
 
-def _checksums(trees: Mapping[str, Weights]) -> dict[str, dict[str, int]]:
+def checksums_of(trees: Mapping[str, Weights]) -> dict[str, dict[str, int]]:
     """Orbax stores none. Sums of bit patterns wrap, so they are the same on every mesh."""
     sums = {name: _bit_sums(tree) for name, tree in trees.items()}
     return jax.tree.map(int, sums)
@@ -322,5 +226,5 @@ def _bit_sums(tree: Weights) -> dict[str, Array]:
     }
 
 
-def _crc(body: Mapping[str, object]) -> int:
+def crc(body: Mapping[str, object]) -> int:
     return zlib.crc32(json.dumps(body, sort_keys=True).encode())

@@ -21,6 +21,7 @@ from charm_models.model.names import Weights
 from charm_models.model.objective import loss_total
 from charm_models.model.parallel import Parallelism
 from charm_models.training import checkpoints
+from charm_models.training.checkpoint_writer import Writer
 from charm_models.training.step import State
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -53,7 +54,7 @@ def train(
     record: checkpoints.Record,
     parallel: Parallelism,
     loop: Loop,
-    writer: checkpoints.Writer | None,
+    writer: Writer | None,
     report: Callable[[Metrics], None],
 ) -> tuple[State[Array], int]:
     """Goes on from ``record``. Returns the last state, and the signal that ended the run or 0."""

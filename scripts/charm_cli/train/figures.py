@@ -1,0 +1,148 @@
+"""The figures that ``charm-jax train`` gives at the start, in a dry run and at the end."""
+
+import collections
+import dataclasses
+from typing import NamedTuple
+
+import jax
+from charm_models.data import batches
+from charm_models.model import processes, weights
+from charm_models.model.config import PRESETS
+from charm_models.model.families.family import each_layer
+from charm_models.training import step
+from jax.stages import Compiled, Wrapped
+
+import charm_jax
+from cais_jax import Counters
+from charm_cli._base.output import Cell, Row, print_json, print_table
+from charm_cli.train import report
+from charm_cli.train.options import TrainOptions
+from charm_cli.train.setup import Setup
+from charm_jax.cluster.chips import JAX_MEMORY_SHARE, Chip
+
+
+class Program(NamedTuple):
+    """The jitted step, and its arguments' shapes."""
+
+    jitted: Wrapped
+    state: step.State[jax.ShapeDtypeStruct]
+    batch: batches.Shapes
+
+
+def describe_run(options: TrainOptions, setup: Setup) -> None:
+    loop, record, decay = setup.loop, setup.record, setup.optimizer.decay_steps
+    report.say(
+        f"{loop.steps:,} step(s) of {loop.batch:,} x {loop.length:,} tokens:"
+        f" {setup.epochs:,.{2 if setup.epochs >= 0.1 else 5}f} epoch(s), or passes over the data"
+    )
+    if decay < loop.steps and options.decay_steps is None:
+        report.say(
+            f"the learning rate keeps its curve, and stays at a tenth from step {decay:,};"
+            " to stretch the curve, give --decay-steps"
+        )
+    if tokens := record.config.lora_tokens:
+        texts = [record.tokenizer.decode([token], False) for token in tokens]
+        report.say(
+            f"LoRA also trains the embeddings of {' '.join(texts[:8])}" + " ..." * (len(texts) > 8)
+        )
+    if options.model not in PRESETS and not (options.folder or options.export or options.dry_run):
+        report.warn("this run saves nothing; to keep the model, give --checkpoint-dir or --export")
+
+
+def description(setup: Setup) -> Row:
+    config, parallel, loop = setup.record.config, setup.parallel, setup.loop
+    assert parallel.topology is not None
+    return {
+        "parameters": weights.count(config),
+        **({"lora_parameters": weights.count(config, True)} if config.lora_rank else {}),
+        **({"frozen_dtype": config.frozen_dtype} if config.lora_rank else {}),
+        "devices": parallel.mesh.size,
+        "platform": parallel.mesh.devices.flat[0].platform,
+        "mesh": ",".join(f"{axis}={size}" for axis, size in parallel.mesh.shape.items()),
+        "groups": parallel.size("seq") // parallel.topology.group_size,
+        "layout": parallel.layout,
+        "window": parallel.packed_window,
+        "schedule": str(parallel.schedule),
+        "tensor_mode": parallel.tensor_mode if parallel.size("tensor") > 1 else None,
+        "dtype": str(parallel.dtype),
+        "corpus_tokens": loop.corpus.tally.tokens,
+        "length": loop.length,
+        "steps": loop.steps,
+        "epochs": setup.epochs,
+        "tokens_per_step": loop.batch * loop.length,
+    }
+
+
+def headline(setup: Setup) -> str:
+    facts = description(setup)
+    return (
+        "{parameters:,} parameters on {devices} {platform} device(s) in {groups} group(s) ({mesh}),"
+        " {layout} order, schedule {schedule}, {dtype}"
+    ).format(**facts)
+
+
+def attention(setup: Setup, program: Program, modelled: bool) -> Row:
+    calls = charm_jax.explain(*program)
+    seconds = setup.attention.seconds * sum(call.repeats for call in calls)
+    if len(calls) > 1:  # A layer takes one of these branches, by its window.
+        windows = each_layer(setup.record.config.windows, setup.record.config.layers)
+        shares = (count / len(windows) for count in collections.Counter(windows).values())
+        seconds = sum(
+            share * call.repeats * (call.forward_seconds + call.backward_seconds)
+            for share, call in zip(shares, calls, strict=True)
+        )
+    return {
+        "kernel": calls[0].kernel,
+        "kernel_reason": calls[0].reason,
+        "modelled_attention_ms_per_step": 1e3 * seconds if modelled else None,
+    }
+
+
+def memory(compiled: Compiled, chip: Chip) -> Row:
+    """By the compiler's own account."""
+    use = compiled.memory_analysis()
+    assert use is not None
+    state = use.argument_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
+    total = state + use.temp_size_in_bytes
+    facts: Row = {
+        "state_bytes_per_device": state,
+        "temporary_bytes_per_device": use.temp_size_in_bytes,
+        "memory_bytes_per_device": total,
+    }
+    if chip.memory is None:
+        return facts
+    usable = int(JAX_MEMORY_SHARE * chip.memory)
+    return facts | {
+        "gpu": chip.kind,
+        "gpu_bytes_per_device": chip.memory,
+        "usable_bytes_per_device": usable,
+        "fits": total <= usable,
+    }
+
+
+def all_counters(counters: Counters) -> dict[str, int]:
+    """Each process has counted its own devices' ports."""
+    columns = {name: processes.gather(value) for name, value in vars(counters).items()}
+    each = [Counters(*values) for values in zip(*columns.values(), strict=True)]
+    return dataclasses.asdict(sum(each[1:], each[0]))
+
+
+def show(facts: Row, as_json: bool, counters: dict[str, int] | None = None) -> None:
+    if not report.is_speaker():
+        return
+    if as_json:
+        print_json({**facts, "switch": counters} if counters else facts)
+        return
+    print_table([_row("figure", *item) for item in facts.items() if item[1] is not None])
+    if counters:
+        print_table([_row("counter", *item) for item in counters.items()], "The emulated switch")
+
+
+def _row(heading: str, name: str, value: Cell) -> Row:
+    if name.endswith("_bytes_per_device") and isinstance(value, int):
+        name, value = name.replace("_bytes", ""), f"{value / 2**20:,.1f} MiB"
+    elif isinstance(value, bool):
+        value = "yes" if value else "no"
+    elif isinstance(value, int | float):
+        value = f"{value:,.0f}" if isinstance(value, int) or value >= 1000 else f"{value:.5g}"
+    return {heading: name.replace("_per_second", "/s").replace("_", " "), "value": value}
