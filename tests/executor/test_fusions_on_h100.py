@@ -12,7 +12,8 @@ import charm_jax
 from charm_jax import schedules
 
 pytestmark = pytest.mark.h100
-MOST_INSTRUCTIONS = 160  # These need 135, to center the keys.
+# Centering the keys takes 135. Merging 8 slices into place, in one chain, would take 178.
+MOST_INSTRUCTIONS = 160
 
 
 def assert_fusions_are_small(function, *arguments):
