@@ -14,7 +14,7 @@ from cais_jax._base import axes
 from cais_jax._base.dtypes import common
 from cais_jax.matmuls import arguments, collective, global_arrays
 from cais_jax.matmuls.contraction import Contraction
-from cais_jax.modes import Mode
+from cais_jax.matmuls.modes.table import Mode
 from cais_jax.switch.settings import Switch
 from charm_jax._base.overlap import AxisName
 from charm_jax.sharding import meshes
@@ -63,7 +63,7 @@ def row_parallel(
 class DotGeneral:
     """Equal hooks compare equal, so that modules that hold them share their compiled programs."""
 
-    sums: bool
+    is_row_parallel: bool
     axis_name: AxisName
     sequence_axis: int | None
     mode: Mode
@@ -114,39 +114,44 @@ class DotGeneral:
         if axis is not None:
             axis = arguments.leading_axis("sequence_axis", axis, x)
         mode, name, heads = self.mode, self.axis_name, kernel.shape[len(contraction.of_weight) :]
-        projects_heads = not self.sums and len(heads) > 1
+        projects_heads = not self.is_row_parallel and len(heads) > 1
         if projects_heads and mode == "auto":
             mode = "barrier"  # Q, K and V read the same rows, and XLA merges only its collectives.
-        if grid := global_arrays.find(name, self.leading_spec, x, kernel):
+        if sharding := global_arrays.find(name, self.leading_spec, x, kernel):
             # A step of decoding has too few tokens to shard, and GQA may have too few heads.
-            if axis is not None and x.shape[axis] % grid.shards(axis):
+            if axis is not None and x.shape[axis] % sharding.shards(axis):
                 axis = None
-            if projects_heads and heads[0] % grid.devices:
+            if projects_heads and heads[0] % sharding.devices:
                 return None
-        if axis is None and not self.sums:
+        if axis is None and not self.is_row_parallel:
             return None
         w = contraction.matrix(kernel)
         dtype = common(x, w) if preferred is None else jnp.dtype(preferred)
-        if grid is None and axis is not None and mode == "barrier" and self.partial_dtype is None:
-            return self._as_written(x, w, axis, precision, dtype)
+        if (
+            sharding is None
+            and axis is not None
+            and mode == "barrier"
+            and self.partial_dtype is None
+        ):
+            return self._plain_collectives(x, w, axis, precision, dtype)
         usual = dtype if jnp.issubdtype(dtype, jnp.floating) else None
         partial_dtype = usual if self.partial_dtype is None else self.partial_dtype
         options = arguments.keywords(mode, self.switch, precision, dtype, partial_dtype)
         options["leading_spec"] = self.leading_spec
         if axis is None:
             return collective.matmul_all_reduce(x, w, axis_name=name, **options)
-        if self.sums:
+        if self.is_row_parallel:
             return collective.matmul_reduce_scatter(
                 x, w, axis_name=name, scatter_axis=axis, **options
             )
         return collective.all_gather_matmul(x, w, axis_name=name, gather_axis=axis, **options)
 
-    def _as_written(
+    def _plain_collectives(
         self, x: Array, w: Array, axis: int, precision: lax.PrecisionLike, dtype: jnp.dtype
     ) -> Array:
         """JAX's own operations, in which `fuse` can find its chains."""
         matmul = functools.partial(jnp.matmul, precision=precision, preferred_element_type=dtype)
-        if not self.sums:
+        if not self.is_row_parallel:
             return matmul(lax.all_gather(x, self.axis_name, axis=axis, tiled=True), w)
         axes.check_divides(x, axis, self.axis_name)
         return lax.psum_scatter(matmul(x, w), self.axis_name, scatter_dimension=axis, tiled=True)

@@ -14,7 +14,7 @@ from cais_jax.graph.chains import Chain, Settings
 from cais_jax.graph.program import Node, Program, equations_within
 from cais_jax.graph.report import COLLECTIVES, Finding, Report, of_chain, of_collective
 from cais_jax.matmuls import arguments
-from cais_jax.modes import Mode
+from cais_jax.matmuls.modes.table import Mode
 from cais_jax.switch.settings import Switch
 from charm_jax._base.compat import equations
 from charm_jax._base.compat.equations import AnyJaxpr

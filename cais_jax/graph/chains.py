@@ -12,10 +12,10 @@ from cais_jax.graph.ends import End, Gather, Scatter
 from cais_jax.graph.ordering import Ordering
 from cais_jax.graph.program import Group, Node, Program, Unfit, Value
 from cais_jax.graph.rows import RowWise
-from cais_jax.matmuls import arguments, pipeline, transpose
-from cais_jax.matmuls.arguments import Arrays, MatmulOptions
-from cais_jax.matmuls.transpose import StepOptions
-from cais_jax.modes import Mode
+from cais_jax.matmuls import arguments, pipeline
+from cais_jax.matmuls.modes.table import Mode
+from cais_jax.matmuls.options import Arrays, MatmulOptions
+from cais_jax.matmuls.step import StepOptions, run_step
 from cais_jax.switch.settings import Switch
 
 # The gathers that a scatter is tried with. Each try reads all that lies between the two.
@@ -154,7 +154,7 @@ def run(program: Program, chain: Chain, settings: Settings, values: dict[Value, 
     terms, ws = scatter.terms(values) if scatter else None, gather.weights(values) if gather else ()
     if not (scatter and gather and middle and terms):
         shard = gather.shard(values[gather.input]) if gather else None
-        total, products = transpose.step(options, terms, shard, ws)
+        total, products = run_step(options, terms, shard, ws)
         if scatter and total is not None:
             values[scatter.output] = scatter.result(total)
         values.update(gather.results(products) if gather else ())

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from cais_jax.graph.program import Group, Node, Program, Unfit, Value
-from cais_jax.matmuls.arguments import Arrays, DTypes
 from cais_jax.matmuls.contraction import Contraction
-from cais_jax.matmuls.local import Reduce
+from cais_jax.matmuls.local import ScatterOperands
+from cais_jax.matmuls.options import Arrays, DTypes
 from charm_jax._base import compat
 from charm_jax._base.compat import equations
 from charm_jax._base.overlap import axis_tuple, is_mesh_axis
@@ -71,12 +71,12 @@ class Scatter(End):
         own = self.output.aval.dtype
         return first if not others and _widens(first, own) else own
 
-    def terms(self, values: Values) -> Reduce:
+    def terms(self, values: Values) -> ScatterOperands:
         xs = [dot.contraction.rows(values[dot.rows]) for dot in self.dots]
         if self.dots[0].reshaped:
             leading = self.collective.inputs[0].aval.shape[:-1]
             xs = [x.reshape(*leading, x.shape[-1]) for x in xs]
-        return Reduce(compat.vary(tuple(xs), self.varying), self.weights(values))
+        return ScatterOperands(compat.vary(tuple(xs), self.varying), self.weights(values))
 
     def result(self, total: Array) -> Array:
         dot = self.dots[0]

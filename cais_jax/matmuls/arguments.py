@@ -1,6 +1,5 @@
 """The arguments that the matmuls share, and their checks."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import TypedDict
 
@@ -9,13 +8,12 @@ from jax import Array, P, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from cais_jax._base import axes
-from cais_jax.modes import DEFAULT_TILES, MODES, Mode
+from cais_jax.matmuls.modes.table import Mode, implementation
+from cais_jax.matmuls.options import Arrays, DTypes, MatmulOptions
 from cais_jax.switch.settings import Switch, or_default
 from charm_jax._base.checks import whole_number
 from charm_jax._base.overlap import AxisName
 
-Arrays = tuple[Array, ...]
-DTypes = tuple[jnp.dtype, ...]
 Weights = ArrayLike | Sequence[ArrayLike]
 
 
@@ -28,22 +26,6 @@ class Keywords(TypedDict, total=False):
     preferred_element_type: DTypeLike | None
     partial_dtype: DTypeLike | None
     leading_spec: P | None
-
-
-@dataclasses.dataclass(frozen=True)
-class MatmulOptions:
-    """The static arguments of a collective matmul."""
-
-    axis_name: AxisName
-    axis: int
-    mode: Mode
-    switch: Switch | None
-    precision: lax.PrecisionLike
-    partial_dtype: jnp.dtype | None
-
-    @property
-    def devices(self) -> int:
-        return lax.axis_size(self.axis_name)
 
 
 def options_for(
@@ -89,10 +71,9 @@ def keywords(
 
 
 def switch_for(mode: Mode, switch: Switch | None) -> Switch | None:
-    if mode not in MODES:
-        raise ValueError(f"unknown mode {mode!r}; use 'auto', 'barrier', 'overlap' or 'switch'")
+    uses_switch = implementation(mode).uses_switch
     settings = or_default(switch)
-    if mode == "switch":
+    if uses_switch:
         return settings
     if switch is not None:
         raise ValueError(f"mode={mode!r} uses no switch; pass mode='switch' or switch=None")
@@ -102,11 +83,11 @@ def switch_for(mode: Mode, switch: Switch | None) -> Switch | None:
 def tile_count(tiles: int | None, mode: Mode, rows: int) -> int:
     """The bands into which a device's ``rows`` are cut."""
     if tiles is None:
-        return max(1, min(DEFAULT_TILES, rows)) if mode == "switch" else 1
+        return max(1, min(implementation(mode).default_tiles, rows))
     # With no rows any count is as good as another, so that an empty batch needs no other call.
     tiles = whole_number("tiles", tiles, 1, rows or None)
-    if mode == "barrier" and tiles != 1:
-        raise ValueError(f"mode='barrier' runs whole matmuls, not tiles={tiles}; pass tiles=None")
+    if tiles != 1 and not implementation(mode).takes_tiles:
+        raise ValueError(f"mode={mode!r} runs whole matmuls, not tiles={tiles}; pass tiles=None")
     return tiles if rows else 1
 
 

@@ -12,12 +12,12 @@ from jax.typing import ArrayLike, DTypeLike
 
 from cais_jax._base import axes
 from cais_jax._base.dtypes import common, widen
-from cais_jax.matmuls import arguments, cost, global_arrays, local, steps, transpose
-from cais_jax.matmuls.arguments import Arrays, DTypes, Keywords, MatmulOptions, Weights
-from cais_jax.matmuls.local import Reduce
-from cais_jax.matmuls.transpose import StepOptions
-from cais_jax.modes import Mode
-from cais_jax.switch import instructions
+from cais_jax.matmuls import arguments, global_arrays, local
+from cais_jax.matmuls.arguments import Keywords, Weights
+from cais_jax.matmuls.local import GatherOperands, ScatterOperands
+from cais_jax.matmuls.modes.table import Mode, implementation
+from cais_jax.matmuls.options import Arrays, DTypes, MatmulOptions
+from cais_jax.matmuls.step import StepOptions, run_step
 from cais_jax.switch.settings import Switch
 from charm_jax._base import compat
 from charm_jax._base.compat import spmd_vmap
@@ -83,15 +83,20 @@ def all_gather_matmul(
     """
     x = jnp.asarray(x)
     axis = arguments.leading_axis("gather_axis", gather_axis, x)
-    if grid := global_arrays.find(axis_name, leading_spec, x, w):
+    if sharding := global_arrays.find(axis_name, leading_spec, x, w):
         keywords = arguments.keywords(
             mode, switch, precision, preferred_element_type, partial_dtype
         )
-        operands = {"x": grid.rows(x, axis), "w": grid.weights("w", w, x.shape[-1], split=1)}
-        return grid.call(all_gather_matmul, operands, grid.columns(), gather_axis=axis, **keywords)
+        operands = {
+            "x": sharding.rows(x, axis),
+            "w": sharding.weights("w", w, x.shape[-1], split=1),
+        }
+        return sharding.call(
+            all_gather_matmul, operands, sharding.columns(), gather_axis=axis, **keywords
+        )
     options = arguments.options_for(axis_name, axis, mode, switch, precision, partial_dtype)
     x, ws, dtypes = _operands(x, w, axis_name, preferred_element_type)
-    _, products = transpose.step(StepOptions(options, options, products=dtypes), None, x, ws)
+    _, products = run_step(StepOptions(options, options, products=dtypes), None, x, ws)
     return products if arguments.is_many(w) else products[0]
 
 
@@ -134,17 +139,20 @@ def matmul_reduce_scatter(
     """
     x = jnp.asarray(x)
     axis = arguments.leading_axis("scatter_axis", scatter_axis, x)
-    if grid := global_arrays.find(axis_name, leading_spec, x, w):
+    if sharding := global_arrays.find(axis_name, leading_spec, x, w):
         keywords = arguments.keywords(
             mode, switch, precision, preferred_element_type, partial_dtype
         )
-        operands = {"x": (x, grid.columns()), "w": grid.weights("w", w, x.shape[-1], split=0)}
-        _, rows = grid.rows(x, axis)
-        return grid.call(matmul_reduce_scatter, operands, rows, scatter_axis=axis, **keywords)
+        operands = {
+            "x": (x, sharding.columns()),
+            "w": sharding.weights("w", w, x.shape[-1], split=0),
+        }
+        _, rows = sharding.rows(x, axis)
+        return sharding.call(matmul_reduce_scatter, operands, rows, scatter_axis=axis, **keywords)
     options = arguments.options_for(axis_name, axis, mode, switch, precision, partial_dtype)
     axes.check_divides(x, axis, axis_name)
     x, ws, dtypes = _operands(x, w, axis_name, preferred_element_type)
-    sums = _side_by_side(functools.partial(_scatter, options), x, ws, dtypes)
+    sums = _as_one_weight(functools.partial(_scatter, options), x, ws, dtypes)
     return sums if arguments.is_many(w) else sums[0]
 
 
@@ -177,22 +185,25 @@ def matmul_all_reduce(
     x = jnp.asarray(x)
     if x.ndim == 0:
         raise ValueError("x is a scalar; make it [..., K]")
-    if grid := global_arrays.find(axis_name, leading_spec, x, w):
+    if sharding := global_arrays.find(axis_name, leading_spec, x, w):
         keywords = arguments.keywords(
             mode, switch, precision, preferred_element_type, partial_dtype
         )
-        operands = {"x": (x, grid.columns()), "w": grid.weights("w", w, x.shape[-1], split=0)}
-        return grid.call(matmul_all_reduce, operands, grid.whole(), **keywords)
+        operands = {
+            "x": (x, sharding.columns()),
+            "w": sharding.weights("w", w, x.shape[-1], split=0),
+        }
+        return sharding.call(matmul_all_reduce, operands, sharding.whole(), **keywords)
     options = arguments.options_for(axis_name, 0, mode, switch, precision, partial_dtype)
     x, ws, dtypes = _operands(x, w, axis_name, preferred_element_type)
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    typed = bool(axes.checked_axes(axis_name))
+    check_vma = bool(axes.checked_axes(axis_name))
 
     def reduction(dtype: jnp.dtype, x: Array, w: Array) -> Array:
-        summed = functools.partial(_all_reduce, options, typed, dtype)
+        summed = functools.partial(_all_reduce, options, check_vma, dtype)
         return spmd_vmap.call_custom_vjp(summed, x, w)
 
-    sums = _side_by_side(reduction, rows, ws, dtypes)
+    sums = _as_one_weight(reduction, rows, ws, dtypes)
     sums = tuple(y.reshape(*x.shape[:-1], y.shape[-1]) for y in sums)
     return sums if arguments.is_many(w) else sums[0]
 
@@ -207,7 +218,7 @@ def _operands(
     return x, ws, dtypes
 
 
-def _side_by_side(
+def _as_one_weight(
     reduction: Callable[[jnp.dtype, Array, Array], Array], x: Array, ws: Arrays, dtypes: DTypes
 ) -> Arrays:
     """Several weights as one wide one, so that they share their transfers."""
@@ -221,51 +232,42 @@ def _side_by_side(
 
 
 def _scatter(options: MatmulOptions, dtype: jnp.dtype, x: Array, w: Array) -> Array:
-    total, _ = transpose.step(StepOptions(options, options, dtype), Reduce((x,), (w,)), None, ())
+    total, _ = run_step(StepOptions(options, options, dtype), ScatterOperands((x,), (w,)), None, ())
     assert total is not None
     return total
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def _all_reduce(options: MatmulOptions, typed: bool, dtype: jnp.dtype, x: Array, w: Array) -> Array:
-    return _all_reduce_forward(options, typed, dtype, x, w)[0]
+def _all_reduce(
+    options: MatmulOptions, check_vma: bool, dtype: jnp.dtype, x: Array, w: Array
+) -> Array:
+    return _all_reduce_forward(options, check_vma, dtype, x, w)[0]
 
 
 def _all_reduce_forward(
-    options: MatmulOptions, typed: bool, dtype: jnp.dtype, x: Array, w: Array
+    options: MatmulOptions, check_vma: bool, dtype: jnp.dtype, x: Array, w: Array
 ) -> tuple[Array, _Pair]:
-    name = options.axis_name
-    if options.mode == "barrier" or (
-        options.mode == "auto" and not cost.turns_gain(options, Reduce((x,), (w,)), None)
-    ):
-        return lax.psum(local.partial_sum(options, (x,), (w,)), name).astype(dtype), (x, w)
-    share = steps.reduced(options, (_pad_rows(options, x),), (w,)).astype(dtype)
-    if options.switch:
-        y = instructions.ld_cais(share, axis_name=name, axis=0, switch=options.switch)
-        # Every device holds the same rows by now, but only a collective can type them so.
-        y = lax.psum(jnp.where(lax.axis_index(name) == 0, y, 0), name) if typed else y
-    else:
-        y = lax.all_gather(share, name, tiled=True, to="invarying" if typed else "varying")
-    return y[: len(x)], (x, w)
+    mode = implementation(options.mode)
+    if not mode.splits_all_reduce(options, ScatterOperands((x,), (w,))):
+        total = lax.psum(local.partial_sum(options, (x,), (w,)), options.axis_name)
+        return total.astype(dtype), (x, w)
+    shard, _ = mode.step(options, ScatterOperands((_pad_rows(options, x),), (w,)), None)
+    assert shard is not None
+    return mode.all_gather(options, shard.astype(dtype), check_vma)[: len(x)], (x, w)
 
 
 def _all_reduce_backward(
-    options: MatmulOptions, typed: bool, _: jnp.dtype, saved: _Pair, dy: Array
+    options: MatmulOptions, check_vma: bool, _: jnp.dtype, saved: _Pair, dy: Array
 ) -> _Pair:
     x, w = saved
-    if typed:
+    if check_vma:
         dy = compat.vary(dy, compat.varying_axes(x))
         dx = local.matmul(options, dy, w.T).astype(x.dtype)
         return dx, local.weight_gradient(options, x, dy, w)
     # Without check_vma each device holds a term of the cotangent, as in the transpose of psum.
-    terms = widen(_pad_rows(options, dy))
-    if options.switch:
-        share = instructions.red_cais(
-            terms, axis_name=options.axis_name, axis=0, switch=options.switch
-        )
-    else:
-        share = lax.psum_scatter(terms, options.axis_name, tiled=True)
-    dx, dy = steps.loaded(options, share.astype(dy.dtype), (w.T,), (x.dtype,), keep=True)
+    mode = implementation(options.mode)
+    shard = mode.reduce_scatter(options, widen(_pad_rows(options, dy))).astype(dy.dtype)
+    _, (dx, dy) = mode.step(options, None, GatherOperands(shard, (w.T,), (x.dtype,), keep=True))
     return dx[: len(x)], local.weight_gradient(options, x, dy[: len(x)], w)
 
 

@@ -12,10 +12,11 @@ from jax.typing import ArrayLike, DTypeLike
 from cais_jax._base import axes
 from cais_jax._base.dtypes import accumulator, common, plus
 from cais_jax.matmuls import arguments, global_arrays, pipeline
-from cais_jax.matmuls.arguments import Arrays, Keywords, MatmulOptions, Weights
-from cais_jax.matmuls.local import Reduce
-from cais_jax.matmuls.transpose import StepOptions
-from cais_jax.modes import Mode
+from cais_jax.matmuls.arguments import Keywords, Weights
+from cais_jax.matmuls.local import ScatterOperands
+from cais_jax.matmuls.modes.table import Mode
+from cais_jax.matmuls.options import Arrays, MatmulOptions
+from cais_jax.matmuls.step import StepOptions
 from cais_jax.norms import NORMS, Norm, for_rows, normalise
 from cais_jax.switch.settings import Switch
 from charm_jax._base.checks import positive_number, whole_number
@@ -117,24 +118,27 @@ def matmul_norm_matmul(
     vectors = [_vector(name, value, width) for name, value in named.items()]
     biases = _output_biases(bias_out, ws_out, arguments.is_many(w_out))
     epsilon = positive_number("epsilon", epsilon, or_zero=True)
-    if grid := global_arrays.find(axis_name, leading_spec, x, (w_in, residual, ws_out)):
+    if sharding := global_arrays.find(axis_name, leading_spec, x, (w_in, residual, ws_out)):
         if residual.shape != (shape := (*x.shape[:-1], width)):
             raise ValueError(
                 f"residual has shape {residual.shape}; give it that of x @ w_in, {shape}"
             )
-        _, rows = grid.rows(residual, axis)
+        _, rows = sharding.rows(residual, axis)
         operands: global_arrays.Operands = {
-            "x": (x, grid.columns()),
-            "w_in": grid.weights("w_in", w_in, x.shape[-1], split=0),
+            "x": (x, sharding.columns()),
+            "w_in": sharding.weights("w_in", w_in, x.shape[-1], split=0),
             "residual": (residual, rows),
-            "w_out": grid.weights("w_out", w_out, width, split=1),
-            "bias_out": (tuple(biases) if arguments.is_many(w_out) else biases[0], P(grid.names)),
+            "w_out": sharding.weights("w_out", w_out, width, split=1),
+            "bias_out": (
+                tuple(biases) if arguments.is_many(w_out) else biases[0],
+                P(sharding.names),
+            ),
             **{name: (vector, P()) for name, vector in zip(named, vectors, strict=True)},
         }
-        return grid.call(
+        return sharding.call(
             matmul_norm_matmul,
             operands,
-            (grid.columns(), rows),
+            (sharding.columns(), rows),
             scatter_axis=axis,
             norm=norm,
             epsilon=epsilon,
@@ -152,8 +156,8 @@ def matmul_norm_matmul(
         total_cotangent=common(x, w_in),
         products=tuple(arguments.result_dtype(x, w, preferred_element_type) for w in ws_out),
     )
-    reduce, residual, (bias, *parameters), ws_out = axes.vary_together(
-        (Reduce((x,), (w_in,)), residual, vectors, ws_out), axis_name
+    scatter, residual, (bias, *parameters), ws_out = axes.vary_together(
+        (ScatterOperands((x,), (w_in,)), residual, vectors, ws_out), axis_name
     )
     residuals, normed_dtype = bands.cut(residual, axis), common(x, *ws_out)
     # The backward pass starts again from the stream, which is smaller than the norm's float32.
@@ -161,12 +165,12 @@ def matmul_norm_matmul(
         functools.partial(normalise, norm=norm, epsilon=epsilon), prevent_cse=False
     )
 
-    def middle(band: int, total: Array) -> tuple[Array, Arrays]:
+    def between(band: int, total: Array) -> tuple[Array, Arrays]:
         total = total if bias is None else total + for_rows(bias, total)
         stream = plus(total, residuals[band]).astype(residual.dtype)
         return norm_of(stream, *parameters).astype(normed_dtype), (stream,)
 
-    ys, (streams,) = pipeline.run(static, bands, reduce, middle, ws_out)
+    ys, (streams,) = pipeline.run(static, bands, scatter, between, ws_out)
     stream = bands.join(streams, axis)
     ys = tuple(y if b is None else y + for_rows(b, y) for y, b in zip(ys, biases, strict=True))
     return (ys if arguments.is_many(w_out) else ys[0]), stream

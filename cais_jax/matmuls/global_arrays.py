@@ -19,7 +19,7 @@ Operands = Mapping[str, tuple[Any, P]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Grid:
+class GlobalSharding:
     """A mesh, its tensor axes, and the other axes that shard each leading axis of ``x``."""
 
     mesh: AnyMesh
@@ -60,7 +60,9 @@ class Grid:
         return mapped({name: value for name, (value, _) in operands.items()})
 
 
-def find(axis_name: AxisName, leading_spec: P | None, x: Array, others: object) -> Grid | None:
+def find(
+    axis_name: AxisName, leading_spec: P | None, x: Array, others: object
+) -> GlobalSharding | None:
     """None where a ``shard_map`` maps the axis, and so the arrays are one device's."""
     names = meshes.checked_names("axis_name", axis_name)
     manual = jax.sharding.get_abstract_mesh().manual_axes
@@ -89,10 +91,10 @@ def find(axis_name: AxisName, leading_spec: P | None, x: Array, others: object) 
     else:
         given = [meshes.visible_axes(jax.typeof(x), axis) for axis in range(x.ndim - 1)]
     leading = tuple(tuple(name for name in each if name not in names) for each in given)
-    grid = Grid(jax.sharding.get_abstract_mesh() if manual else mesh, names, leading)
+    sharding = GlobalSharding(jax.sharding.get_abstract_mesh() if manual else mesh, names, leading)
     for axis, each in enumerate(leading):
         _check_divides("x", x, axis, meshes.size(mesh, each))
-    return grid
+    return sharding
 
 
 def _checked_spec(spec: P, mesh: AnyMesh, x: Array) -> list[Names]:
@@ -109,15 +111,15 @@ def _checked_spec(spec: P, mesh: AnyMesh, x: Array) -> list[Names]:
 
 @functools.lru_cache(maxsize=256)
 def _mapped(
-    grid: Grid,
+    sharding: GlobalSharding,
     function: Callable[..., Any],
     specs: tuple[tuple[str, P], ...],
     results: Any,
     static: tuple[tuple[str, Hashable], ...],
 ) -> Callable[[dict[str, Any]], Any]:
-    mesh = grid.mesh
+    mesh = sharding.mesh
     inside = jax.shard_map(
-        lambda operands: function(**operands, axis_name=grid.names, **dict(static)),
+        lambda operands: function(**operands, axis_name=sharding.names, **dict(static)),
         mesh=mesh,
         in_specs=(dict(specs),),
         out_specs=results,

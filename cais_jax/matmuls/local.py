@@ -8,17 +8,17 @@ import jax.numpy as jnp
 from jax import Array
 
 from cais_jax._base.dtypes import accumulator, common, plus
-from cais_jax.matmuls.arguments import Arrays, DTypes, MatmulOptions
+from cais_jax.matmuls.options import Arrays, DTypes, MatmulOptions
 
 
-class Reduce(NamedTuple):
+class ScatterOperands(NamedTuple):
     """The sum of ``x @ w`` over these pairs and over the devices, of which each keeps its rows."""
 
     xs: Arrays
     ws: Arrays
 
 
-class Load(NamedTuple):
+class GatherOperands(NamedTuple):
     """Every device's ``shard`` times each weight. ``keep`` adds the gathered rows, last."""
 
     shard: Array

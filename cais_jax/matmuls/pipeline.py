@@ -11,10 +11,9 @@ from jax import Array, lax
 
 from cais_jax import dataflow
 from cais_jax._base import axes
-from cais_jax.matmuls import transpose
-from cais_jax.matmuls.arguments import Arrays
-from cais_jax.matmuls.local import Reduce
-from cais_jax.matmuls.transpose import StepOptions
+from cais_jax.matmuls.local import ScatterOperands
+from cais_jax.matmuls.options import Arrays
+from cais_jax.matmuls.step import StepOptions, run_step
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,8 +42,8 @@ class Bands:
 def run(
     options: StepOptions,
     bands: Bands,
-    reduce: Reduce,
-    middle: Callable[[int, Array], tuple[Array, Arrays]],
+    scatter: ScatterOperands,
+    between: Callable[[int, Array], tuple[Array, Arrays]],
     ws: Arrays,
 ) -> tuple[Arrays, list[Arrays]]:
     """``middle(band, sum)`` gives the rows to gather, and arrays to keep.
@@ -52,21 +51,21 @@ def run(
     Returns the whole product with each of ``ws``, and the bands of each kept array.
     """
     axis, devices = options.forward.axis, options.forward.devices
-    xs = list(zip(*(bands.cut(x, axis, devices) for x in reduce.xs), strict=True))
+    xs = list(zip(*(bands.cut(x, axis, devices) for x in scatter.xs), strict=True))
     sums: dict[int, Array] = {}
     shards: dict[int, Array] = {}
     loaded: list[Arrays] = []
     kept: list[Arrays] = []
     for step in dataflow.optimise(dataflow.sublayer(bands.count)).steps:
-        reducing = Reduce(xs[step.reduce.band], reduce.ws) if step.reduce else None
+        reducing = ScatterOperands(xs[step.reduce.band], scatter.ws) if step.reduce else None
         shard = shards[step.load.band] if step.load else None
-        total, products = transpose.step(options, reducing, shard, ws)
+        total, products = run_step(options, reducing, shard, ws)
         if step.reduce and total is not None:
             sums[step.reduce.band] = total
         if step.load:
             loaded.append(products)
         for tile in step.local:
-            shards[tile.band], arrays = middle(tile.band, sums[tile.band])
+            shards[tile.band], arrays = between(tile.band, sums[tile.band])
             kept.append(arrays)
     whole = tuple(bands.join(parts, axis, devices) for parts in zip(*loaded, strict=True))
     return whole, list(zip(*kept, strict=True))

@@ -11,8 +11,9 @@ from cais.helpers import mesh_of
 from cais.test_matmuls import sharded
 from jax import P
 
-from cais_jax.matmuls import arguments, cost
-from cais_jax.matmuls.local import Load, Reduce
+from cais_jax.matmuls import arguments
+from cais_jax.matmuls.local import GatherOperands, ScatterOperands
+from cais_jax.matmuls.modes import auto
 from charm_jax import Topology
 
 
@@ -50,16 +51,18 @@ def test_the_documented_times_of_an_mlp(tokens, width, hidden, documented):
 
     def load(columns):
         shard, w = jnp.zeros((tokens // 8, width), dtype), jnp.zeros((width, columns), dtype)
-        return Load(shard, (w,), (dtype,), keep=True)
+        return GatherOperands(shard, (w,), (dtype,), keep=True)
 
     def reduce(columns):
-        return Reduce((jnp.zeros((tokens, columns), dtype),), (jnp.zeros((columns, width), dtype),))
+        return ScatterOperands(
+            (jnp.zeros((tokens, columns), dtype),), (jnp.zeros((columns, width), dtype),)
+        )
 
     def both_passes():
         options = arguments.options_for("t", 0, "auto", None, None, dtype)
         steps = (None, load(2 * share)), (reduce(share), None), (None, load(share))
-        times.extend(cost.in_turns(rates, options, *step) for step in steps)
-        times.append(cost.behind(rates, options, reduce(2 * share)))
+        times.extend(auto.step_times(rates, options, *step) for step in steps)
+        times.append(auto.scatter_beside_times(rates, options, reduce(2 * share)))
 
     jax.eval_shape(jax.shard_map(both_passes, mesh=mesh_of(t=8), in_specs=(), out_specs=P()))
     totals = [1e3 * sum(each) for each in (*zip(*times, strict=True), map(min, times))]

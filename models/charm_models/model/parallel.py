@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 
 import cais_jax
 import charm_jax
-from cais_jax.modes import MODES, Mode
+from cais_jax.matmuls.modes.table import MODES, Mode
 from charm_jax._base import compat
 from charm_jax.attention.keywords import Implementation, ScheduleLike
 from charm_jax.layouts import Layout, check_layout

@@ -17,7 +17,7 @@ from charm_cli.runtime.topologies import TopologyFlag
 if TYPE_CHECKING:
     from jax.sharding import Mesh
 
-    from cais_jax.modes import Mode
+    from cais_jax.matmuls.modes.table import Mode
     from charm_cli.bench.report import Report
 
 app = typer.Typer(help="Time checked, compiled contenders side by side.")
@@ -169,6 +169,6 @@ def train(
 
 
 def _modes(text: str) -> list["Mode"]:
-    from cais_jax.modes import MODES
+    from cais_jax.matmuls.modes.table import MODES
 
     return flags.choices("--tensor-mode", text, MODES)

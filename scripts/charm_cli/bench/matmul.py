@@ -10,7 +10,7 @@ from jax import Array, P, lax
 from jax.sharding import Mesh, NamedSharding
 
 import cais_jax
-from cais_jax.modes import Mode
+from cais_jax.matmuls.modes.table import Mode
 from charm_cli._base.mistakes import Mistake, mistakes
 from charm_cli.bench.report import Report
 from charm_cli.contenders.attention_case import TOLERANCES

@@ -11,7 +11,7 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.stages import Compiled
 
-from cais_jax.modes import Mode
+from cais_jax.matmuls.modes.table import Mode
 from charm_cli._base.mistakes import mistakes
 from charm_cli.bench.report import Report
 from charm_cli.runtime import devices, limits, timing, topologies

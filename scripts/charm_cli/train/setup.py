@@ -21,7 +21,7 @@ from charm_models.training.loop import Loop
 from jax.sharding import Mesh
 
 import cais_jax
-from cais_jax.modes import MODES
+from cais_jax.matmuls.modes.table import MODES
 from charm_cli._base.flags import choice, spelled
 from charm_cli._base.mistakes import Mistake
 from charm_cli.runtime import devices, limits, models, topologies

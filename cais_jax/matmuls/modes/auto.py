@@ -1,6 +1,7 @@
 """The model behind ``mode="auto"``: whether hiding a step's transfers pays for what it adds."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -8,8 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from cais_jax._base.dtypes import accumulator, common
-from cais_jax.matmuls.arguments import Arrays, MatmulOptions
-from cais_jax.matmuls.local import Load, Reduce
+from cais_jax.matmuls.local import GatherOperands, ScatterOperands
+from cais_jax.matmuls.modes.barrier import BarrierMode
+from cais_jax.matmuls.modes.interface import Implementation, StepResults
+from cais_jax.matmuls.modes.overlap import OverlapMode
+from cais_jax.matmuls.options import Arrays, MatmulOptions
 from charm_jax.cluster.topology import Topology
 from charm_jax.sharding import meshes
 
@@ -25,18 +29,41 @@ class Times(NamedTuple):
     overlap: float
 
 
-def turns_gain(options: MatmulOptions, reduce: Reduce | None, load: Load | None) -> bool:
+class AutoMode(Implementation):
+    def step(
+        self, options: MatmulOptions, scatter: ScatterOperands | None, gather: GatherOperands | None
+    ) -> StepResults:
+        mode = OverlapMode() if _overlap_gains(options, scatter, gather) else BarrierMode()
+        return mode.step(options, scatter, gather)
+
+    def scatter_beside(
+        self, options: MatmulOptions, scatter: ScatterOperands, work: Callable[[Arrays], Arrays]
+    ) -> tuple[Array, Arrays]:
+        rates = _rates()
+        if rates is not None and _gains(scatter_beside_times(rates, options, scatter)):
+            return OverlapMode().scatter_beside(options, scatter, work)
+        return super().scatter_beside(options, scatter, work)
+
+    def concatenates_weights(self, gathered_rows: int, depth: int) -> bool:
+        """Only where the copy of the weights is no larger than their products."""
+        return gathered_rows >= depth
+
+    def splits_all_reduce(self, options: MatmulOptions, scatter: ScatterOperands) -> bool:
+        return _overlap_gains(options, scatter, None)
+
+
+def _overlap_gains(
+    options: MatmulOptions, scatter: ScatterOperands | None, gather: GatherOperands | None
+) -> bool:
     rates = _rates()
-    return rates is not None and _gains(in_turns(rates, options, reduce, load))
+    return rates is not None and _gains(step_times(rates, options, scatter, gather))
 
 
-def hiding_gains(options: MatmulOptions, reduce: Reduce) -> bool:
-    rates = _rates()
-    return rates is not None and _gains(behind(rates, options, reduce))
-
-
-def in_turns(
-    rates: Topology, options: MatmulOptions, reduce: Reduce | None, load: Load | None
+def step_times(
+    rates: Topology,
+    options: MatmulOptions,
+    scatter: ScatterOperands | None,
+    gather: GatherOperands | None,
 ) -> Times:
     """Beside its tiles, `overlap.in_turns` adds the terms, and copies each output into place."""
     devices = options.devices
@@ -44,21 +71,21 @@ def in_turns(
     sent: list[int] = []  # To one peer, by each side.
     added = placed = 0
     strided = False
-    if reduce:
-        rows = _rows(reduce.xs[0]) // devices
-        whole += _matmuls(rates, rows * devices, reduce.ws)
-        tile += _matmuls(rates, rows, reduce.ws)
-        sent.append(_term_bytes(options, reduce))
+    if scatter:
+        rows = _rows(scatter.xs[0]) // devices
+        whole += _matmuls(rates, rows * devices, scatter.ws)
+        tile += _matmuls(rates, rows, scatter.ws)
+        sent.append(_term_bytes(options, scatter))
         added = (devices + 1) * sent[-1]
-        strided = _strided(options, reduce.xs[0])
-    if load:
-        rows = _rows(load.shard)
-        whole += _matmuls(rates, rows * devices, load.ws)
-        tile += _matmuls(rates, rows, load.ws)
-        sent.append(load.shard.size * load.shard.dtype.itemsize)
-        widths = (w.shape[1] * d.itemsize for w, d in zip(load.ws, load.dtypes, strict=True))
-        strided = _strided(options, load.shard)
-        placed = 2 * (rows * sum(widths) + load.keep * sent[-1])
+        strided = _strided(options, scatter.xs[0])
+    if gather:
+        rows = _rows(gather.shard)
+        whole += _matmuls(rates, rows * devices, gather.ws)
+        tile += _matmuls(rates, rows, gather.ws)
+        sent.append(gather.shard.size * gather.shard.dtype.itemsize)
+        widths = (w.shape[1] * d.itemsize for w, d in zip(gather.ws, gather.dtypes, strict=True))
+        strided = _strided(options, gather.shard)
+        placed = 2 * (rows * sum(widths) + gather.keep * sent[-1])
     turn = tile + placed / rates.memory_rate
     return Times(
         whole + sum(_collective(rates, devices, size, strided) for size in sent),
@@ -68,13 +95,15 @@ def in_turns(
     )
 
 
-def behind(rates: Topology, options: MatmulOptions, reduce: Reduce) -> Times:
+def scatter_beside_times(
+    rates: Topology, options: MatmulOptions, scatter: ScatterOperands
+) -> Times:
     """`overlap.behind` adds only the sum of the terms. The other work is as large as the matmul."""
-    devices, term = options.devices, _term_bytes(options, reduce)
-    matmul = _matmuls(rates, _rows(reduce.xs[0]), reduce.ws)
+    devices, term = options.devices, _term_bytes(options, scatter)
+    matmul = _matmuls(rates, _rows(scatter.xs[0]), scatter.ws)
     transfer = _transfer(rates, (devices - 1) * term)
     added = (devices + 1) * term / rates.memory_rate + rates.launch_seconds
-    collective = _collective(rates, devices, term, _strided(options, reduce.xs[0]))
+    collective = _collective(rates, devices, term, _strided(options, scatter.xs[0]))
     return Times(2 * matmul + collective, matmul + _together(rates, matmul, transfer) + added)
 
 
@@ -92,10 +121,10 @@ def _rows(x: Array) -> int:
     return math.prod(x.shape[:-1])
 
 
-def _term_bytes(options: MatmulOptions, reduce: Reduce) -> int:
-    dtype = options.partial_dtype or accumulator(common(*reduce.xs, *reduce.ws))
-    rows = _rows(reduce.xs[0]) // options.devices
-    return rows * reduce.ws[0].shape[1] * jnp.dtype(dtype).itemsize
+def _term_bytes(options: MatmulOptions, scatter: ScatterOperands) -> int:
+    dtype = options.partial_dtype or accumulator(common(*scatter.xs, *scatter.ws))
+    rows = _rows(scatter.xs[0]) // options.devices
+    return rows * scatter.ws[0].shape[1] * jnp.dtype(dtype).itemsize
 
 
 def _matmuls(rates: Topology, rows: int, ws: Arrays) -> float:
