@@ -1,7 +1,9 @@
-"""The dataflow optimiser: from a chain of operators to an order of tiles.
+"""The dataflow optimiser: turns a chain of operators into a pipelined order of their tiles.
 
-A tile is one operator's work on one band of every device's rows. The order is plain data: the
-fused matmuls run it, and the simulator times it.
+Each device's rows (tokens) are cut into *bands*, and a *tile* is one operator's work on one band. A
+tile may start once the tiles whose rows it reads are done, so one band can be gathered while the
+next is still being reduced. The order is plain data: the fused matmuls run it, and the simulator
+times it.
 """
 
 import dataclasses
@@ -15,10 +17,10 @@ Traffic = Literal["reduce", "load", "local"]
 
 @dataclasses.dataclass(frozen=True)
 class Operator:
-    """One link of a chain, which reads the output of the one before.
+    """One operator of a chain. It reads the output of the operator before it.
 
     Attributes:
-        name: For people.
+        name: A label; it has no effect.
         traffic: ``"reduce"`` sends towards the switch, as a GEMM before a reduce-scatter does;
             ``"load"`` draws from it, as a GEMM after an all-gather does; ``"local"`` does neither.
         tiles: The number of bands into which it cuts the rows.
@@ -48,7 +50,8 @@ Tile = OperatorTile  # The name under which it was released.
 
 
 class Step(NamedTuple):
-    """A reduction and a load that share the links, then the local tiles that they make ready."""
+    """One stage of the pipeline: a reducing tile and a loading tile that run side by side, and then
+    the local tiles whose inputs are now complete."""
 
     reduce: OperatorTile | None
     load: OperatorTile | None
@@ -65,7 +68,11 @@ class Order:
 
 
 def optimise(chain: Sequence[Operator]) -> Order:
-    """Starts each consumer as soon as its own inputs exist, and pairs reductions with loads."""
+    """Orders a chain's tiles, each as early as its inputs allow.
+
+    A step takes at most one reducing tile and one loading tile, since those two use opposite
+    directions of the links.
+    """
     needs = dependencies(chain)
     # Later operators first: finishing a band frees its buffers and feeds the other direction.
     pending = sorted(needs, key=lambda tile: (-tile.operator, tile.band))
@@ -109,12 +116,16 @@ def _bands_read(operator: Operator, band: int, bands: int) -> range:
 
 
 def band_rows(band: int, bands: int, rows: int) -> tuple[int, int]:
-    """The first row of a band and the row after its last."""
+    """The half-open range of band number ``band``, when ``rows`` rows are cut into ``bands``."""
     return band * rows // bands, (band + 1) * rows // bands
 
 
 def sublayer(tiles: int) -> tuple[Operator, ...]:
-    """GEMM-RS, residual and norm, AG-GEMM. Its backward pass is the same chain."""
+    """The chain from one tensor-parallel sub-layer to the next, which is its own backward pass.
+
+    It is a GEMM with a reduce-scatter (GEMM-RS), the residual and norm, and an all-gather with a
+    GEMM (AG-GEMM).
+    """
     return (
         Operator("gemm-rs", "reduce", tiles),
         Operator("norm", "local", tiles),

@@ -40,7 +40,8 @@ def column_parallel(
         sequence_axis: The axis of the input, seen as ``[..., K]``, that is sharded over
             ``axis_name`` between layers. None if none is.
         mode, switch, leading_spec: As in `all_gather_matmul`.
-        partial_dtype: In which partial sums travel: by default the layer's dtype, as XLA's do.
+        partial_dtype: The dtype in which partial sums are sent: by default the layer's dtype, as
+        XLA's do.
     """
     return DotGeneral(False, axis_name, sequence_axis, mode, switch, partial_dtype, leading_spec)
 
@@ -61,7 +62,10 @@ def row_parallel(
 
 @dataclasses.dataclass(frozen=True)
 class DotGeneral:
-    """Equal hooks compare equal, so that modules that hold them share their compiled programs."""
+    """A replacement for ``lax.dot_general`` that runs a collective matmul.
+
+    Equal hooks compare equal, so that modules that hold them share their compiled programs.
+    """
 
     is_row_parallel: bool
     axis_name: AxisName
@@ -109,7 +113,8 @@ class DotGeneral:
         precision: lax.PrecisionLike,
         preferred: DTypeLike | None,
     ) -> Array | None:
-        """None where there is nothing to gather or to sum."""
+        """``x @ kernel`` with its collective, or None if it needs none and a plain matmul will
+        do."""
         axis = self.sequence_axis
         if axis is not None:
             axis = arguments.leading_axis("sequence_axis", axis, x)
@@ -149,7 +154,7 @@ class DotGeneral:
     def _plain_collectives(
         self, x: Array, w: Array, axis: int, precision: lax.PrecisionLike, dtype: jnp.dtype
     ) -> Array:
-        """JAX's own operations, in which `fuse` can find its chains."""
+        """The product as a plain matmul and a ``lax`` collective, which `fuse` can recognise."""
         matmul = functools.partial(jnp.matmul, precision=precision, preferred_element_type=dtype)
         if not self.is_row_parallel:
             return matmul(lax.all_gather(x, self.axis_name, axis=axis, tiled=True), w)

@@ -28,5 +28,8 @@ def normalise(
 
 
 def for_rows(vector: Array, rows: Array) -> Array:
-    """``vector [D]`` in the dtype and rank of ``rows [..., D]``, so that nothing is promoted."""
+    """``vector [D]`` in the dtype and rank of ``rows [..., D]``.
+
+    The two then combine under JAX's strict dtype and rank promotion.
+    """
     return lax.expand_dims(vector.astype(rows.dtype), range(rows.ndim - 1))

@@ -1,4 +1,4 @@
-"""Checks of mesh axes, and how operands are typed over them."""
+"""Checks of mesh axes, and helpers for ``shard_map``'s ``check_vma`` types."""
 
 from typing import TypeVar
 
@@ -12,7 +12,10 @@ Tree = TypeVar("Tree")
 
 
 def mesh_axis(axis_name: AxisName) -> AxisName:
-    """``axis_name``, made hashable. An axis of ``vmap`` won't do: a backward pass can't see it."""
+    """Checks that a ``shard_map`` binds ``axis_name``, and returns it in a hashable form.
+
+    An axis of ``vmap`` is refused, since a custom backward pass can't see it.
+    """
     if not is_mesh_axis(axis_name):
         bound = jax.sharding.get_abstract_mesh().manual_axes
         where = f"use one of {bound}" if bound else "call this inside jax.shard_map"
@@ -40,7 +43,10 @@ def checked_axes(axis_name: AxisName) -> frozenset[str]:
 
 
 def vary_together(tree: Tree, axis_name: AxisName) -> Tree:
-    """Types all leaves alike, so that JAX sums the gradients of those that were replicated."""
+    """Casts every array of ``tree`` to vary over ``axis_name``, and over all axes that any does.
+
+    The cast's transpose is a ``psum``, so JAX sums the gradient of an operand that was replicated.
+    """
     for leaf in jax.tree.leaves(tree):
         if unmapped := jax.tree.leaves(tuple(jax.typeof(leaf).sharding.spec)):
             raise ValueError(

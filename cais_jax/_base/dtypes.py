@@ -20,7 +20,8 @@ def widen(x: Array) -> Array:
 
 
 def common(*values: Array | DTypeLike) -> jnp.dtype:
-    """``jnp.result_type``, for mixtures of our own making, which strict promotion must allow."""
+    """``jnp.result_type``, even under strict promotion: for dtypes that the library itself
+    mixes."""
     with standard_promotion():
         return jnp.result_type(*values)
 

@@ -1,4 +1,8 @@
-"""Checks of a frozen dataclass's fields, which leave plain, hashable Python values in them."""
+"""Validators for a frozen dataclass's ``__post_init__``.
+
+Each checks one field and stores it back as a plain Python value, so that the instance is hashable
+even if it was given a NumPy scalar. An error suggests the field's default.
+"""
 
 from collections.abc import Callable
 
@@ -6,7 +10,9 @@ from charm_jax._base import checks
 
 
 def whole(owner: object, name: str, least: int = 1, most: int | None = None) -> None:
-    _settle(owner, name, lambda label, value: checks.whole_number(label, value, least, most))
+    _check_and_store(
+        owner, name, lambda label, value: checks.whole_number(label, value, least, most)
+    )
 
 
 def real(owner: object, name: str, least: float, most: float, what: str = "a number") -> None:
@@ -16,14 +22,14 @@ def real(owner: object, name: str, least: float, most: float, what: str = "a num
             raise ValueError(f"{label} is {value!r}; give {what} from {least:g} to {most:g}")
         return number
 
-    _settle(owner, name, in_range)
+    _check_and_store(owner, name, in_range)
 
 
 def flag(owner: object, name: str) -> None:
-    _settle(owner, name, checks.flag)
+    _check_and_store(owner, name, checks.flag)
 
 
-def _settle(owner: object, name: str, check: Callable[[str, object], float]) -> None:
+def _check_and_store(owner: object, name: str, check: Callable[[str, object], float]) -> None:
     kind = type(owner)
     try:
         object.__setattr__(owner, name, check(f"{kind.__name__}'s {name}", getattr(owner, name)))

@@ -9,8 +9,8 @@ from jax import Array
 from jax.extend import core
 from jax.typing import DTypeLike
 
-from cais_jax.graph import chains, rows
-from cais_jax.graph.chains import Chain, Settings
+from cais_jax.graph import chains, row_ops
+from cais_jax.graph.chains import Chain, FuseOptions
 from cais_jax.graph.program import Node, Program, equations_within
 from cais_jax.graph.report import COLLECTIVES, Finding, Report, of_chain, of_collective
 from cais_jax.matmuls import arguments
@@ -22,7 +22,7 @@ from charm_jax._base.compat.equations import AnyJaxpr
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-# The operations whose bodies are searched too, and the parameters that hold those.
+# Control flow whose bodies are fused too, with the parameters that hold the bodies' jaxprs.
 BODIES = {
     "scan": ("jaxpr",),
     "remat2": ("jaxpr",),
@@ -44,14 +44,16 @@ def fuse(
     """``fn``, with its matmuls fused with the ``psum_scatter`` and ``all_gather`` beside them.
 
     A chain is a matmul, ``lax.psum_scatter``, any row-wise operations, ``lax.all_gather`` and the
-    matmuls that read it, or either end of that. Each runs as the dataflow optimiser's pipeline, in
-    both passes, and everything else runs as written. Call the result inside ``jax.shard_map``.
+    matmuls that read it, or either collective with its matmuls alone. Each runs as the dataflow
+    optimiser's pipeline, in both passes, and everything else runs as written. Call the result
+    inside ``jax.shard_map``.
 
     Args:
         fn: It is traced, as under ``jax.jit``, but its arguments may be anything.
         mode, switch: As in `all_gather_matmul`.
-        tiles: As in `matmul_norm_matmul`, for chains that have both ends.
-        partial_dtype: In which partial sums travel, in both passes. By default, as written.
+        tiles: As in `matmul_norm_matmul`, for chains that have both collectives.
+        partial_dtype: The dtype in which partial sums are sent, in both passes. By default the one
+            in which ``fn`` sends them.
         report: Called each time that ``fn`` is traced, with a printable tuple that says what was
             fused, and why the other collectives were not. Try ``report=print``.
     """
@@ -60,7 +62,7 @@ def fuse(
             raise ValueError(f"{name} is {value!r}; give a function")
     arguments.tile_count(tiles, mode, 0)
     switch, dtype = arguments.switch_for(mode, switch), arguments.float_dtype(partial_dtype)
-    settings = Settings(mode, switch, tiles, dtype)
+    settings = FuseOptions(mode, switch, tiles, dtype)
 
     @functools.wraps(fn, updated=())
     def fused(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
@@ -80,7 +82,10 @@ def fuse(
     return fused
 
 
-def _run(jaxpr: AnyJaxpr, settings: Settings, findings: list[Finding], *inputs: Any) -> list[Any]:
+def _run(
+    jaxpr: AnyJaxpr, settings: FuseOptions, findings: list[Finding], *inputs: Any
+) -> list[Any]:
+    """Evaluates ``jaxpr`` with its chains fused, and appends what it did to ``findings``."""
     program = Program(jaxpr, _worth_inlining)
     steps, left = chains.find(program)
     values = program.constants | dict(zip(program.inputs, inputs, strict=True))
@@ -99,7 +104,9 @@ def _run(jaxpr: AnyJaxpr, settings: Settings, findings: list[Finding], *inputs: 
     return [values[x] for x in program.outputs]
 
 
-def _fused_bodies(node: Node, settings: Settings, findings: list[Finding]) -> dict[str, Any]:
+def _fused_bodies(node: Node, settings: FuseOptions, findings: list[Finding]) -> dict[str, Any]:
+    """The parameters to replace in a loop, ``cond`` or ``checkpoint``, so that its body is
+    fused."""
     inside = [each for body in core.jaxprs_in_params(node.params) for each in _collectives(body)]
     if not inside or node.name not in BODIES:
         reason = f"it is inside a {node.name.removesuffix('_call')}, which is left as written"
@@ -120,9 +127,9 @@ def _collectives(jaxpr: AnyJaxpr) -> list[core.JaxprEqn]:
 
 def _worth_inlining(jaxpr: AnyJaxpr) -> bool:
     names = {equation.primitive.name for equation in equations_within(jaxpr)}
-    return rows.may_be_row_wise(jaxpr) or not names.isdisjoint(("dot_general", *COLLECTIVES))
+    return row_ops.may_be_row_wise(jaxpr) or not names.isdisjoint(("dot_general", *COLLECTIVES))
 
 
 def _as_array(x: Any) -> Array:
-    """A constant result is a literal of the jaxpr."""
+    """Converts a result that is a literal of the jaxpr, and so a plain scalar."""
     return x if isinstance(x, Array) else jax.numpy.asarray(x)

@@ -1,4 +1,4 @@
-"""Keeps a program's operations in a runnable order while groups of them become single units."""
+"""Keeps a program's operations topologically sorted while groups of them merge into units."""
 
 import collections
 import dataclasses
@@ -40,7 +40,8 @@ class Ordering:
                 self._feeds[needed].append(node)
 
     def merge(self, group: Group) -> bool:
-        """Makes one unit of ``group``, unless something outside it has to run in the middle."""
+        """Merges ``group`` into one unit. Returns False, and changes nothing, if that makes a
+        cycle."""
         members = {self._unit[node] for node in group}
         first, last = (extreme(unit.rank for unit in members) for extreme in (min, max))
         before = self._reached(members, self._needs, lambda unit: unit.rank > first)
@@ -56,23 +57,23 @@ class Ordering:
         return True
 
     def units(self) -> list[Group]:
-        """Each after all that it needs, and otherwise as near the written order as may be."""
+        """The units in topological order, as near to the program's written order as possible."""
         units = {unit.written: unit for unit in self._unit.values()}
         waits = collections.Counter(
-            later for unit in units.values() for later in self._beside(unit, self._feeds)
+            later for unit in units.values() for later in self._neighbours(unit, self._feeds)
         )
-        ready = sorted(place for place, unit in units.items() if not waits[unit])
+        ready = sorted(position for position, unit in units.items() if not waits[unit])
         ordered = []
         while ready:
             unit = units[heapq.heappop(ready)]
             ordered.append(unit.nodes)
-            for later in self._beside(unit, self._feeds):
+            for later in self._neighbours(unit, self._feeds):
                 waits[later] -= 1
                 if not waits[later]:
                     heapq.heappush(ready, later.written)
         return ordered
 
-    def _beside(self, unit: _Unit, edges: dict[Node, list[Node]]) -> set[_Unit]:
+    def _neighbours(self, unit: _Unit, edges: dict[Node, list[Node]]) -> set[_Unit]:
         return {self._unit[other] for node in unit.nodes for other in edges[node]} - {unit}
 
     def _reached(
@@ -82,7 +83,9 @@ class Ordering:
         pending = list(start)
         found = set(pending)
         while pending:
-            new = [x for x in self._beside(pending.pop(), edges) if x not in found and within(x)]
+            new = [
+                x for x in self._neighbours(pending.pop(), edges) if x not in found and within(x)
+            ]
             found.update(new)
             pending += new
         return found.difference(start)

@@ -11,17 +11,21 @@ from charm_jax._base.compat import equations
 from charm_jax._base.compat.equations import AnyJaxpr
 
 
-class Unfit(Exception):
+class NotFusible(Exception):
     """Part of a program can't be fused. The message is the reason, for the report."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Value:
+    """An array in the graph. It compares by identity."""
+
     aval: Any
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Node:
+    """One equation of the jaxpr, with its operands and results."""
+
     equation: core.JaxprEqn
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
@@ -42,8 +46,11 @@ Group = tuple[Node, ...]
 
 
 class Program:
-    """Calls of ``jit`` are inlined where ``inline`` says so. Dead operations are dropped, and equal
-    gathers of one array become one."""
+    """A jaxpr's dataflow graph: its ``nodes`` in order, and each value's producer and readers.
+
+    Calls of ``jit`` are inlined where ``inline`` says so. Dead operations are dropped, and equal
+    gathers of one array become one.
+    """
 
     def __init__(self, jaxpr: AnyJaxpr, inline: Callable[[AnyJaxpr], bool]) -> None:
         self.constants: dict[Value, Any] = {}
@@ -56,7 +63,7 @@ class Program:
         self._returned = frozenset(self.outputs)
         live = self.ancestors(self.outputs, also=filter(_has_side_effects, self.nodes))
         self.nodes = [node for node in self.nodes if node in live]
-        self.place = {node: i for i, node in enumerate(self.nodes)}
+        self.position = {node: i for i, node in enumerate(self.nodes)}
         self.readers: dict[Value, list[Node]] = collections.defaultdict(list)
         for node in self.nodes:
             for value in node.inputs:
@@ -68,7 +75,10 @@ class Program:
         also: Iterable[Node] = (),
         within: Callable[[Node], bool] = lambda node: True,
     ) -> set[Node]:
-        """What ``values`` and the nodes of ``also`` come from, by paths that stay ``within``."""
+        """The nodes of ``also``, and all that they or ``values`` depend on.
+
+        The search stops at any node for which ``within`` is false.
+        """
         found: set[Node] = set()
         pending = [*also, *(self.producer[value] for value in values if value in self.producer)]
         while pending:
@@ -123,7 +133,8 @@ class Program:
         return node.outputs
 
     def _origin(self, value: Value) -> object:
-        """The same for equal casts of one value, as layers that each cast their input make."""
+        """A key that is equal for equal casts of one value, as when Q, K and V each cast their
+        input."""
         node = self.producer.get(value)
         if node is None or node.name not in ("convert_element_type", "pvary"):
             return value
@@ -131,7 +142,7 @@ class Program:
 
 
 def equations_within(jaxpr: AnyJaxpr) -> Iterator[core.JaxprEqn]:
-    """At any depth."""
+    """Every equation of ``jaxpr``, and of the jaxprs nested in it."""
     for equation in jaxpr.eqns:
         yield equation
         for inner in core.jaxprs_in_params(equation.params):

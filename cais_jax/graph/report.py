@@ -7,7 +7,7 @@ from jax.extend.core import JaxprEqn
 from cais_jax.graph.chains import Chain
 from charm_jax._base.compat import equations
 
-# By the names under which a user calls them.
+# Each primitive's name, and that of the `lax` function which makes it.
 COLLECTIVES = {
     "reduce_scatter": "psum_scatter",
     "all_gather": "all_gather",
@@ -55,17 +55,21 @@ class Report(tuple[Finding, ...]):
 
 
 def of_chain(chain: Chain, tiles: int) -> Finding:
+    """The finding for a chain that was fused."""
     return Finding(
         fused=True,
-        collectives=tuple(COLLECTIVES[end.collective.name] for end in chain.ends),
-        sources=tuple(equations.source_line(end.collective.equation) for end in chain.ends),
-        matmuls=sum(len(end.dots) for end in chain.ends),
+        collectives=tuple(COLLECTIVES[pattern.collective.name] for pattern in chain.patterns),
+        sources=tuple(
+            equations.source_line(pattern.collective.equation) for pattern in chain.patterns
+        ),
+        matmuls=sum(len(pattern.dots) for pattern in chain.patterns),
         between=tuple(str(each.node) for each in chain.middle.operations) if chain.middle else (),
         tiles=tiles,
-        reason=chain.apart,
+        reason=chain.why_separate,
     )
 
 
 def of_collective(equation: JaxprEqn, reason: str) -> Finding:
+    """The finding for a collective that was left as written."""
     name, source = COLLECTIVES[equation.primitive.name], equations.source_line(equation)
     return Finding(False, (name,), (source,), reason=reason)

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 from cais_jax._base import axes
 from cais_jax.matmuls.modes.table import Mode, implementation
 from cais_jax.matmuls.options import Arrays, DTypes, MatmulOptions
-from cais_jax.switch.settings import Switch, or_default
+from cais_jax.switch.settings import Switch, switch_or_default
 from charm_jax._base.checks import whole_number
 from charm_jax._base.overlap import AxisName
 
@@ -36,6 +36,7 @@ def options_for(
     precision: lax.PrecisionLike,
     partial_dtype: DTypeLike | None,
 ) -> MatmulOptions:
+    """Checks the arguments of a call inside ``shard_map``, and makes them hashable."""
     switch = switch_for(mode, switch)
     axis_name = axes.mesh_axis(axis_name)
     dtype = float_dtype(partial_dtype)
@@ -60,7 +61,7 @@ def keywords(
     preferred_element_type: DTypeLike | None,
     partial_dtype: DTypeLike | None,
 ) -> Keywords:
-    """The same arguments, to pass on to a call inside ``shard_map``."""
+    """A call's keywords, checked and hashable, to repeat the call inside ``shard_map``."""
     return {
         "mode": mode,
         "switch": switch_for(mode, switch),
@@ -71,8 +72,9 @@ def keywords(
 
 
 def switch_for(mode: Mode, switch: Switch | None) -> Switch | None:
+    """Checks ``mode``, and returns the switch that it runs on, or None if it uses none."""
     uses_switch = implementation(mode).uses_switch
-    settings = or_default(switch)
+    settings = switch_or_default(switch)
     if uses_switch:
         return settings
     if switch is not None:
@@ -81,7 +83,7 @@ def switch_for(mode: Mode, switch: Switch | None) -> Switch | None:
 
 
 def tile_count(tiles: int | None, mode: Mode, rows: int) -> int:
-    """The bands into which a device's ``rows`` are cut."""
+    """The number of bands for a device's ``rows``: ``tiles``, checked, or the mode's default."""
     if tiles is None:
         return max(1, min(implementation(mode).default_tiles, rows))
     # With no rows any count is as good as another, so that an empty batch needs no other call.
@@ -92,7 +94,7 @@ def tile_count(tiles: int | None, mode: Mode, rows: int) -> int:
 
 
 def leading_axis(name: str, axis: int, x: Array) -> int:
-    """``axis`` counted from the front. The last axis is the one that the matmul contracts."""
+    """Checks that ``axis`` is not the contracted last axis of ``x``, and makes it non-negative."""
     if x.ndim < 2:
         raise ValueError(f"x has shape {x.shape}, so no axis for {name}; make it [rows, K]")
     axis = whole_number(name, axis, -x.ndim)

@@ -1,4 +1,4 @@
-"""The collective matmuls. Each one's backward pass is its counterpart, in the same mode."""
+"""The three collective matmuls. The all-gather and the reduce-scatter are each other's gradient."""
 
 import functools
 import math
@@ -221,7 +221,7 @@ def _operands(
 def _as_one_weight(
     reduction: Callable[[jnp.dtype, Array, Array], Array], x: Array, ws: Arrays, dtypes: DTypes
 ) -> Arrays:
-    """Several weights as one wide one, so that they share their transfers."""
+    """Runs ``reduction`` once on the weights concatenated, so that they share their transfers."""
     if len(ws) == 1:
         return (reduction(dtypes[0], x, ws[0]),)
     wide = reduction(
@@ -257,7 +257,7 @@ def _all_reduce_forward(
 
 
 def _all_reduce_backward(
-    options: MatmulOptions, check_vma: bool, _: jnp.dtype, saved: _Pair, dy: Array
+    options: MatmulOptions, check_vma: bool, _dtype: jnp.dtype, saved: _Pair, dy: Array
 ) -> _Pair:
     x, w = saved
     if check_vma:
@@ -275,6 +275,6 @@ _all_reduce.defvjp(_all_reduce_forward, _all_reduce_backward)
 
 
 def _pad_rows(options: MatmulOptions, x: Array) -> Array:
-    """To a multiple of the devices, and a row for each at least: XLA gathers no empty axis."""
+    """Pads the rows to a multiple of the devices. XLA gathers no empty axis, so each gets one."""
     missing = -len(x) % options.devices if len(x) else options.devices
     return jnp.pad(x, ((0, missing), (0, 0)))

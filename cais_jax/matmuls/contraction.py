@@ -9,14 +9,19 @@ from jax import Array, lax
 
 @dataclasses.dataclass(frozen=True)
 class Contraction:
-    """The contracted axes of the rows and of the weight, and which of them is the left operand."""
+    """Reshapes a ``dot_general``'s operands to ``[..., K]`` and ``[K, F]``, and its result back.
+
+    Attributes:
+        of_rows, of_weight: The contracted axes of the activations and of the weight.
+        rows_first: Whether the activations are the left operand.
+    """
 
     of_rows: tuple[int, ...]
     of_weight: tuple[int, ...]
     rows_first: bool = True
 
     def free_axes(self, rank: int) -> list[int]:
-        """Those of the rows that are not contracted."""
+        """The activations' axes that are not contracted."""
         return _others(rank, self.of_rows)
 
     def rows(self, x: Array) -> Array:

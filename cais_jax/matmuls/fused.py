@@ -1,4 +1,5 @@
-"""GEMM-RS, residual, norm and AG-GEMM as one pipeline, in the dataflow optimiser's order."""
+"""`matmul_norm_matmul`: matmul, reduce-scatter, residual, norm, all-gather and matmul,
+pipelined."""
 
 import functools
 from collections.abc import Sequence

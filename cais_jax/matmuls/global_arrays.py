@@ -1,4 +1,4 @@
-"""The matmuls outside ``shard_map``: shards the operands, and calls the function inside one."""
+"""Lets the matmuls take global arrays: shards the operands, and calls again in ``shard_map``."""
 
 import dataclasses
 import functools
@@ -20,7 +20,13 @@ Operands = Mapping[str, tuple[Any, P]]
 
 @dataclasses.dataclass(frozen=True)
 class GlobalSharding:
-    """A mesh, its tensor axes, and the other axes that shard each leading axis of ``x``."""
+    """How a matmul's global arrays are sharded over a mesh.
+
+    Attributes:
+        names: The tensor-parallel mesh axes.
+        leading: For each leading axis of ``x``, the other mesh axes that shard it, as data
+            parallelism shards the batch.
+    """
 
     mesh: AnyMesh
     names: Names
@@ -31,22 +37,27 @@ class GlobalSharding:
         return meshes.size(self.mesh, self.names)
 
     def shards(self, axis: int) -> int:
-        """Into which `rows` cuts an axis."""
+        """The number of shards along ``axis`` when the tensor axes shard it too."""
         return meshes.size(self.mesh, self.leading[axis] + self.names)
 
     def whole(self) -> P:
+        """The spec of activations that are replicated over the tensor axes."""
         return P(*(names or None for names in self.leading))
 
     def columns(self) -> P:
+        """The spec of activations whose features the tensor axes shard."""
         return P(*self.whole(), self.names)
 
     def rows(self, x: Array, axis: int) -> tuple[Array, P]:
+        """``x``, and the spec in which the tensor axes shard its ``axis``."""
         _check_divides("x", x, axis, self.shards(axis))
         spec = list(self.whole())
         spec[axis] = self.leading[axis] + self.names
         return x, P(*spec)
 
     def weights(self, name: str, w: Weights, width: int, split: int) -> tuple[Any, P]:
+        """The weight or weights, and the spec in which the tensor axes shard their axis
+        ``split``."""
         ws = arguments.weight_tuple(name, w, width)
         for each in ws:
             _check_divides(name, each, split, self.devices)
@@ -55,6 +66,7 @@ class GlobalSharding:
     def call(
         self, function: Callable[..., Any], operands: Operands, results: Any, **static: Any
     ) -> Any:
+        """Runs ``function`` in a ``shard_map`` whose out_specs are ``results``."""
         specs = tuple((name, spec) for name, (_, spec) in operands.items())
         mapped = _mapped(self, function, specs, results, tuple(static.items()))
         return mapped({name: value for name, (value, _) in operands.items()})
@@ -63,7 +75,7 @@ class GlobalSharding:
 def find(
     axis_name: AxisName, leading_spec: P | None, x: Array, others: object
 ) -> GlobalSharding | None:
-    """None where a ``shard_map`` maps the axis, and so the arrays are one device's."""
+    """How a call's global arrays are sharded, or None if a ``shard_map`` binds ``axis_name``."""
     names = meshes.checked_names("axis_name", axis_name)
     manual = jax.sharding.get_abstract_mesh().manual_axes
     if not names or not set(names).isdisjoint(manual):

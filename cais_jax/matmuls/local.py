@@ -1,4 +1,4 @@
-"""What a step is asked for, and the matmuls that one device does towards it."""
+"""The operands of a step, and the matmuls that one device does with them."""
 
 import functools
 from collections.abc import Sequence
@@ -12,14 +12,22 @@ from cais_jax.matmuls.options import Arrays, DTypes, MatmulOptions
 
 
 class ScatterOperands(NamedTuple):
-    """The sum of ``x @ w`` over these pairs and over the devices, of which each keeps its rows."""
+    """A matmul and reduce-scatter: ``x @ w`` is summed over these pairs and over the devices, and
+    each device keeps its own rows of the sum."""
 
     xs: Arrays
     ws: Arrays
 
 
 class GatherOperands(NamedTuple):
-    """Every device's ``shard`` times each weight. ``keep`` adds the gathered rows, last."""
+    """An all-gather and matmul.
+
+    Attributes:
+        shard: This device's rows, which are gathered.
+        ws: The weights that multiply the gathered rows.
+        dtypes: The dtype of the product with each weight.
+        keep: Whether to return the gathered rows too, which the weights' gradients need.
+    """
 
     shard: Array
     ws: Arrays
@@ -48,7 +56,7 @@ def transposed(ws: Sequence[Array]) -> Arrays:
 
 
 def partial_sum(options: MatmulOptions, xs: Sequence[Array], ws: Sequence[Array]) -> Array:
-    """This device's term of a `Reduce`, in the dtype in which it travels."""
+    """This device's sum of ``x @ w`` over the pairs, in the dtype in which it is sent."""
     terms = (matmul(options, x, w) for x, w in zip(xs, ws, strict=True))
     partial = functools.reduce(plus, terms)
     if options.partial_dtype is None:

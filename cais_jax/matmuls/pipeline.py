@@ -1,6 +1,8 @@
-"""GEMM-RS, any function of rows and AG-GEMM, band by band in the dataflow optimiser's order.
+"""Pipelines a matmul and reduce-scatter, a row-wise function, and an all-gather and matmul.
 
-Each step's gradient is a step, so JAX's backward pass is the same pipeline, last band first.
+The rows are cut into bands, which run in the dataflow optimiser's order: one band is gathered while
+the next is reduced. Each step's gradient is a step, so JAX's backward pass is the same pipeline,
+last band first.
 """
 
 import dataclasses
@@ -23,7 +25,8 @@ class Bands:
     count: int
 
     def cut(self, x: Array, axis: int, shards: int = 1) -> list[Array]:
-        """Each band of the ``shards`` devices' rows that ``x`` holds."""
+        """Splits ``axis`` into bands. If ``x`` has ``shards`` devices' rows, a band has some of
+        each."""
         if self.count == 1:
             return [x]
         rows = x.shape[axis] // shards
@@ -46,9 +49,12 @@ def run(
     between: Callable[[int, Array], tuple[Array, Arrays]],
     ws: Arrays,
 ) -> tuple[Arrays, list[Arrays]]:
-    """``middle(band, sum)`` gives the rows to gather, and arrays to keep.
+    """Runs ``scatter``, then ``between``, then an all-gather and the products with ``ws``.
 
-    Returns the whole product with each of ``ws``, and the bands of each kept array.
+    ``between(band, total)`` takes a band of the scattered sum. It returns the rows to gather, and
+    any other arrays that the caller wants, such as the residual stream.
+
+    Returns the whole product with each of ``ws``, and the bands of each of those other arrays.
     """
     axis, devices = options.forward.axis, options.forward.devices
     xs = list(zip(*(bands.cut(x, axis, devices) for x in scatter.xs), strict=True))

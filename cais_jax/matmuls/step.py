@@ -1,4 +1,8 @@
-"""A step with its gradient, which is a step too: what was reduced is loaded, and the reverse."""
+"""One step of a collective matmul, with its gradient.
+
+The transpose of a reduce-scatter is an all-gather, and the reverse. So a step's backward pass is
+another step, and a mode has to implement only the forward one.
+"""
 
 import dataclasses
 import functools
@@ -21,20 +25,29 @@ from charm_jax._base.compat import equations, spmd_vmap
 
 @dataclasses.dataclass(frozen=True)
 class StepOptions:
-    """What is static in a step: each pass's options, and the dtypes of its results."""
+    """The static arguments of a step.
+
+    Attributes:
+        forward, backward: The options of each pass, which may send partial sums in different
+            dtypes.
+        total: The dtype of the scattered sum.
+        total_cotangent: The dtype in which that sum's cotangent is gathered; by default ``total``.
+        products: The dtype of the gathered rows' product with each weight.
+    """
 
     forward: MatmulOptions
     backward: MatmulOptions
     total: jnp.dtype | None = None
-    total_cotangent: jnp.dtype | None = None  # In which it is gathered; by default the total's.
+    total_cotangent: jnp.dtype | None = None
     products: DTypes = ()
 
 
-# The sum's terms, and the rows to gather with their weights. Either may be absent.
+# The reduce-scatter's operands, the shard to gather, and its weights. Either half may be absent.
 _Operands = tuple[ScatterOperands | None, Array | None, Arrays]
-# The operands, with the rows gathered, and an array whose length is 2 if every weight is trained.
-# A static leaf would go stale: JAX keeps one tree of residuals for all the ways in which a cached
-# call was differentiated. It chooses only between schedules, and no gradient depends on it.
+# The residuals: those operands with the shard gathered, and a flag that says whether all of the
+# gather's weights are differentiated. The flag is an array's length (2 for yes), because a static
+# leaf would go stale: JAX keeps one tree of residuals for all the ways in which a cached call was
+# differentiated. It only chooses how to schedule the backward pass, and changes no gradient.
 _Saved = tuple[ScatterOperands | None, Array | None, Arrays, Array]
 
 
@@ -43,13 +56,17 @@ _Saved = tuple[ScatterOperands | None, Array | None, Arrays, Array]
 def run_step(
     options: StepOptions, scatter: ScatterOperands | None, shard: Array | None, ws: Arrays
 ) -> StepResults:
-    """This device's rows of the sum, and the gathered ``shard`` times each of ``ws``."""
+    """Returns this device's rows of ``scatter``'s sum, and ``all_gather(shard) @ w`` for each
+    ``w``.
+
+    Either ``scatter`` or ``shard`` may be None. It is differentiable in reverse mode.
+    """
     operands = scatter, shard, () if shard is None else ws
     return spmd_vmap.call_custom_vjp(functools.partial(_step, options), operands)
 
 
 def _worth_joining(options: StepOptions, gathered_rows: int, ws: Arrays) -> bool:
-    """XLA joins the weights of matmuls that share their rows, and would do so in every turn."""
+    """Whether to concatenate the weights once, here, and multiply by them as one."""
     if len(ws) < 2 or len(set(zip((w.dtype for w in ws), options.products, strict=True))) > 1:
         return False
     return implementation(options.forward.mode).concatenates_weights(gathered_rows, len(ws[0]))

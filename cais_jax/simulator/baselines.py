@@ -1,47 +1,49 @@
-"""The systems that CAIS is compared with, as stages with kernel boundaries between them."""
+"""The systems that CAIS is compared with. Each is a sequence of stages that run one after
+another."""
 
 from collections.abc import Callable, Iterable
 
 from cais_jax import dataflow
 from cais_jax.simulator.collectives import (
     Collective,
-    Deliver,
     NvlsGather,
     NvlsReduce,
+    OnResult,
     RingGather,
     RingReduce,
 )
 from cais_jax.simulator.hardware import Hardware
-from cais_jax.simulator.machine import Machine, Outcome, Setup
+from cais_jax.simulator.machine import Machine, MachineConfig, RunResult
 from cais_jax.simulator.problem import Problem
 from cais_jax.switch.settings import Switch
 
-MakeCollective = Callable[[Machine, Deliver], Collective]
+MakeCollective = Callable[[Machine, OnResult], Collective]
 
 
-def tensor_parallel(problem: Problem, nvls: bool) -> Outcome:
+def tensor_parallel(problem: Problem, nvls: bool) -> RunResult:
     """GEMM, all-reduce, a norm of every row on every GPU, GEMM."""
     machine = Machine(problem)
-    machine.run_alone(problem.launch(problem.producer))
+    machine.run_alone(problem.thread_blocks(problem.producer))
     _Stage(machine).reduce("all-reduce", _all_reduce(nvls))
     return _replicated_tail(machine, problem)
 
 
-def sequence_parallel(problem: Problem, nvls: bool) -> Outcome:
+def sequence_parallel(problem: Problem, nvls: bool) -> RunResult:
     """GEMM, reduce-scatter, a norm of the GPU's own rows, all-gather, GEMM."""
     machine = Machine(problem)
-    machine.run_alone(problem.launch(problem.producer))
+    machine.run_alone(problem.thread_blocks(problem.producer))
     _Stage(machine).reduce("reduce-scatter", NvlsReduce if nvls else RingReduce)
-    machine.run_alone(problem.launch(problem.norm, problem.pieces_per_gpu))
+    machine.run_alone(problem.thread_blocks(problem.norm, problem.pieces_per_gpu))
     _Stage(machine).gather("all-gather", NvlsGather if nvls else RingGather)
-    machine.run_alone(problem.launch(problem.consumer))
+    machine.run_alone(problem.thread_blocks(problem.consumer))
     return machine.outcome()
 
 
-def software_overlap(problem: Problem, nvls: bool, one_kernel: bool) -> Outcome:
-    """An all-reduce on SMs of its own, fed by the GEMM.
+def software_overlap(problem: Problem, nvls: bool, one_kernel: bool) -> RunResult:
+    """CoCoNet and FuseLib: an all-reduce on reserved SMs overlaps the first GEMM.
 
-    As a second kernel it is handed whole bands; inside the GEMM's kernel, single blocks.
+    As a kernel of its own (CoCoNet) it is handed whole bands of rows. With ``one_kernel`` (FuseLib)
+    it is handed each thread block's output.
     """
     machine = Machine(problem)
     _Stage(machine).gemm_reduce(
@@ -54,12 +56,15 @@ def software_overlap(problem: Problem, nvls: bool, one_kernel: bool) -> Outcome:
     return _replicated_tail(machine, problem)
 
 
-def hardware_overlap(problem: Problem, nvls: bool) -> Outcome:
-    """Each block triggers its own transfer, which takes no SM. The norm waits for them all."""
+def hardware_overlap(problem: Problem, nvls: bool) -> RunResult:
+    """T3: each thread block triggers its own transfer, which takes no SM, during both GEMMs.
+
+    The norm waits for the whole reduce-scatter.
+    """
     machine = Machine(problem)
     reduce, gather = (NvlsReduce, NvlsGather) if nvls else (RingReduce, RingGather)
     _Stage(machine).gemm_reduce("gemm + reduce-scatter", problem, reduce)
-    machine.run_alone(problem.launch(problem.norm, problem.pieces_per_gpu))
+    machine.run_alone(problem.thread_blocks(problem.norm, problem.pieces_per_gpu))
     _Stage(machine).gather_gemm("all-gather + gemm", problem, gather)
     return machine.outcome()
 
@@ -69,21 +74,22 @@ def all_reduce_bandwidth(hardware: Hardware, nvls: bool, gpus: int = 8) -> float
     switch = Switch(skew=0)
     lines = hardware.block_bytes // (switch.line_bytes * switch.switches) * switch.switches
     piece_bytes = lines * switch.line_bytes
-    setup = Setup(
+    config = MachineConfig(
         hardware=hardware,
         switch=switch,
         gpus=gpus,
         pieces_per_gpu=2**28 // (gpus * piece_bytes),
         piece_lines=lines,
     )
-    machine = Machine(setup)
+    machine = Machine(config)
     _Stage(machine).reduce("all-reduce", _all_reduce(nvls))
-    return setup.pieces * piece_bytes / machine.outcome().seconds * 2 * (gpus - 1) / gpus
+    return config.pieces * piece_bytes / machine.outcome().seconds * 2 * (gpus - 1) / gpus
 
 
-def _replicated_tail(machine: Machine, problem: Problem) -> Outcome:
-    machine.run_alone(problem.launch(problem.norm))
-    machine.run_alone(problem.launch(problem.consumer))
+def _replicated_tail(machine: Machine, problem: Problem) -> RunResult:
+    """After an all-reduce: every GPU normalises all the rows, and runs the second GEMM."""
+    machine.run_alone(problem.thread_blocks(problem.norm))
+    machine.run_alone(problem.thread_blocks(problem.consumer))
     return machine.outcome()
 
 
@@ -97,18 +103,18 @@ class _Stage:
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
-        self.setup = machine.setup
+        self.config = machine.config
         self.per_piece = len(machine.packets)
-        self.starts = [ready + machine.launch for ready in machine.ready]
+        self.starts = [ready + machine.launch_ticks for ready in machine.ready]
         self.ends = list(self.starts)
 
     def reduce(self, name: str, make: MakeCollective) -> None:
         collective = make(self.machine, self._done)
-        self._run(name, lambda gpu: self._offer(collective, gpu, range(self.setup.pieces)))
+        self._run(name, lambda gpu: self._offer(collective, gpu, range(self.config.pieces)))
 
-    def gather(self, name: str, make: MakeCollective, deliver: Deliver | None = None) -> None:
+    def gather(self, name: str, make: MakeCollective, deliver: OnResult | None = None) -> None:
         collective = make(self.machine, deliver or self._done)
-        pieces, gpus = self.setup.pieces, self.setup.gpus
+        pieces, gpus = self.config.pieces, self.config.gpus
         self._run(name, lambda gpu: self._offer(collective, gpu, range(gpu, pieces, gpus)))
 
     def gemm_reduce(
@@ -119,9 +125,10 @@ class _Stage:
         reserved: int = 0,
         bands: int | None = None,
     ) -> None:
+        """The first GEMM, feeding a reduction by bands, or block by block if ``bands`` is None."""
         machine = self.machine
         collective, sms = make(machine, self._done), machine.sms(reserved)
-        times = machine.block_times(problem.launch(problem.producer, reserved=reserved))
+        times = machine.block_times(problem.thread_blocks(problem.producer, reserved=reserved))
         batches = self._batches(bands)
         missing = [[len(batch) for batch in batches] for _ in sms]
 
@@ -140,7 +147,10 @@ class _Stage:
         self._run(name, start)
 
     def gather_gemm(self, name: str, problem: Problem, make: MakeCollective) -> None:
-        """A strip streams through its blocks, which start on its first packet, as under CAIS."""
+        """A gather that feeds the second GEMM.
+
+        As under CAIS, a strip's thread blocks start when its first packet arrives.
+        """
         machine, strips = self.machine, problem.strips()
         columns = problem.columns_for(len(strips))
         sms, times = machine.sms(), machine.block_times(problem.consumer_blocks(len(strips)))
@@ -163,9 +173,9 @@ class _Stage:
         self.gather(name, make, arrived)
 
     def _batches(self, bands: int | None) -> list[range]:
-        gpus, rows = self.setup.gpus, self.setup.pieces_per_gpu
+        gpus, rows = self.config.gpus, self.config.pieces_per_gpu
         if bands is None:
-            return [range(piece, piece + 1) for piece in range(self.setup.pieces)]
+            return [range(piece, piece + 1) for piece in range(self.config.pieces)]
         bounds = (dataflow.band_rows(band, bands, rows) for band in range(bands))
         return [range(start * gpus, stop * gpus) for start, stop in bounds]
 

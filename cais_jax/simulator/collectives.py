@@ -1,6 +1,7 @@
 """Today's collectives, packet by packet: rings through the switch, and NVLink SHARP (NVLS).
 
-Each is told when a GPU has its part of a packet (`offer`), and says when a GPU has the result.
+The caller calls ``offer(gpu, packet)`` when a GPU has its input for a packet. The collective calls
+``deliver(gpu, packet)`` when a GPU has the result.
 """
 
 from collections import deque
@@ -8,11 +9,11 @@ from collections.abc import Callable
 
 from cais_jax.simulator.machine import Machine
 
-Deliver = Callable[[int, int], None]
+OnResult = Callable[[int, int], None]
 
 
 class Collective:
-    def __init__(self, machine: Machine, deliver: Deliver) -> None:
+    def __init__(self, machine: Machine, deliver: OnResult) -> None:
         self.machine = machine
         self.gpus = machine.gpus
         self.deliver = deliver
@@ -26,24 +27,25 @@ class Collective:
     def home(self, packet: int) -> int:
         return packet // self.per_piece % self.gpus
 
-    def _up(self, gpu: int, packet: int, action: Deliver) -> None:
+    def _up(self, gpu: int, packet: int, action: OnResult) -> None:
         link = self.machine.up[self.routes[packet]][gpu]
         link.send(0, self.packet.data, self.packet.head, action, (gpu, packet))
 
-    def _down(self, gpu: int, packet: int, action: Deliver) -> None:
+    def _down(self, gpu: int, packet: int, action: OnResult) -> None:
         link = self.machine.down[self.routes[packet]][gpu]
         link.send(0, self.packet.data, self.packet.tail, action, (gpu, packet))
 
 
 class RingReduce(Collective):
-    """A running sum starts after its home and goes round to it."""
+    """A ring reduce-scatter. A packet's sum starts on the GPU after its home, and goes round."""
 
-    def __init__(self, machine: Machine, deliver: Deliver) -> None:
+    def __init__(self, machine: Machine, deliver: OnResult) -> None:
         super().__init__(machine, deliver)
         self.halves: set[tuple[int, int]] = set()
 
     def offer(self, gpu: int, packet: int) -> None:
-        """Takes the GPU's own term and the running sum alike, and goes on when it has both."""
+        """Called for the GPU's own term and again for the arriving sum; sends on the second
+        call."""
         home = self.home(packet)
         if gpu != (home + 1) % self.gpus and (gpu, packet) not in self.halves:
             self.halves.add((gpu, packet))
@@ -71,12 +73,12 @@ class RingGather(Collective):
 class NvlsReduce(Collective):
     """``multimem.ld_reduce``: the home pulls, every GPU answers, and the switch sums."""
 
-    def __init__(self, machine: Machine, deliver: Deliver) -> None:
+    def __init__(self, machine: Machine, deliver: OnResult) -> None:
         super().__init__(machine, deliver)
         self.offered = [0] * len(self.routes)
         self.answered = [0] * len(self.routes)
         # Pulling everything at once would queue the whole all-gather behind the reductions.
-        pieces = max(2, machine.setup.hardware.nvls_pieces // self.gpus)
+        pieces = max(2, machine.config.hardware.nvls_pieces // self.gpus)
         self.credits = [pieces * self.per_piece] * self.gpus
         self.queues: list[deque[int]] = [deque() for _ in range(self.gpus)]
 

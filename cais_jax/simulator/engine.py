@@ -1,4 +1,4 @@
-"""The clock, links and SMs. Time is in whole picoseconds, so that ties are exact."""
+"""The event loop, links and SMs. Time is in ticks of one picosecond, so that ties are exact."""
 
 import gc
 import itertools
@@ -18,7 +18,7 @@ def ticks(seconds: float) -> int:
 
 
 class Span(NamedTuple):
-    """Something that ``gpu`` did on a lane of its timeline."""
+    """One bar of a recorded timeline, on the row ``lane`` of ``gpu``."""
 
     gpu: int
     lane: str
@@ -28,7 +28,7 @@ class Span(NamedTuple):
 
 
 class Clock:
-    """Runs actions by time, and those of one time in the order in which they were added."""
+    """The event loop. It runs actions in order of time, and ties in the order of their adding."""
 
     def __init__(self) -> None:
         self.now = 0
@@ -39,7 +39,7 @@ class Clock:
         heappush(self._heap, (time, next(self._order), action, arguments))
 
     def first_at(self, time: int, action: Action, arguments: Arguments = ()) -> None:
-        """Goes ahead of the other actions of its time."""
+        """Like `at`, but runs before the other actions of the same time."""
         heappush(self._heap, (time, -next(self._order), action, arguments))
 
     def run(self) -> None:
@@ -76,7 +76,7 @@ class Link:
         self.clock.at(start + lag, action, arguments)
 
 
-class ChannelledLink(Link):
+class VirtualChannelLink(Link):
     """A link with two virtual channels, served in turn.
 
     Hardware takes turns flit by flit, so here the next packet comes from the channel that has had
@@ -112,7 +112,7 @@ class ChannelledLink(Link):
             self.clock.at(self.free, self._serve)
 
 
-class Sms:
+class SmPool:
     """A GPU's SMs. Each does one block's arithmetic at a time, lowest ``rank`` first."""
 
     def __init__(self, clock: Clock, gpu: int, count: int, spans: list[Span] | None) -> None:

@@ -1,4 +1,4 @@
-"""The simulated machine. The switch's own settings are in `Switch`."""
+"""The simulated GPUs and links. The switch's own settings are in `Switch`."""
 
 import dataclasses
 from typing import Any, Literal
@@ -71,7 +71,7 @@ class Hardware:
         return self.sm_flops * self.gemm_efficiency
 
 
-def or_stated(hardware: Hardware | None) -> Hardware:
+def hardware_or_default(hardware: Hardware | None) -> Hardware:
     if not isinstance(hardware, Hardware | None):
         raise TypeError(f"hardware={hardware!r} must be a cais_jax.Hardware or None")
     return hardware or Hardware()

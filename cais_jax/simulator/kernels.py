@@ -13,16 +13,16 @@ from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
 from cais_jax.simulator.engine import TICK
-from cais_jax.simulator.hardware import Hardware, or_stated
-from cais_jax.simulator.machine import Blocks, Machine, Outcome, Setup
-from cais_jax.simulator.problem import Work, check_block_time
+from cais_jax.simulator.hardware import Hardware, hardware_or_default
+from cais_jax.simulator.machine import Machine, MachineConfig, RunResult, ThreadBlocks
+from cais_jax.simulator.problem import KernelCost, check_block_time
 from cais_jax.simulator.result import Simulation, summarise
 from cais_jax.simulator.run import MAX_GPUS
-from cais_jax.simulator.streams import Fabric, Loads, Reductions, Stream, Then, sync
+from cais_jax.simulator.streams import Callback, Fabric, LoadStream, ReductionStream, Stream, sync
 from cais_jax.switch import arrivals
-from cais_jax.switch.blocks import Operand
 from cais_jax.switch.counters import Counters
 from cais_jax.switch.launches import Launch
+from cais_jax.switch.operands import Operand
 from cais_jax.switch.pallas import Call, axis_size, launch_of
 from cais_jax.switch.rules import Event
 from charm_jax._base.checks import flag, whole_number
@@ -52,7 +52,7 @@ def simulate_kernel(
     """
     if not isinstance(call, Call):
         raise TypeError(f"call={call!r} is not a kernel; pass what cais_jax.pallas_call returns")
-    hardware = or_stated(hardware)
+    hardware = hardware_or_default(hardware)
     if hardware.reuse is not None or hardware.block_bytes != Hardware.block_bytes:
         raise ValueError("a kernel's own specs say what it loads; drop reuse and block_bytes")
     gpus = axis_size(call, "gpus") if gpus is None else gpus
@@ -66,7 +66,7 @@ def simulate_kernel(
     return summarise(parts, hardware.link_rate * gpus, 1.0, list(parts.items()) if record else None)
 
 
-def _thread_blocks(call: Call, launch: Launch, hardware: Hardware) -> Blocks:
+def _thread_blocks(call: Call, launch: Launch, hardware: Hardware) -> ThreadBlocks:
     names = (call.axis_name,) if isinstance(call.axis_name, str) else call.axis_name
     # A mesh of its own, so that the kernel may read its device's number wherever this is called.
     mesh = AbstractMesh((launch.devices, *[1] * len(names[1:])), tuple(names))
@@ -76,14 +76,19 @@ def _thread_blocks(call: Call, launch: Launch, hardware: Hardware) -> Blocks:
         traced = jax.make_jaxpr(mapped)(jax.ShapeDtypeStruct((), jnp.int32), staged)
     arrays = [operand.array for operand in (*launch.inputs, *launch.outputs)]
     memory = sum(array.size * array.dtype.itemsize for array in arrays) / hardware.memory_rate
-    work = Work("kernel", 0, _matmul_flops(traced.jaxpr) / hardware.block_flops, weights=memory)
+    work = KernelCost(
+        "kernel", 0, _matmul_flops(traced.jaxpr) / hardware.block_flops, weights=memory
+    )
     blocks = work.blocks(launch.steps, hardware.sms)
     check_block_time(blocks.seconds)
     return blocks
 
 
 def _matmul_flops(jaxpr: Any) -> int:
-    """Of one thread block. A choice counts as its dearest branch, and a ``while`` as one turn."""
+    """One thread block's matmul FLOPs.
+
+    A ``cond`` counts as its most expensive branch, and a ``while`` as one iteration.
+    """
     total = 0
     for equation in jaxpr.eqns:
         inner = map(_matmul_flops, jax.extend.core.jaxprs_in_params(equation.params))
@@ -96,7 +101,7 @@ def _matmul_flops(jaxpr: Any) -> int:
 
 
 def _packet_lines(launch: Launch, line_bytes: int, entries: int) -> int:
-    """The longest packet that divides every access."""
+    """The lines in a packet: the most that divide every access and are a small part of a table."""
     lines = [np.append(x.lines(line_bytes), x.block_lines(line_bytes)) for x in launch.remote]
     common = int(np.gcd.reduce(np.concatenate(lines)))
     longest = min(common, max(1, entries // PACKETS_A_TABLE))
@@ -112,13 +117,16 @@ def _packet_lines(launch: Launch, line_bytes: int, entries: int) -> int:
 
 
 class _Run:
-    """Each GPU fills its SMs' slots in the order of launch. A piece is a single packet."""
+    """Simulates one launch. Each thread block loads, computes and reduces, and frees its slot.
+
+    Blocks take the SMs' slots in the order of launch. Here a piece is a single packet.
+    """
 
     def __init__(self, call: Call, launch: Launch, hardware: Hardware, record: bool) -> None:
         switch, gpus = dataclasses.replace(call.switch, meter=None), launch.devices
         self.lines = _packet_lines(launch, switch.line_bytes, switch.entries)
         self.regions = arrivals.regions([launch], switch.line_bytes)
-        setup = Setup(
+        config = MachineConfig(
             hardware=hardware,
             switch=switch,
             gpus=gpus,
@@ -129,13 +137,13 @@ class _Run:
         )
         self.launch = launch
         self.machine = machine = Machine(
-            setup, channels=True, has_groups=bool(launch.grouped.any())
+            config, channels=True, has_groups=bool(launch.grouped.any())
         )
         self.fabric = Fabric(machine, lambda address, _: self._reach(address % gpus))
         self.sms, self.ends = machine.sms(), list(machine.ready)
         blocks = _thread_blocks(call, launch, hardware)
         self.times, self.issue_times = machine.block_times(blocks), machine.issue_times(blocks)
-        order = machine.timing.launch_order(gpus, launch.steps, hardware.sms, 0)
+        order = machine.coordination.launch_order(gpus, launch.steps, hardware.sms, 0)
         self.queues = [deque(row) for row in order.tolist()]
         self.unfinished = gpus * launch.steps
         paired = len({operand.event for operand in launch.remote}) == 2
@@ -143,13 +151,13 @@ class _Run:
         self.streams: list[Stream] = []
         self.reduce = self._accesses(Event.REDUCE, self._retire)
         load = self._accesses(Event.LOAD, self._compute)
-        self.begin = self._sync(machine.timing.launch_sync, launch.grouped, load)
+        self.begin = self._sync(machine.coordination.launch_sync, launch.grouped, load)
 
-    def run(self) -> Outcome:
-        machine, hardware = self.machine, self.machine.setup.hardware
+    def run(self) -> RunResult:
+        machine, hardware = self.machine, self.machine.config.hardware
         for gpu, ready in enumerate(machine.ready):
             for _ in range(min(self.launch.steps, hardware.sms * hardware.resident_blocks)):
-                machine.clock.at(ready + machine.launch, self._next, (gpu,))
+                machine.clock.at(ready + machine.launch_ticks, self._next, (gpu,))
         machine.clock.run()
         if self.unfinished:
             raise RuntimeError("the simulation stalled, which is a bug")
@@ -162,29 +170,30 @@ class _Run:
         return outcome
 
     def _wasted(self, counters: Counters) -> float:
-        """A link's mean time on what the homes would have been spared had every group merged."""
+        """A link's mean seconds on the home reads and writes that perfect merging would have
+        saved."""
         needed = {Event.LOAD: 0, Event.REDUCE: 0}
-        setup, packet = self.machine.setup, self.machine.packets[0]
+        config, packet = self.machine.config, self.machine.packets[0]
         for operand in self.launch.remote:
-            device, step = np.nonzero(operand.away)
-            lines = np.zeros((setup.gpus, setup.gpus, math.prod(operand.counts)), np.int64)
-            places = device, operand.homes[device, step], operand.numbers[device, step]
-            np.add.at(lines, places, operand.lines(setup.switch.line_bytes)[device, step])
+            device, step = np.nonzero(operand.crosses_switch)
+            lines = np.zeros((config.gpus, config.gpus, math.prod(operand.block_counts)), np.int64)
+            places = device, operand.homes[device, step], operand.block_numbers[device, step]
+            np.add.at(lines, places, operand.lines(config.switch.line_bytes)[device, step])
             needed[operand.event or Event.LOAD] += int(lines.max(0).sum())
         reads = max(0, counters.home_reads - needed[Event.LOAD])
         writes = max(0, counters.home_writes - needed[Event.REDUCE])
         busy = (reads * (packet.data + packet.request) + writes * packet.data) / packet.lines
-        return busy * TICK / (setup.gpus * self.machine.switches)
+        return busy * TICK / (config.gpus * self.machine.switches)
 
-    def _accesses(self, event: Event, then: Then) -> Then:
-        """A block's loads or its reductions, one operand after another, and ``then``."""
+    def _accesses(self, event: Event, then: Callback) -> Callback:
+        """A callback that makes a block's loads, or reductions, in turn and then calls ``then``."""
         for operand in reversed(self.launch.remote):
             if operand.event == event:
                 then = self._access(operand, then)
         return then
 
-    def _access(self, operand: Operand, then: Then) -> Then:
-        machine, kind = self.machine, Loads if operand.event == Event.LOAD else Reductions
+    def _access(self, operand: Operand, then: Callback) -> Callback:
+        machine, kind = self.machine, LoadStream if operand.event == Event.LOAD else ReductionStream
         stream = kind(self.fabric, self._addresses(operand), self.gates[operand], then)
         self.streams.append(stream)
 
@@ -193,16 +202,16 @@ class _Run:
                 machine.clock.now + self.issue_times[gpu][step], stream.start, (gpu, step)
             )
 
-        return self._sync(machine.timing.access_sync, operand.grouped, issue)
+        return self._sync(machine.coordination.access_sync, operand.grouped, issue)
 
     def _addresses(self, operand: Operand) -> list[list[range]]:
-        line_bytes, gpus = self.machine.setup.switch.line_bytes, self.machine.gpus
-        first = self.regions[operand][0] + operand.numbers * operand.block_lines(line_bytes)
+        line_bytes, gpus = self.machine.config.switch.line_bytes, self.machine.gpus
+        first = self.regions[operand][0] + operand.block_numbers * operand.block_lines(line_bytes)
         bounds = np.stack([first, first + operand.lines(line_bytes)], -1) // self.lines
         rows = (bounds * gpus + operand.homes[..., None]).tolist()
         return [[range(start, stop, gpus) for start, stop in row] for row in rows]
 
-    def _sync(self, on: bool, grouped: np.ndarray, then: Then) -> Then:
+    def _sync(self, on: bool, grouped: np.ndarray, then: Callback) -> Callback:
         together = sync(self.machine, on, then)
         return lambda gpu, step: (together if grouped[step] else then)(gpu, step)
 

@@ -1,4 +1,4 @@
-"""The switch under CAIS: merge units, and the packets that their rules send."""
+"""A port of the CAIS switch: a merge unit, connected to the simulated links."""
 
 from collections.abc import Callable
 
@@ -12,10 +12,11 @@ LOAD, REDUCE = Event.LOAD, Event.REDUCE
 
 
 class Port:
-    """A home GPU's merge unit on one switch. Its entries hold one ``packet`` each.
+    """A home GPU's merge unit on one switch. Each of its entries holds one ``packet``.
 
-    ``summed(address, terms)`` and ``loaded(gpu, address)`` report what reaches a GPU. With
-    ``record``, ``requests`` holds the rows of `arrivals.Requests`.
+    It calls ``summed(address, terms)`` when a sum of that many terms reaches the home, and
+    ``loaded(gpu, address)`` when a load's data reaches a GPU. In a recorded run, ``requests`` logs
+    every request as a row of `arrivals.Requests`, so that the emulation can replay them.
     """
 
     def __init__(
@@ -33,9 +34,9 @@ class Port:
         self.down: list[Link] = machine.down[switch]
         self.home, self.packet = home, packet
         self.summed, self.loaded = summed, loaded
-        self.unit = MergeUnit(machine.gpus, entries, ticks(machine.setup.switch.timeout))
+        self.unit = MergeUnit(machine.gpus, entries, ticks(machine.config.switch.timeout))
         self.timer: int | None = None
-        self.requests: list[list[int]] | None = [] if machine.setup.record else None
+        self.requests: list[list[int]] | None = [] if machine.config.record else None
 
     def request(self, event: Event, source: int, address: int) -> None:
         now, row = self.clock.now, None
@@ -47,11 +48,13 @@ class Port:
         self._act(self.unit.request(now, event, source, address), row)
 
     def counters(self, line_bytes: int) -> Counters:
-        """In lines, as the emulation counts."""
+        """The unit's counters, converted from packets to lines, in which the emulation counts."""
         lines = self.packet.lines
         return Counters(**{k: n * lines for k, n in vars(self.unit.counters(line_bytes)).items()})
 
     def _act(self, firings: list[Firing], row: list[int] | None = None) -> None:
+        """Sends the packets that the fired rules ask for, and sets the timer for the next
+        timeout."""
         packet = self.packet
         for rule, (address, _), sources in firings:
             if rule.write:

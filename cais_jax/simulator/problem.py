@@ -1,8 +1,9 @@
 """One sub-layer as thread blocks: two GEMMs, tiled over their outputs, and the norm between.
 
-The activations between the GEMMs are cut into pieces. Piece ``p`` has its home on GPU ``p % gpus``.
-On every GPU one block of the first GEMM produces a term of it. A block of the second needs whole
-rows: a strip of pieces, which it shares with the blocks of the other columns.
+The activations between the GEMMs are cut into *pieces*, and piece ``p`` has its home on GPU
+``p % gpus``. On every GPU, one block of the first GEMM (the producer) computes a partial sum of
+each piece. A block of the second (the consumer) needs whole rows, which is a *strip* of several
+pieces. It shares that strip with the blocks of the other output columns.
 """
 
 import dataclasses
@@ -12,7 +13,7 @@ from typing import NamedTuple
 from cais_jax import dataflow
 from cais_jax.simulator import workloads
 from cais_jax.simulator.hardware import Hardware
-from cais_jax.simulator.machine import Blocks, Setup
+from cais_jax.simulator.machine import MachineConfig, ThreadBlocks
 from cais_jax.simulator.workloads import ELEMENT_BYTES, Workload
 from cais_jax.switch.settings import Switch
 
@@ -22,11 +23,14 @@ MAX_BLOCK_SECONDS = 10
 NORM_PASSES = 4
 
 
-class Work(NamedTuple):
-    """A kernel's name, its number among the seeded draws, and its costs in seconds.
+class KernelCost(NamedTuple):
+    """What a kernel costs, in seconds.
 
-    ``arithmetic`` is one SM's time for a piece. ``traffic`` is the memory's time for a piece, and
-    ``weights`` its time for what every launch reads once.
+    Attributes:
+        number: Seeds its blocks' jitter.
+        arithmetic: One SM's time to compute a piece.
+        traffic: The memory's time for a piece's inputs and outputs.
+        weights: The memory's time for what each launch reads once.
     """
 
     name: str
@@ -35,26 +39,40 @@ class Work(NamedTuple):
     traffic: float = 0.0
     weights: float = 0.0
 
-    def blocks(self, pieces: int, sms: int, count: int | None = None) -> Blocks:
-        """One launch, by default a block for each piece, at the pace of SMs or of memory."""
+    def blocks(self, pieces: int, sms: int, count: int | None = None) -> ThreadBlocks:
+        """A launch of ``count`` thread blocks on ``pieces`` pieces; by default one block for each.
+
+        A block's time is that of its arithmetic or of its wave's memory traffic, whichever is
+        longer.
+        """
         count = count or pieces
         wave = (self.weights + pieces * self.traffic) / -(-count // sms)
-        return Blocks(self.name, self.number, count, max(pieces * self.arithmetic / count, wave))
+        return ThreadBlocks(
+            self.name, self.number, count, max(pieces * self.arithmetic / count, wave)
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Problem(Setup):
-    """``strip_pieces`` make `BLOCK_ROWS` rows, for which the second GEMM has ``columns`` tiles."""
+class Problem(MachineConfig):
+    """A sub-layer to simulate.
 
-    producer: Work
-    norm: Work
-    consumer: Work
+    Attributes:
+        strip_pieces: The pieces in a strip of `BLOCK_ROWS` rows.
+        columns: The second GEMM's thread blocks for each strip.
+        tiles: The bands into which each GPU's rows are cut.
+    """
+
+    producer: KernelCost
+    norm: KernelCost
+    consumer: KernelCost
     strip_pieces: float
     columns: int
     tiles: int = 1
 
-    def launch(self, work: Work, pieces: int | None = None, reserved: int = 0) -> Blocks:
-        """The blocks of a kernel on so many pieces, by default on all."""
+    def thread_blocks(
+        self, work: KernelCost, pieces: int | None = None, reserved: int = 0
+    ) -> ThreadBlocks:
+        """A launch of ``work`` on ``pieces`` pieces, by default all, without ``reserved`` SMs."""
         pieces, sms = pieces or self.pieces, self.hardware.sms - reserved
         if work is not self.consumer:
             return work.blocks(pieces, sms)
@@ -62,7 +80,7 @@ class Problem(Setup):
         return work.blocks(pieces, sms, strips * self.columns_for(strips, reserved))
 
     def columns_for(self, strips: int, reserved: int = 0) -> int:
-        """Tiles narrow where that gives idle SMs a block, as a GEMM library's do."""
+        """The thread blocks for each strip. As in a GEMM library, tiles narrow to fill idle SMs."""
         return max(self.columns, (self.hardware.sms - reserved) // strips)
 
     def strips(self) -> list[list[int]]:
@@ -76,7 +94,7 @@ class Problem(Setup):
             strips += sorted((sorted(pieces[start:stop]) for start, stop in cuts), key=max)
         return strips
 
-    def consumer_blocks(self, strips: int) -> Blocks:
+    def consumer_blocks(self, strips: int) -> ThreadBlocks:
         count = strips * self.columns_for(strips)
         return self.consumer.blocks(self.pieces, self.hardware.sms, count)
 
@@ -85,7 +103,7 @@ class Problem(Setup):
         return -(-columns // (self.hardware.reuse or columns))
 
     def sample(self, pieces_per_gpu: int, tiles: int) -> "Problem":
-        """Fewer tokens, with their share of the weights' traffic."""
+        """The same sub-layer on fewer tokens, with the weights' memory traffic scaled to match."""
         share = pieces_per_gpu / self.pieces_per_gpu
         producer, consumer = (
             work._replace(weights=work.weights * share) for work in (self.producer, self.consumer)
@@ -113,9 +131,9 @@ def sublayer_problem(
     piece_bytes = size / (pieces_per_gpu * gpus)
     piece_rows = tokens / (pieces_per_gpu * gpus)
 
-    def gemm(name: str, number: int, width: float) -> Work:
+    def gemm(name: str, number: int, width: float) -> KernelCost:
         an_element = ELEMENT_BYTES / hardware.memory_rate
-        return Work(
+        return KernelCost(
             name,
             number,
             arithmetic=2 * piece_rows * model.hidden * width / hardware.block_flops,
@@ -131,13 +149,13 @@ def sublayer_problem(
         pieces_per_gpu=pieces_per_gpu,
         piece_lines=int(-(-piece_bytes // stripe)) * switch.switches,
         producer=gemm("gemm-rs", 0, inner),
-        norm=Work("norm", 1, NORM_PASSES * piece_bytes * hardware.sms / hardware.memory_rate),
+        norm=KernelCost("norm", 1, NORM_PASSES * piece_bytes * hardware.sms / hardware.memory_rate),
         consumer=gemm("ag-gemm", 2, outer),
         strip_pieces=BLOCK_ROWS / piece_rows,
         columns=math.ceil(outer * BLOCK_ROWS * ELEMENT_BYTES / block),
     )
     kernels = (problem.producer, problem.norm, problem.consumer)
-    check_block_time(max(problem.launch(work).seconds for work in kernels))
+    check_block_time(max(problem.thread_blocks(work).seconds for work in kernels))
     return problem
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from cais_jax.simulator.engine import TICK
-from cais_jax.simulator.machine import Outcome
+from cais_jax.simulator.machine import RunResult
 from cais_jax.switch.counters import Counters
 from charm_jax._base import perfetto
 
@@ -41,10 +41,11 @@ class Simulation:
     request_gap: float | None
     parts: dict[str, float]
     sampled: float
-    _timeline: list[tuple[str, Outcome]] | None = dataclasses.field(repr=False, compare=False)
+    _timeline: list[tuple[str, RunResult]] | None = dataclasses.field(repr=False, compare=False)
 
     def link_trace(self, bins: int = 100) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The edges in seconds of ``bins`` spans, and in each the links' occupancy up and down."""
+        """The links' occupancy over time: the edges of ``bins`` bins in seconds, and the busy share
+        of each bin towards the switch and away from it."""
         timeline = list(self._placed())
         edges = np.linspace(0, sum(outcome.seconds for _, _, outcome in timeline), bins + 1)
         busy = np.zeros((2, bins + 1))
@@ -69,7 +70,7 @@ class Simulation:
             path, ["layer", *gpus], slices, readings, ticks_a_second=1 / TICK, sampled=self.sampled
         )
 
-    def _placed(self) -> Iterator[tuple[float, str, Outcome]]:
+    def _placed(self) -> Iterator[tuple[float, str, RunResult]]:
         if self._timeline is None:
             raise ValueError("this simulation kept no timeline; run it with record=True")
         start = 0.0
@@ -87,10 +88,10 @@ class Simulation:
 
 
 def summarise(
-    parts: dict[str, Outcome],
+    parts: dict[str, RunResult],
     total_rate: float,
     sampled: float,
-    timeline: list[tuple[str, Outcome]] | None,
+    timeline: list[tuple[str, RunResult]] | None,
 ) -> Simulation:
     outcomes = parts.values()
     sublayers = [o for o in outcomes if o.up or o.down] or outcomes

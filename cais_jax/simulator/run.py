@@ -1,4 +1,5 @@
-"""`simulate`: from a workload to sub-layer problems, and from their outcomes to a result."""
+"""`simulate`: checks its arguments, runs each sub-layer of the workload, and adds up the
+results."""
 
 import dataclasses
 import functools
@@ -6,9 +7,9 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-from cais_jax.simulator import merging, workloads
-from cais_jax.simulator.hardware import Hardware, or_stated
-from cais_jax.simulator.machine import EXACT_WAVES, Outcome
+from cais_jax.simulator import cais, workloads
+from cais_jax.simulator.hardware import Hardware, hardware_or_default
+from cais_jax.simulator.machine import EXACT_WAVES, RunResult
 from cais_jax.simulator.problem import BLOCK_ROWS, Problem, sublayer_problem
 from cais_jax.simulator.result import Simulation, summarise
 from cais_jax.simulator.systems import SYSTEMS, System, SystemName
@@ -21,18 +22,19 @@ from cais_jax.simulator.workloads import (
     WorkloadName,
 )
 from cais_jax.switch.counters import Counters, Meter
-from cais_jax.switch.settings import Switch, or_default
+from cais_jax.switch.settings import Switch, switch_or_default
 from charm_jax._base.checks import flag, whole_number
 
 MAX_GPUS = 72
 MAX_TILES = 32
 BUDGET = 100_000
 MAX_BUDGET = 10_000_000
-# What the turns of `overlap` cost to simulate: so many lone blocks make a packet, and a turn.
+# The budget counts packets, so other work is converted. Under `overlap`, this many thread blocks
+# cost as much to simulate as a packet, and a turn costs as much as this many thread blocks.
 BLOCKS_PER_PACKET, TURN_COST = 100, 100
-# Elsewhere, so many of the second GEMM's blocks make a packet.
+# Under the other systems, this many of the second GEMM's blocks cost as much as a packet.
 TILES_PER_PACKET = 4
-# In the order in which they run; a phase has some of them.
+# A layer's parts, in the order in which they run. A phase has some of them.
 PARTS = (
     *("attention", "L1", "L2", "L4", "FFN-2 weight gradient", "QKV weight gradient", "L3"),
     *("FFN-1 weight gradient", "output weight gradient", "attention backward"),
@@ -40,7 +42,7 @@ PARTS = (
 
 Value = TypeVar("Value")
 # Runs one problem on the system of that name.
-Runner = Callable[[str, Problem], Outcome]
+Runner = Callable[[str, Problem], RunResult]
 
 
 def simulate(
@@ -83,27 +85,30 @@ def simulate(
         workload, system, phase, gpus, hardware, switch, tiles, packet_bytes, budget, record
     )
     # Not an error, since a comparison hands one machine to every system.
-    for name, fix in job.idle.items():
+    for name, fix in job.unused.items():
         if any(getattr(x, name, None) != getattr(type(x), name, None) for x in (hardware, switch)):
             warnings.warn(f"{name} has no effect on {system}; drop it, or {fix}", stacklevel=2)
     return job.run()
 
 
 @functools.lru_cache(maxsize=1024)
-def run_problem(system: str, problem: Problem) -> Outcome:
+def run_problem(system: str, problem: Problem) -> RunResult:
     return SYSTEMS[system].run(problem)
 
 
-def _run_here(system: str, problem: Problem) -> Outcome:
-    """A timeline is too large to keep."""
+def _run_here(system: str, problem: Problem) -> RunResult:
+    """Runs a problem in this process. A recorded run is too large to cache."""
     return (run_problem.__wrapped__ if problem.record else run_problem)(system, problem)
 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """A simulation that has passed every check.
+    """A simulation whose arguments have been checked, ready to run.
 
-    ``sizes`` is as in `_sample_sizes`, and ``idle`` as in `System.idle_settings`.
+    Attributes:
+        problems: Each sub-layer of the phase, by name.
+        sizes: The pieces for each GPU to simulate: all of them, or two counts to extrapolate from.
+        unused: The settings that have no effect on this system, each with advice.
     """
 
     model: Workload
@@ -112,7 +117,7 @@ class Job:
     problems: dict[str, Problem]
     sizes: tuple[int, ...]
     meter: Meter | None
-    idle: dict[str, str]
+    unused: dict[str, str]
 
     def run(self, runner: Runner = _run_here) -> Simulation:
         totals, timeline = {}, {}
@@ -124,7 +129,7 @@ class Job:
                 cost.flops / (hardware.sms * hardware.block_flops),
                 cost.elements * ELEMENT_BYTES / hardware.memory_rate,
             )
-            alone = Outcome(compute + hardware.launch_seconds, compute, up=0, down=0)
+            alone = RunResult(compute + hardware.launch_seconds, compute, up=0, down=0)
             totals[name] = timeline[name] = alone
         names = [name for name in PARTS if name in totals]
         result = summarise(
@@ -158,8 +163,8 @@ def prepare(
     sublayers = named("phase", phase, PHASES)
     gpus = whole_number("gpus", gpus, 2, MAX_GPUS)
     budget = whole_number("budget", budget, 1, MAX_BUDGET)
-    machine, given = or_stated(hardware), or_default(switch)
-    tokens, used = workloads.tokens_in(model, phase), mechanism.settle(given)
+    machine, given = hardware_or_default(hardware), switch_or_default(switch)
+    tokens, used = workloads.tokens_in(model, phase), mechanism.effective_switch(given)
     problems = {
         name: sublayer_problem(model, name, tokens, gpus, machine, used) for name in sublayers
     }
@@ -172,7 +177,7 @@ def prepare(
     )
     problems = {name: completed(problem) for name, problem in problems.items()}
     sizes = _sample_sizes(list(problems.values()), mechanism, budget)
-    return Job(model, system, phase, problems, sizes, given.meter, mechanism.idle_settings(given))
+    return Job(model, system, phase, problems, sizes, given.meter, mechanism.unused_settings(given))
 
 
 def named(kind: str, name: object, known: Mapping[str, Value]) -> Value:
@@ -207,7 +212,7 @@ def _packet_lines(packet_bytes: int | None, problem: Problem) -> int | None:
 
 
 def _sample_sizes(problems: list[Problem], system: System, budget: int) -> tuple[int, ...]:
-    """The pieces for each GPU in the one run of the whole problem, or in two smaller ones."""
+    """The pieces for each GPU to simulate: all if the budget allows, or else two smaller counts."""
     problem, sublayers = problems[0], len(problems)
     if system.bands == "library":
         # Each turn is whole kernels and one transfer, so the tokens hardly add to the cost.
@@ -231,8 +236,8 @@ def _sample_sizes(problems: list[Problem], system: System, budget: int) -> tuple
 
 
 def _piece_cost(problem: Problem, system: System) -> int:
-    """In packets, each reduced and loaded once, for one piece on one GPU."""
-    packets = merging.packets_per_piece(problem) if system.merges or problem.packet_lines else 1
+    """What one piece on one GPU takes from the budget. A packet reduced and loaded once costs 1."""
+    packets = cais.packets_per_piece(problem) if system.merges or problem.packet_lines else 1
     loads = problem.loads_for(problem.columns) if system.merges else 1
     tiles = problem.columns / min(problem.strip_pieces, problem.pieces)
     return packets * (1 + loads) // 2 + int(tiles / TILES_PER_PACKET)
@@ -247,8 +252,11 @@ def _over_budget(needed: int, budget: int) -> ValueError:
 
 def _run_sampled(
     runner: Runner, system: str, problem: Problem, sizes: tuple[int, ...]
-) -> tuple[Outcome, Outcome]:
-    """The whole problem's outcome, and that of the largest run that it comes from."""
+) -> tuple[RunResult, RunResult]:
+    """Runs a problem at each of ``sizes``, and extrapolates linearly if there are two.
+
+    Returns the result for the whole problem, and that of the largest run, which has the timeline.
+    """
     tiles = min(problem.tiles, sizes[0])
     runs = [runner(system, problem.sample(n, tiles)) for n in sizes]
     if len(runs) == 1:
@@ -261,7 +269,7 @@ def _run_sampled(
     return dataclasses.replace(whole, seconds=large.seconds + slope * rest), large
 
 
-def _scaled(outcome: Outcome, factor: float) -> Outcome:
+def _scaled(outcome: RunResult, factor: float) -> RunResult:
     counters = outcome.counters
     if counters is not None:
         counts = vars(counters).items()

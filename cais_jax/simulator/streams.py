@@ -1,4 +1,7 @@
-"""What thread blocks do under CAIS: sync as a group, wait for the throttle, and send requests."""
+"""The GPUs' side of CAIS: thread blocks sync as a group, wait for the throttle, and send requests.
+
+An *access* is one thread block's load or reduction of one block of an array.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -12,12 +15,15 @@ from cais_jax.switch import coordination
 from cais_jax.switch.counters import Counters
 from cais_jax.switch.rules import Event
 
-# What happens next to a GPU's block or access of some number.
-Then = Callable[[int, int], None]
+# Called with a GPU, and the number of a thread block or of an access.
+Callback = Callable[[int, int], None]
 
 
-def sync(machine: Machine, on: bool, then: Then) -> Then:
-    """``then``, put off until every GPU has arrived with the same number."""
+def sync(machine: Machine, on: bool, then: Callback) -> Callback:
+    """A barrier across the GPUs: a callback that calls ``then`` once all have reached one number.
+
+    If not ``on``, it is ``then`` itself.
+    """
     if not on:
         return then
     arrived: dict[int, int] = defaultdict(int)
@@ -36,20 +42,21 @@ def sync(machine: Machine, on: bool, then: Then) -> Then:
 
 
 class Fabric:
-    """Every port. Addresses number the packets through the pieces.
+    """All the ports, and which one serves each address. An address is a packet's number.
 
-    ``summed(address, terms)`` hears of each sum that reaches its home.
+    It calls ``summed(address, terms)`` when a sum of that many terms reaches its home.
     """
 
     def __init__(self, machine: Machine, summed: Callable[[int, int], None]) -> None:
         self.machine = machine
-        setup, lines = machine.setup, machine.packets[0].lines
-        entries = setup.switch.entries
+        config, lines = machine.config, machine.packets[0].lines
+        entries = config.switch.entries
         if entries < lines:
-            # Of each train, as many lines as there are entries share one entry; the rest bypass.
+            # The table is smaller than a packet. Each packet is split into the lines that fit,
+            # which take the table's one entry, and the rest, which bypass it.
             machine.packets = [machine.packet(entries), machine.packet(lines - entries)]
             lanes = [(0, machine.packets[0], 1), (0, machine.packets[1], 0)]
-            routes = [0, 1] * setup.pieces
+            routes = [0, 1] * config.pieces
         else:
             packet, room = machine.packets[0], entries // lines
             lanes = [(switch, packet, room) for switch in range(machine.switches)]
@@ -64,13 +71,13 @@ class Fabric:
         self.ports = [port for row in ports for port in row]
         # For each GPU: when it may next ask for a line, and who waits for each address.
         self.paced = [0] * machine.gpus
-        self.waiting: list[dict[int, list[tuple[Loads, int]]]] = [{} for _ in self.paced]
+        self.waiting: list[dict[int, list[tuple[LoadStream, int]]]] = [{} for _ in self.paced]
 
     def addresses(self, piece: int) -> range:
         return range(piece * self.per_piece, (piece + 1) * self.per_piece)
 
     def counters(self) -> Counters:
-        switch = self.machine.setup.switch
+        switch = self.machine.config.switch
         counted = [port.counters(switch.line_bytes) for port in self.ports]
         return sum(counted * (switch.switches // self.machine.switches), Counters())
 
@@ -83,9 +90,12 @@ class Fabric:
 
 
 class Stream:
-    """A kernel's accesses to one array. ``addresses[gpu][access]`` all have one home.
+    """A kernel's accesses to one array, on every GPU.
 
-    ``done`` hears when a GPU has an access's data, or when the switch has its term.
+    Args:
+        addresses: ``[gpu][access]``: the packets of each access, which all have one home.
+        gates: For each access, the earlier one that the throttle makes it wait for, or None.
+        done: Called when a GPU has a load's data, or when the switch has a reduction's term.
     """
 
     event: Event
@@ -95,7 +105,7 @@ class Stream:
         fabric: Fabric,
         addresses: Sequence[Sequence[range]],
         gates: Sequence[int | None],
-        done: Then,
+        done: Callback,
     ) -> None:
         self.fabric, self.machine, self.clock = fabric, fabric.machine, fabric.machine.clock
         self.addresses, self.gates, self.done = addresses, gates, done
@@ -118,7 +128,7 @@ class Stream:
             held.append((gpu, access))
 
     def open(self, gate: int) -> None:
-        """The group has left the table, and the GPUs have heard so."""
+        """Sends the accesses that waited for the group ``gate``, which has now left the table."""
         held, self.held[gate] = self.held[gate], None
         for gpu, access in held or ():
             self.send(gpu, access)
@@ -142,7 +152,7 @@ class Stream:
         raise NotImplementedError
 
 
-class Reductions(Stream):
+class ReductionStream(Stream):
     """``red.cais``: pushes a term, and waits for no answer."""
 
     event = Event.REDUCE
@@ -160,7 +170,7 @@ class Reductions(Stream):
             self.done(gpu, access)
 
 
-class Loads(Stream):
+class LoadStream(Stream):
     """``ld.cais``: pulls lines, no faster than their answers can return."""
 
     event = Event.LOAD

@@ -1,44 +1,53 @@
-"""The simulated systems. Each is a mechanism: none has a factor of its own."""
+"""The table of simulated systems. They differ only in mechanism: none has a fitted factor."""
 
 import dataclasses
 from collections.abc import Callable
 from functools import partial
 from typing import Literal, NamedTuple
 
-from cais_jax.simulator import baselines, merging, overlapped
-from cais_jax.simulator.machine import Outcome
+from cais_jax.simulator import baselines, cais, overlap_mode
+from cais_jax.simulator.machine import RunResult
 from cais_jax.simulator.problem import Problem
 from cais_jax.switch.coordination import Coordination
 from cais_jax.switch.settings import Switch
 
 
 class System(NamedTuple):
-    """``bands`` is how the rows are cut: not at all, by thread blocks, or as the library does."""
+    """One way to run a sub-layer.
 
-    run: Callable[[Problem], Outcome]
+    Attributes:
+        bands: How it cuts a GPU's rows into bands by default: not at all, into one band for each
+            row of thread blocks, or into one band as this library does.
+        merges: Whether its switch merges requests.
+        coordinated: Whether it coordinates its thread blocks by default.
+        nvls: Whether its collectives use NVLink SHARP.
+        reserves_sms: Whether its collectives take SMs from the GEMMs.
+    """
+
+    run: Callable[[Problem], RunResult]
     bands: Literal["none", "blocks", "library"] = "none"
     merges: bool = False
     coordinated: bool = False
     nvls: bool = False
     reserves_sms: bool = False
 
-    def idle_settings(self, switch: Switch) -> dict[str, str]:
-        """The fields of `Hardware` and `Switch` that don't act here, each with what to do."""
-        idle = {}
+    def unused_settings(self, switch: Switch) -> dict[str, str]:
+        """The fields of `Hardware` and `Switch` that have no effect here, each with advice."""
+        unused = {}
         if not self.nvls:
-            idle["nvls_pieces"] = "use a system that ends in -nvls"
+            unused["nvls_pieces"] = "use a system that ends in -nvls"
         if not self.reserves_sms:
-            idle["collective_sms"] = "use coconet, fuselib or overlap"
+            unused["collective_sms"] = "use coconet, fuselib or overlap"
         if not self.merges:
-            return idle | dict.fromkeys(_MERGING, "use cais, whose switch merges")
+            return unused | dict.fromkeys(_MERGING, "use cais, whose switch merges")
         if not self.coordinated:
-            idle["coordinated"] = "use cais, or turn on one mechanism, as in throttle=true"
-        if not Coordination.of(self.settle(switch)).throttle:
-            idle["throttle_window"] = "set throttle=true"
-        return idle
+            unused["coordinated"] = "use cais, or turn on one mechanism, as in throttle=true"
+        if not Coordination.of(self.effective_switch(switch)).throttle:
+            unused["throttle_window"] = "set throttle=true"
+        return unused
 
-    def settle(self, switch: Switch) -> Switch:
-        """The switch as this system runs it."""
+    def effective_switch(self, switch: Switch) -> Switch:
+        """``switch`` without its meter, and uncoordinated if this system is."""
         coordinated = switch.coordinated and self.coordinated
         return dataclasses.replace(switch, meter=None, coordinated=coordinated)
 
@@ -68,7 +77,7 @@ SystemName = Literal[
 ]
 
 
-def _baseline(run: Callable[..., Outcome], nvls: bool) -> System:
+def _baseline(run: Callable[..., RunResult], nvls: bool) -> System:
     return System(partial(run, nvls=nvls), nvls=nvls)
 
 
@@ -78,7 +87,7 @@ def _software(nvls: bool, one_kernel: bool) -> System:
 
 
 def _library(partial_width: int) -> System:
-    run = partial(overlapped.overlap, partial_width=partial_width)
+    run = partial(overlap_mode.run, partial_width=partial_width)
     return System(run, "library", reserves_sms=True)
 
 
@@ -95,7 +104,7 @@ SYSTEMS = {
     "t3-nvls": _baseline(baselines.hardware_overlap, nvls=True),
     "overlap": _library(partial_width=1),
     "overlap-f32": _library(partial_width=2),
-    "cais-base": System(partial(merging.cais, channels=False), merges=True),
-    "cais-partial": System(partial(merging.cais, channels=False), "blocks", True, True),
-    "cais": System(partial(merging.cais, channels=True), "blocks", True, True),
+    "cais-base": System(partial(cais.run, channels=False), merges=True),
+    "cais-partial": System(partial(cais.run, channels=False), "blocks", True, True),
+    "cais": System(partial(cais.run, channels=True), "blocks", True, True),
 }

@@ -1,4 +1,7 @@
-"""The order in which requests reach each port in the emulation, from a model of block timing."""
+"""Decides when each request of the emulation reaches its port, by a model of thread-block timing.
+
+This all runs in NumPy while JAX traces, so the order never depends on the arrays' values.
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from cais_jax.switch import coordination, rules
-from cais_jax.switch.blocks import Operand
 from cais_jax.switch.coordination import HEADER_BYTES, HOP_SECONDS, LINK_RATE, SMS, Coordination
 from cais_jax.switch.launches import Launch
+from cais_jax.switch.operands import Operand
 from cais_jax.switch.rules import Event
 from cais_jax.switch.settings import Switch
 
@@ -25,10 +28,15 @@ Region = tuple[int, int]  # An array's first address, and the one after its last
 
 
 class Requests(NamedTuple):
-    """Requests to one home device, in any order. Times are whole nanoseconds.
+    """The requests to one home device, as parallel arrays in any order.
 
-    ``returns`` is when the line would be back from its home if this request had to fetch it.
-    ``term`` is which of the lines that its source sends to this home a reduction carries.
+    Attributes:
+        time: When it reaches the port, in whole nanoseconds.
+        event: `Event.LOAD` or `Event.REDUCE`.
+        source: The device that sent it.
+        address: The line, numbered through all the remote arrays at this home.
+        returns: When the line would be back from its home, if this request had to fetch it.
+        term: For a reduction, the index of its data among the lines that its source sends here.
     """
 
     time: np.ndarray
@@ -40,23 +48,26 @@ class Requests(NamedTuple):
 
 
 def queued(requests: Requests, switches: int) -> tuple[np.ndarray, np.ndarray]:
-    """The requests as rows, by switch and then by time, and where each switch's rows end."""
+    """Sorts requests by switch and then by time. Returns them as rows, and each switch's end."""
     switch = rules.switch_of(requests.address, switches)
     rows = np.stack(requests, axis=1)[np.lexsort((requests.time, switch))]
     return rows.astype(np.int32), np.bincount(switch, minlength=switches).cumsum().astype(np.int32)
 
 
 def regions(launches: Sequence[Launch], line_bytes: int) -> dict[Operand, Region]:
-    """Where each remote array lies at every home."""
+    """The range of line addresses of each remote array, which is the same at every home."""
     found, start = {}, 0
     for operand in (operand for launch in launches for operand in launch.remote):
-        stop = start + math.prod(operand.counts) * operand.block_lines(line_bytes)
+        stop = start + math.prod(operand.block_counts) * operand.block_lines(line_bytes)
         found[operand], start = (start, stop), stop
     return found
 
 
 def port_queues(switch: Switch, launches: Sequence[Launch]) -> tuple[np.ndarray, np.ndarray]:
-    """`queued` for every home, padded to one length, when these kernels share the SMs."""
+    """The sorted requests of every home, as `queued` gives them, padded and stacked.
+
+    The ``launches`` run at the same time and split the SMs evenly.
+    """
     paired = len({operand.event for launch in launches for operand in launch.remote}) == 2
     sent: dict[Operand, np.ndarray] = {}
     for number, launch in enumerate(launches):
@@ -76,7 +87,10 @@ def port_queues(switch: Switch, launches: Sequence[Launch]) -> tuple[np.ndarray,
 
 
 def _line_seconds(switch: Switch) -> float:
-    """A load's request is short, but can't be issued faster than its answers come back."""
+    """The time between a device's requests: a line's time on the link.
+
+    A load's request is shorter than that, but can't be issued faster than its answers come back.
+    """
     return (switch.line_bytes + HEADER_BYTES) / LINK_RATE
 
 
@@ -84,7 +98,7 @@ def _requests(
     switch: Switch, operand: Operand, home: int, start: int, sent: np.ndarray
 ) -> np.ndarray:
     """The columns of `Requests`, for one operand's lines at one home."""
-    source, step = np.nonzero(operand.away & (operand.homes == home))
+    source, step = np.nonzero(operand.crosses_switch & (operand.homes == home))
     lines = operand.lines(switch.line_bytes)[source, step]
     source, step = source.repeat(lines), step.repeat(lines)
     line = np.arange(len(step)) - (lines.cumsum() - lines).repeat(lines)
@@ -96,7 +110,7 @@ def _requests(
             time=time,
             event=np.full_like(time, operand.event),
             source=source,
-            address=start + operand.numbers[source, step] * per_block + line,
+            address=start + operand.block_numbers[source, step] * per_block + line,
             returns=time + round(2 * HOP_SECONDS / NANOSECOND),
             term=operand.slots[source, step] * per_block + line,
         )
@@ -106,7 +120,10 @@ def _requests(
 def throttle_gates(
     switch: Switch, launch: Launch, paired: bool, most: int = coordination.WINDOW
 ) -> dict[Operand, list[int | None]]:
-    """For each remote operand and step, the group that must have left the table first."""
+    """For each remote operand and grid step, the earlier step that the throttle makes it wait for.
+
+    ``paired`` says that loads and reductions share the tables, and ``most`` caps the window.
+    """
     gates = {}
     for operand in launch.remote:
         rivals = [each for each in launch.remote if each.event == operand.event]
@@ -127,7 +144,7 @@ def _send_times(
     devices, grouped, remote = launch.devices, launch.grouped, launch.remote
     model = Coordination.of(switch, bool(grouped.any()))
     order = model.launch_order(devices, launch.steps, sms, number)
-    stretches = model.stretches(devices, launch.steps, number)
+    jitter_factors = model.jitter_factors(devices, launch.steps, number)
     gates = throttle_gates(switch, launch, paired)
     bursts = {each: each.lines(switch.line_bytes) * _line_seconds(switch) for each in remote}
     sent = {each: np.zeros((devices, launch.steps)) for each in remote}
@@ -142,16 +159,16 @@ def _send_times(
         block = np.arange(devices), order[:, turn]
         now = synced(sm_free[turn % sms], model.launch_sync and grouped[turn])
         for event, work in WORK_BEFORE.items():
-            now = now + work * stretches[block]
+            now = now + work * jitter_factors[block]
             for each in (each for each in remote if each.event == event):
                 now = synced(now, model.access_sync and each.grouped[turn])
-                now = now + coordination.ISSUE_SECONDS * stretches[block]
+                now = now + coordination.ISSUE_SECONDS * jitter_factors[block]
                 now = np.maximum(now, link_free[event])
                 if (gate := gates[each][turn]) is not None:
                     left = (sent[each][:, gate] + bursts[each][:, gate]).max() + ROUND_TRIP[event]
                     now = np.maximum(now, left)
                 sent[each][block] = now
                 now = now + bursts[each][block]
-                link_free[event] = np.where(each.away[block], now, link_free[event])
+                link_free[event] = np.where(each.crosses_switch[block], now, link_free[event])
         sm_free[turn % sms] = now
     return sent

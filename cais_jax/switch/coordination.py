@@ -1,6 +1,9 @@
-"""Thread-block timing and coordination, shared by the emulation and the simulator.
+"""The timing of thread blocks, and CAIS's ways to align it. The emulation and simulator share it.
 
-The blocks of one number on all devices are a group, if they touch the same address.
+Devices start at different times and blocks vary in length, so the requests for one line spread out
+and its entry stays long in the table. Thread blocks that have the same index and touch the same
+address on every device are a *group*. Groups launch in one order everywhere, may synchronise before
+they launch and before they send, and are throttled so that no device runs far ahead.
 """
 
 import dataclasses
@@ -16,9 +19,9 @@ SMS = 66
 LINK_RATE = 450e9
 HOP_SECONDS = 250e-9
 HEADER_BYTES = 16
-# Assumed: one 128 × 128 tile of bfloat16, and the most groups of one kernel by which the throttle
-# lets a device lead at any one home.
+# Assumed: a thread block's data is one 128 × 128 tile of bfloat16.
 BLOCK_BYTES = 32 * 1024
+# Assumed: the throttle lets a kernel have this many groups unfinished at one home.
 WINDOW = 3
 # Assumed: the time that a block's warps take to issue their requests, which no sync evens out.
 ISSUE_SECONDS = 0.5e-6
@@ -26,7 +29,7 @@ ISSUE_SECONDS = 0.5e-6
 
 @dataclasses.dataclass(frozen=True)
 class Coordination:
-    """Which mechanisms are on, and the seeded disorder that they work against."""
+    """Which of the mechanisms are on, and the seeded random timing that they have to align."""
 
     groups: bool
     launch_sync: bool
@@ -48,21 +51,27 @@ class Coordination:
         """``[devices]``: the seconds by which each device starts late."""
         return self._random(0, 0).uniform(0, self.skew, devices)
 
-    def stretches(self, devices: int, blocks: int, kernel: int) -> np.ndarray:
+    def jitter_factors(self, devices: int, blocks: int, kernel: int) -> np.ndarray:
         """``[devices, blocks]``: each block's time over its nominal time."""
         return 1 + self._random(1, kernel).uniform(-self.jitter, self.jitter, (devices, blocks))
 
     def launch_order(self, devices: int, blocks: int, sms: int, kernel: int) -> np.ndarray:
-        """``[devices, blocks]``. Without groups each device deals out a wave in its own order."""
+        """``[devices, blocks]``: the order in which each device launches its thread blocks.
+
+        With groups it is the grid's order. Without, each device shuffles every wave of ``sms``
+        blocks.
+        """
         order = np.broadcast_to(np.arange(blocks), (devices, blocks))
         if self.groups:
             return order
         return np.argsort(order // sms + self._random(2, kernel).random(order.shape), axis=1)
 
     def gates(self, homes: Sequence[int], devices: int, window: int) -> list[int | None]:
-        """For each block, the group that must be finished everywhere before it may send, if any.
+        """The throttle: for each block, the earlier one that every device must finish before it
+        sends.
 
-        ``homes`` is in the order of launch, with -1 for a block that is in no group.
+        That is the group ``window`` places before it at the same home, or None. ``homes`` has each
+        block's home in the order of launch, with -1 for a block that is in no group.
         """
         gates: list[int | None] = [None] * len(homes)
         # With two devices a line has one remote user, so there is nobody to wait for.
@@ -79,12 +88,15 @@ class Coordination:
 
 
 def window(switch: Switch, block_bytes: int, loads: bool, paired: bool, most: int = WINDOW) -> int:
-    """The throttle's threshold in groups: what a home's tables hold, split if two kernels run."""
+    """How many of a kernel's groups may be unfinished at one home: those that fit in its tables.
+
+    If a loading and a reducing kernel are ``paired``, each gets half, and loads the odd one.
+    """
     room = switch.entries * switch.line_bytes * switch.switches // block_bytes
     share = (room + loads) // 2 if paired else room
     return max(1, min(most, share))
 
 
 def release(last_arrival: float, hop: float) -> float:
-    """When a sync lets its group go: the last member's word reaches the switch and comes back."""
+    """When a sync ends: one round trip to the switch after the group's last member arrives."""
     return last_arrival + 2 * hop

@@ -1,4 +1,4 @@
-"""What the merge units did, and how those numbers leave a compiled program."""
+"""`Counters`, the merge units' statistics, and `Meter`, which collects them from compiled code."""
 
 import dataclasses
 import threading

@@ -5,7 +5,7 @@ from jax import Array
 
 from cais_jax._base import axes
 from cais_jax.switch.rowwise import Route, Rowwise, exchange, unchanged
-from cais_jax.switch.settings import Switch, or_default
+from cais_jax.switch.settings import Switch, switch_or_default
 from charm_jax._base.checks import whole_number
 from charm_jax._base.overlap import AxisName
 
@@ -38,10 +38,12 @@ def red_cais(
 def _arguments(
     x: Array, axis_name: AxisName, axis: int, switch: Switch | None
 ) -> tuple[Route, Rowwise]:
-    """Each element is a row of its own, so that any axis can be the one that is joined or cut."""
+    """Checks a call, and adds a last axis of 1 to ``x``, which `exchange` never joins or cuts."""
     x, axis_name = jnp.asarray(x), axes.mesh_axis(axis_name)
     if x.ndim == 0:
         raise ValueError("x is a scalar, so it has no axis to join or cut; make it [1]")
     axis = whole_number("axis", axis, -x.ndim, x.ndim - 1)
     x = axes.vary_together(x, axis_name)
-    return Route(axis_name, axis % x.ndim, or_default(switch)), Rowwise(unchanged, (x[..., None],))
+    return Route(axis_name, axis % x.ndim, switch_or_default(switch)), Rowwise(
+        unchanged, (x[..., None],)
+    )

@@ -1,4 +1,4 @@
-"""A kernel with its grid and its evaluated index maps, and how Pallas runs it on one device."""
+"""`Launch`: a kernel with its grid and evaluated index maps, which Pallas runs on one device."""
 
 import dataclasses
 import math
@@ -12,8 +12,7 @@ from jax import Array, Ref
 from jax.experimental import pallas as pl
 from jax.experimental.pallas.tpu import PrefetchScalarGridSpec
 
-from cais_jax.switch import blocks
-from cais_jax.switch.blocks import Operand, Remote, Spec
+from cais_jax.switch.operands import Operand, Remote, Spec, block_shape_of, evaluate, lines_in
 from cais_jax.switch.rules import Event
 
 # Every port's requests are a constant of the compiled program, at 24 bytes each.
@@ -52,8 +51,8 @@ class Launch:
             kernel,
             grid,
             devices,
-            tuple(blocks.evaluate(*each, Event.LOAD, grid, devices) for each in inputs),
-            tuple(blocks.evaluate(*each, Event.REDUCE, grid, devices) for each in outputs),
+            tuple(evaluate(*each, Event.LOAD, grid, devices) for each in inputs),
+            tuple(evaluate(*each, Event.REDUCE, grid, devices) for each in outputs),
         )
 
     @property
@@ -62,7 +61,7 @@ class Launch:
 
     @property
     def remote(self) -> list[Operand]:
-        """The loads, and then the reductions."""
+        """The `Remote` operands: the inputs, and then the outputs."""
         return [operand for operand in (*self.inputs, *self.outputs) if operand.event is not None]
 
     @property
@@ -71,9 +70,10 @@ class Launch:
         return np.any([np.zeros(self.steps, bool), *(each.grouped for each in self.remote)], 0)
 
     def __call__(self, device: Array, inputs: Sequence[Array]) -> list[Array]:
-        """Runs the grid on one device, with what the switch has answered and will be sent.
+        """Runs the grid on one device, in Pallas's interpreter, with no communication.
 
-        A remote input is ``[home, number, *block]``, and a remote output ``[home, slot, *block]``.
+        A remote input has been loaded already, as ``[home, block number, *block]``. A remote output
+        is returned unsummed, as ``[home, slot, *block]``, for the caller to send.
         """
         operands = (*self.inputs, *self.outputs)
         tables = [jnp.asarray(_table(operand), jnp.int32)[device] for operand in operands]
@@ -109,12 +109,12 @@ class Launch:
         return pl.BlockSpec(sizes if operand.event is None else (None, None, *sizes), index_map)
 
     def staged(self, operand: Operand) -> jax.ShapeDtypeStruct:
-        """The array that Pallas is given for an operand."""
+        """The shape of the local buffer that stands in for an operand: see `__call__`."""
         if operand.event is None:
             return operand.array
         loads = operand.event == Event.LOAD
-        places = math.prod(operand.counts) if loads else int(operand.slots.max()) + 1
-        shape = (self.devices, places, *operand.sizes)
+        places = math.prod(operand.block_counts) if loads else int(operand.slots.max()) + 1
+        shape = (self.devices, places, *operand.block_sizes)
         return jax.ShapeDtypeStruct(shape, operand.array.dtype)
 
 
@@ -122,13 +122,13 @@ def _table(operand: Operand) -> np.ndarray:
     """``[device, step, :]``: the home, and then the block's place in what Pallas is given."""
     if operand.event is None:
         return np.concatenate([operand.homes[..., None], operand.indices], -1)
-    places = operand.numbers if operand.event == Event.LOAD else operand.slots
+    places = operand.block_numbers if operand.event == Event.LOAD else operand.slots
     return np.stack([operand.homes, places], -1)
 
 
 def _check_size(steps: int, devices: int, arguments: Sequence[Argument], line_bytes: int) -> None:
     lines = sum(
-        blocks.lines_in(blocks.block_shape_of(*each), each.array, line_bytes)
+        lines_in(block_shape_of(*each), each.array, line_bytes)
         for each in arguments
         if isinstance(each.spec, Remote)
     )

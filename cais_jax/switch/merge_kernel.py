@@ -1,7 +1,8 @@
 """The merge units of one device's switch ports, as a Pallas kernel that carries the real data.
 
-Each turn of its loop handles one event by a row of `rules.RULES`. The turn has no branches, and
-writes a buffer before reading it back, since XLA would otherwise copy the buffer on every turn.
+Each iteration of its loop handles one event by a row of `rules.RULES`. The loop's body has no
+branches, and writes a buffer before reading it back, since XLA would otherwise copy the buffer in
+every iteration.
 """
 
 import dataclasses
@@ -38,21 +39,28 @@ BYPASS = (int(State.BLOCKED), *EMPTY[1:])
 _Progress = tuple[Array, Array, Array, Array]
 
 
-class Loads(NamedTuple):
+class LoadRefs(NamedTuple):
     memory: Ref  # [lines, width], at the home device
     cache: Ref  # [entries + 1, width]
     waiting: Ref  # [entries + 1, devices]
     answers: Ref  # [lines, devices, width]
 
 
-class Reductions(NamedTuple):
+class ReductionRefs(NamedTuple):
     terms: Ref  # [devices, terms, width], as the requests carry them
     sums: Ref  # [entries + 1, width]
     memory: Ref  # [lines, width], at the home device
 
 
 class Served(NamedTuple):
-    """For each array, ``sums`` is ``[lines, width]`` or ``answers`` ``[lines, devices, width]``."""
+    """What the merge units produced.
+
+    Attributes:
+        sums: For each reduced array, ``[lines, width]``.
+        answers: For each loaded array, ``[lines, devices, width]``: what each device received.
+        fired: How often each rule fired.
+        peak: The most entries that any one table held.
+    """
 
     sums: dict[Region, Array]
     answers: dict[Region, Array]
@@ -60,7 +68,7 @@ class Served(NamedTuple):
     peak: Array
 
 
-class _Turn(NamedTuple):
+class _NextEvent(NamedTuple):
     """An event, and the entry that it acts on. The entry after the last is the bypass path."""
 
     event: Array
@@ -70,8 +78,11 @@ class _Turn(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Ports:
-    """Serves `arrivals.queued` requests, with a table of ``entries`` for each switch."""
+class MergeKernel:
+    """Serves the sorted requests of one home, with a table of ``entries`` for each switch.
+
+    ``timeout`` is in the unit of the requests' times.
+    """
 
     devices: int
     entries: int
@@ -85,7 +96,7 @@ class Ports:
         Requests for any other address take their place in the table, but carry no data.
         """
         slots, shape = self.entries + 1, jax.ShapeDtypeStruct
-        inputs = {"queue": queue, "ends": ends, "rules": _rule_memory()}
+        inputs = {"queue": queue, "ends": ends, "rules": _rule_table()}
         outputs: dict[str, Any] = {
             "table": shape((len(EMPTY), slots), jnp.int32),
             "fired": shape((len(RULES),), jnp.int32),
@@ -122,16 +133,16 @@ class Ports:
             ref[...] = jnp.zeros(ref.shape, ref.dtype)
         table, fired = outputs["table"], outputs["fired"]
         table[...] = jnp.stack([jnp.full(table.shape[1], value, jnp.int32) for value in EMPTY])
-        loads = {k[0]: Loads(memory[k], *refs) for k, refs in outputs["loads"].items()}
-        reductions = {k[0]: Reductions(terms[k], *v) for k, v in outputs["reductions"].items()}
+        loads = {k[0]: LoadRefs(memory[k], *refs) for k, refs in outputs["loads"].items()}
+        reductions = {k[0]: ReductionRefs(terms[k], *v) for k, v in outputs["reductions"].items()}
         queue, ends = inputs["queue"], inputs["ends"]
 
-        def turn(carry: _Progress) -> _Progress:
+        def handle_event(carry: _Progress) -> _Progress:
             position, end, held, peak = carry
             row = queue[jnp.minimum(position, len(queue) - 1)]
             time, event, source, address, returns, term = row
             key = 2 * address + event
-            now = self._next(table[...], jnp.where(position < end, time, NEVER), event, key)
+            now = self._next_event(table[...], jnp.where(position < end, time, NEVER), event, key)
             is_request = now.event <= Event.REDUCE
             key = jnp.where(is_request, key, now.entry.key)
             count = now.entry.count_ + is_request.astype(jnp.int32)
@@ -164,15 +175,19 @@ class Ports:
             # Timeouts empty the table after the last request, which leaves it for the next switch.
             position, _, _, peak = lax.while_loop(
                 lambda carry: (carry[0] < carry[1]) | (carry[2] > 0),
-                turn,
+                handle_event,
                 (carry[0], ends[switch], jnp.int32(0), carry[1]),
             )
             return position, peak
 
         outputs["peak"][0] = lax.fori_loop(0, len(ends), serve_switch, (jnp.int32(0),) * 2)[1]
 
-    def _next(self, table: Array, time: Array, event: Array, key: Array) -> _Turn:
-        """What happens next, if the next request is for ``key`` at ``time``."""
+    def _next_event(self, table: Array, time: Array, event: Array, key: Array) -> _NextEvent:
+        """Picks the next event, given that the next request is for ``key`` at ``time``.
+
+        Returning data or a timeout that is due comes first, then an eviction if the table is full,
+        and then the request itself.
+        """
         entries = EntryFields(*table[:, : self.entries])
         soonest = lax.argmin(entries.due, 0, jnp.int32)
         # One search finds the line's own entry, else a free one, else the least recently used.
@@ -185,7 +200,7 @@ class Ports:
         event = jnp.where(full & ~waits, Event.EVICT, event)
         event = jnp.where(is_due, jnp.where(waits, Event.DATA, Event.TIMEOUT), event)
         blocked = full & waits
-        return _Turn(
+        return _NextEvent(
             event,
             jnp.where(blocked, self.entries, slot),
             EntryFields(*(jnp.where(blocked, a, b) for a, b in zip(BYPASS, entry, strict=True))),
@@ -193,7 +208,7 @@ class Ports:
         )
 
 
-def _move_loads(refs: Loads, now: _Turn, source: Array, line: Array, answer: Array) -> None:
+def _move_loads(refs: LoadRefs, now: _NextEvent, source: Array, line: Array, answer: Array) -> None:
     line, inside = _within(refs.memory, line)
     arrives = (now.event == Event.DATA) | (now.entry.state == State.BLOCKED)
     refs.cache[now.slot] = jnp.where(arrives, refs.memory[line], refs.cache[now.slot])
@@ -205,7 +220,7 @@ def _move_loads(refs: Loads, now: _Turn, source: Array, line: Array, answer: Arr
 
 
 def _move_reductions(
-    refs: Reductions, now: _Turn, sent: tuple[Array, Array], line: Array, write: Array
+    refs: ReductionRefs, now: _NextEvent, sent: tuple[Array, Array], line: Array, write: Array
 ) -> None:
     line, inside = _within(refs.memory, line)
     source, place = sent[0], jnp.minimum(sent[1], refs.terms.shape[1] - 1)
@@ -216,12 +231,12 @@ def _move_reductions(
 
 
 def _within(memory: Ref, line: Array) -> tuple[Array, Array]:
-    """A line that is safe to index, and whether it is the one asked for."""
+    """Clips ``line`` into ``memory``, and says whether it was inside already."""
     nearest = jnp.clip(line, 0, len(memory) - 1)
     return nearest, nearest == line
 
 
-def _rule_memory() -> np.ndarray:
+def _rule_table() -> np.ndarray:
     """``[event, state, last]`` gives the rule's number, its next state and its three actions."""
     rows = [(i, r.becomes, r.fetch, r.answer, r.write) for i, r in enumerate(RULES)]
     return np.array(rows, np.int32)[rules.rule_numbers()]

@@ -17,7 +17,13 @@ Key = tuple[int, int]  # The address, and Event.LOAD or Event.REDUCE.
 
 @dataclasses.dataclass(slots=True)
 class TableEntry:
-    """``sources`` have asked and not been answered, or have contributed to the sum."""
+    """One line's entry in the table.
+
+    Attributes:
+        sources: The devices that wait for the line, or whose terms are in the sum.
+        count: The requests that it has had.
+        touched: The time of its last event, from which its timeout runs.
+    """
 
     key: Key
     state: State
@@ -31,7 +37,10 @@ Firing = tuple[Rule, Key, list[int]]
 
 
 class MergeUnit:
-    """Follows `rules.RULES`. The caller keeps the clock, and calls `expire` before a request."""
+    """A table that follows `rules.RULES`. Each method returns the rules that fired.
+
+    It has no clock: the caller passes the time, and calls `expire` before each `request`.
+    """
 
     def __init__(self, devices: int, entries: int, timeout: int) -> None:
         self.remote = devices - 1

@@ -12,10 +12,10 @@ from jax import Array, Ref, lax
 
 from cais_jax._base import axes
 from cais_jax.switch import emulation
-from cais_jax.switch.blocks import BlockShape
 from cais_jax.switch.launches import Argument, Launch
+from cais_jax.switch.operands import BlockShape
 from cais_jax.switch.rules import Event
-from cais_jax.switch.settings import Switch, or_default
+from cais_jax.switch.settings import Switch, switch_or_default
 from charm_jax._base.checks import whole_number
 from charm_jax._base.overlap import AxisName
 
@@ -84,7 +84,7 @@ def pallas_call(
         raise TypeError(f"kernel={kernel!r} is not a function; pass one that takes refs")
     sizes = grid if isinstance(grid, Sequence) else (grid,)
     grid = tuple(whole_number("a size in grid", size) for size in sizes)
-    return Call(kernel, out_shape, grid, in_specs, out_specs, axis_name, or_default(switch))
+    return Call(kernel, out_shape, grid, in_specs, out_specs, axis_name, switch_or_default(switch))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -122,14 +122,14 @@ class Call:
                 "ld.cais" if operand.event == Event.LOAD else "red.cais",
                 operand.block_shape,
                 tuple(operand.grouped.tolist()),
-                int(operand.lines(line_bytes)[operand.away].sum()),
+                int(operand.lines(line_bytes)[operand.crosses_switch].sum()),
             )
             for operand in launch_of(self, inputs, devices).remote
         )
 
 
 def axis_size(call: Call, argument: str) -> int:
-    """In the current mesh. The caller's ``argument`` stands in where there is none."""
+    """The size of the call's axis in the current mesh. With no mesh, asks for ``argument``."""
     mesh = jax.sharding.get_abstract_mesh().shape
     names = (call.axis_name,) if isinstance(call.axis_name, str) else call.axis_name
     if not set(names) <= set(mesh):
@@ -174,7 +174,7 @@ def _shape(owner: str, array: Any) -> jax.ShapeDtypeStruct:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 @functools.partial(jax.jit, static_argnums=0)
-def _run(call: Call, inputs: tuple[Any, ...]) -> tuple[list[Array], emulation.Counts]:
+def _run(call: Call, inputs: tuple[Any, ...]) -> tuple[list[Array], emulation.RuleCounts]:
     axis_name = axes.mesh_axis(call.axis_name)
     launch = launch_of(call, inputs, lax.axis_size(axis_name))
     given = dict(zip(launch.inputs, jax.tree.leaves(inputs), strict=True))

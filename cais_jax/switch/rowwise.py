@@ -1,5 +1,7 @@
-"""Two ready-made kernels: one loads rows and maps them, the other maps rows and reduces them.
+"""The two kernels behind ``mode="switch"``, `ld_cais` and `red_cais`.
 
+One loads every device's rows and applies a function to them, as an all-gather and matmul does. The
+other applies a function and adds the results into their homes, as a matmul and reduce-scatter does.
 A thread block takes a band of one home's rows. Neither index map reads the device's number, so
 every step is a group, and consecutive steps go to different homes.
 """
@@ -17,9 +19,9 @@ from jax.experimental import pallas as pl
 
 from cais_jax._base.dtypes import accumulator
 from cais_jax.switch import emulation
-from cais_jax.switch.blocks import Remote
 from cais_jax.switch.coordination import BLOCK_BYTES
 from cais_jax.switch.launches import Argument, Launch
+from cais_jax.switch.operands import Remote
 from cais_jax.switch.settings import Switch
 from charm_jax._base import compat
 from charm_jax._base.overlap import AxisName
@@ -48,7 +50,10 @@ def unchanged(rows: Arrays, _: Arrays) -> Arrays:
 
 
 class Route(NamedTuple):
-    """``axis`` is the one, before the last, along which the devices' rows are joined or cut."""
+    """Where an exchange runs. ``axis`` is the array axis that is gathered or scattered.
+
+    It may be any but the last.
+    """
 
     axis_name: AxisName
     axis: int
@@ -59,10 +64,11 @@ Results = tuple[Array | None, Arrays]
 
 
 def exchange(route: Route, reduce: Rowwise | None, load: Rowwise | None) -> Results:
-    """Runs both kernels at once, through the same tables. Differentiable; either may be None.
+    """Runs a reducing and a loading kernel at once, through the same tables. Either may be None.
 
-    Gives this device's rows of the sum of ``reduce``'s one result, in the accumulator's dtype, and
-    the results of ``load`` on every device's rows of its one array.
+    Returns ``psum_scatter(reduce())`` in the accumulator's dtype, and what ``load`` gives on
+    ``all_gather`` of its rows. ``reduce`` has one result, and ``load`` one array of rows. It is
+    differentiable.
     """
     results, counts = _exchange(route, reduce, load)
     emulation.report(route.switch, counts)
@@ -72,27 +78,30 @@ def exchange(route: Route, reduce: Rowwise | None, load: Rowwise | None) -> Resu
 @functools.partial(jax.jit, static_argnums=0)
 def _run(
     route: Route, reduce: Rowwise | None, load: Rowwise | None
-) -> tuple[Results, emulation.Counts]:
-    sides = [_Side(route, work, work is reduce) for work in (reduce, load) if work]
-    launches = {side: side.launch() for side in sides if any(y.size for y in side.outputs)}
+) -> tuple[Results, emulation.RuleCounts]:
+    kernels = [_RowKernel(route, work, work is reduce) for work in (reduce, load) if work]
+    launches = {
+        kernel: kernel.launch() for kernel in kernels if any(y.size for y in kernel.outputs)
+    }
     inputs = {
         operand: x
-        for side, launch in launches.items()
-        for operand, x in zip(launch.inputs, (x for x in side.inputs if x.size), strict=True)
+        for kernel, launch in launches.items()
+        for operand, x in zip(launch.inputs, (x for x in kernel.inputs if x.size), strict=True)
     }
     values, counts = emulation.run(list(launches.values()), inputs, route.axis_name, route.switch)
     results = [
-        side.results([values[y] for y in launches[side].outputs] if side in launches else [])
-        for side in sides
+        kernel.results([values[y] for y in launches[kernel].outputs] if kernel in launches else [])
+        for kernel in kernels
     ]
     both = results[0][0] if reduce else None, results[-1] if load else ()
     return compat.vary(both, compat.varying_axes((reduce, load))), counts
 
 
-class _Side:
-    """One of the two kernels. Remote rows are ``[rows, width]``, local ``[home, rows, width]``.
+class _RowKernel:
+    """Turns a `Rowwise` into a `Launch`, reshaping its arrays on the way in and out.
 
-    Pallas takes no empty array, so those stay outside the kernel.
+    The remote array is ``[rows, width]``, and the local ones ``[home, rows, width]``. Pallas takes
+    no empty array, so those stay outside the kernel.
     """
 
     def __init__(self, route: Route, work: Rowwise, reduces: bool) -> None:
@@ -170,12 +179,12 @@ def _band_at_home(_device: int, band: int, home: int) -> tuple[int, int, int]:
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _exchange(
     route: Route, reduce: Rowwise | None, load: Rowwise | None
-) -> tuple[Results, emulation.Counts]:
+) -> tuple[Results, emulation.RuleCounts]:
     return _run(route, reduce, load)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Keeping:
+class _AlsoReturnRows:
     """A function's results, and then the rows that it was given."""
 
     function: RowFunction
@@ -189,10 +198,10 @@ _Pair = tuple[Rowwise | None, Rowwise | None]
 
 def _forward(
     route: Route, reduce: Rowwise | None, load: Rowwise | None
-) -> tuple[tuple[Results, emulation.Counts], _Pair]:
+) -> tuple[tuple[Results, emulation.RuleCounts], _Pair]:
     if load is None:
         return _exchange(route, reduce, None), (reduce, None)
-    keeping = dataclasses.replace(load, function=_Keeping(load.function))
+    keeping = dataclasses.replace(load, function=_AlsoReturnRows(load.function))
     (total, (*results, gathered)), counts = _exchange(route, reduce, keeping)
     return ((total, tuple(results)), counts), (reduce, dataclasses.replace(load, rows=(gathered,)))
 

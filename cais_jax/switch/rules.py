@@ -1,8 +1,12 @@
-"""The merge unit's event table, as data that the Pallas kernel and the simulator both follow.
+"""The merge unit's state machine, as a table that the emulation and the simulator both follow.
 
-Both pick a rule in the same way. Whatever falls due at or before a request's time (returning data,
-a timeout) happens before it. A request that misses takes a free entry. Failing that it evicts the
-entry whose last request is oldest, unless that one is in Load-Wait, which blocks it.
+An entry tracks one line. The first load of a line fetches it from its home, and later loads are
+answered from the entry. Reductions add into the entry, and the last one writes the sum home. With n
+devices a line expects n-1 requests, and its entry is freed after them.
+
+Data that returns, or a timeout that falls due, at or before a request's time is handled before the
+request. A request that misses takes a free entry. Failing that it evicts the least recently
+requested entry, unless that one is waiting for data: then the request bypasses the table.
 """
 
 import enum
@@ -27,7 +31,7 @@ class State(enum.IntEnum):
     LOAD_WAIT = 1
     LOAD_READY = 2
     REDUCTION = 3
-    BLOCKED = 4  # No entry's state: what a request finds when it can have none.
+    BLOCKED = 4  # Never stored: what a request finds when it must bypass the table.
 
 
 class Rule(NamedTuple):

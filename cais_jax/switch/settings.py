@@ -70,7 +70,7 @@ class Switch:
                 raise ValueError(f"{name}=True acts on groups; drop it or groups=False")
 
 
-def or_default(switch: Switch | None) -> Switch:
+def switch_or_default(switch: Switch | None) -> Switch:
     if not isinstance(switch, Switch | None):
         raise TypeError(f"switch={switch!r} is not a Switch; pass cais_jax.Switch(...) or None")
     return switch or Switch()

@@ -24,7 +24,7 @@ MEMORY = np.arange(1.0, LINES * WIDTH + 1).reshape(LINES, WIDTH)
 @functools.cache
 def kernel(entries):
     """One compilation for each size: the queue is padded, and the timeout is always 100."""
-    return jax.jit(merge_kernel.Ports(DEVICES, entries, timeout=100))
+    return jax.jit(merge_kernel.MergeKernel(DEVICES, entries, timeout=100))
 
 
 def serve(queue, ends, entries):

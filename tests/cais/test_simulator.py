@@ -14,10 +14,10 @@ import pytest
 
 import cais_jax
 from cais_jax import Counters, Hardware, Switch, Workload, simulate
-from cais_jax.simulator import baselines, collectives, engine, merging
+from cais_jax.simulator import baselines, cais, collectives, engine
 from cais_jax.simulator.engine import TICK
 from cais_jax.simulator.machine import Machine
-from cais_jax.simulator.paper import machines, published
+from cais_jax.simulator.paper import published, testbed
 from cais_jax.simulator.run import prepare
 from cais_jax.simulator.systems import SYSTEMS, SystemName
 from cais_jax.simulator.workloads import PHASES, WORKLOADS, Phase, WorkloadName
@@ -170,9 +170,9 @@ def test_a_simulated_trace_gives_the_same_counters_in_the_pallas_kernel():
     switch = Switch(6, coordinated=False, line_bytes=1024, switches=2, skew=3e-6, timeout=1e-6)
     tiny = Workload(hidden=256, ffn=512, heads=4, length=1024, batch=1)
     problem = problem_of(tiny, "cais", gpus=4, switch=switch, packet_bytes=1024, record=True)
-    pipeline = merging.Pipeline(problem, channels=True)
+    pipeline = cais.Pipeline(problem, channels=True)
     simulated = pipeline.run().counters
-    kernel = jax.jit(merge_kernel.Ports(4, switch.entries, engine.ticks(switch.timeout)))
+    kernel = jax.jit(merge_kernel.MergeKernel(4, switch.entries, engine.ticks(switch.timeout)))
     emulated = Counters()
     for home in range(4):
         rows = [row for port in pipeline.fabric.ports if port.home == home for row in port.requests]
@@ -195,7 +195,7 @@ def test_virtual_channels_let_requests_pass_a_backlog():
         assert link.free == 1050
         return times[-1]
 
-    assert (arrival(engine.Link), arrival(engine.ChannelledLink)) == (1050, 250)
+    assert (arrival(engine.Link), arrival(engine.VirtualChannelLink)) == (1050, 250)
 
 
 def test_coordination_shrinks_the_table():
@@ -266,7 +266,7 @@ def test_the_timeline_adds_up(tmp_path):
 
 def test_calibration_reaches_the_papers_ratio():
     model = dataclasses.replace(MEDIUM, hidden=2048, ffn=8192, batch=4)
-    hardware = Hardware(link_rate=machines.Machines(workloads={"": model}).calibrated_rate())
+    hardware = Hardware(link_rate=testbed.Testbed(workloads={"": model}).calibrated_rate())
     result = simulate(model, "sp-nvls", phase="prefill", hardware=hardware)
     assert result.seconds / result.compute_seconds == pytest.approx(2.6, rel=0.01)
 

@@ -8,7 +8,7 @@ from charm_cli._base import flags
 from charm_cli.switch import paper, plots
 
 import cais_jax
-from cais_jax.simulator.paper import checks, evaluation, machines, published
+from cais_jax.simulator.paper import checks, evaluation, published, testbed
 
 SMALL = "switch --hidden 512 --ffn 2048 --length 512 --batch 2 --phase L1"
 
@@ -47,11 +47,11 @@ def test_a_table_of_every_system_and_a_trace(command, tmp_path):
 def tiny_paper(monkeypatch):
     models = {"tiny": cais_jax.Workload(128, 512, 8, 1024, 1)}
     # A model this small is all latency, so no link rate would give the paper's ratio.
-    monkeypatch.setattr(machines.Machines, "calibrated_rate", lambda _: 100e9)
+    monkeypatch.setattr(testbed.Testbed, "calibrated_rate", lambda _: 100e9)
     assumed = {"launch_seconds": (1e-6, 1e-5), "timeout": (1e-5,), "tiles": (1,)}
     monkeypatch.setattr(checks, "ASSUMED", assumed)
     monkeypatch.setattr(checks, "all_reduce_bandwidth", lambda *_: 1e9)  # It has a test of its own.
-    monkeypatch.setattr(paper, "Machines", functools.partial(machines.Machines, workloads=models))
+    monkeypatch.setattr(paper, "Testbed", functools.partial(testbed.Testbed, workloads=models))
 
 
 def test_the_paper_stands_beside_both_runs(command, tmp_path, tiny_paper):

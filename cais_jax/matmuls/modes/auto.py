@@ -1,4 +1,9 @@
-"""The model behind ``mode="auto"``: whether hiding a step's transfers pays for what it adds."""
+"""``mode="auto"``: ``overlap`` for each step in which a cost model says that it gains.
+
+Overlap hides the transfers, but pays for smaller matmuls, more launches and more passes over
+memory. The model weighs the two at the rates of the GPU's topology preset. Where it sees no gain,
+and on a CPU, the step runs as in ``barrier``.
+"""
 
 import math
 from collections.abc import Callable
@@ -23,7 +28,7 @@ BLOCKS = ((128, 256), (256, 128), (128, 192), (128, 128), (64, 128))
 
 
 class Times(NamedTuple):
-    """Modelled seconds."""
+    """A step's modelled seconds in each of the two modes."""
 
     barrier: float
     overlap: float
@@ -65,10 +70,13 @@ def step_times(
     scatter: ScatterOperands | None,
     gather: GatherOperands | None,
 ) -> Times:
-    """Beside its tiles, `overlap.in_turns` adds the terms, and copies each output into place."""
+    """Models `Implementation.step`.
+
+    Besides its tiles, ``overlap`` pays to add up the partial sums and to copy each tile into place.
+    """
     devices = options.devices
     whole = tile = 0.0
-    sent: list[int] = []  # To one peer, by each side.
+    sent: list[int] = []  # Bytes to one peer, for the scatter and for the gather.
     added = placed = 0
     strided = False
     if scatter:
@@ -98,7 +106,10 @@ def step_times(
 def scatter_beside_times(
     rates: Topology, options: MatmulOptions, scatter: ScatterOperands
 ) -> Times:
-    """`overlap.behind` adds only the sum of the terms. The other work is as large as the matmul."""
+    """Models `Implementation.scatter_beside`, whose other work is as large as the matmul.
+
+    Here ``overlap`` tiles nothing, and pays only to add up the partial sums.
+    """
     devices, term = options.devices, _term_bytes(options, scatter)
     matmul = _matmuls(rates, _rows(scatter.xs[0]), scatter.ws)
     transfer = _transfer(rates, (devices - 1) * term)
@@ -108,7 +119,7 @@ def scatter_beside_times(
 
 
 def _rates() -> Topology | None:
-    """Those of the mesh's GPUs. On a CPU a transfer is a copy by the cores that multiply."""
+    """The rates of the mesh's GPUs, or None on a CPU, where transfers can't overlap compute."""
     chip = meshes.chip_of(jax.sharding.get_abstract_mesh(), [])
     return Topology.from_nodes([0], chip.kind, chip.memory) if chip.is_gpu else None
 
@@ -122,6 +133,7 @@ def _rows(x: Array) -> int:
 
 
 def _term_bytes(options: MatmulOptions, scatter: ScatterOperands) -> int:
+    """The bytes of the partial sum that goes to one peer."""
     dtype = options.partial_dtype or accumulator(common(*scatter.xs, *scatter.ws))
     rows = _rows(scatter.xs[0]) // options.devices
     return rows * scatter.ws[0].shape[1] * jnp.dtype(dtype).itemsize
@@ -147,7 +159,7 @@ def _strided(options: MatmulOptions, x: Array) -> bool:
 
 
 def _collective(rates: Topology, devices: int, shard: int, strided: bool) -> float:
-    """XLA gathers and scatters only along the outermost axis, and transposes to get there."""
+    """The time of XLA's collective, which transposes unless it works along the outermost axis."""
     copied = 2 * (devices + 1) * shard * strided
     return _transfer(rates, (devices - 1) * shard) + copied / rates.memory_rate
 
@@ -157,4 +169,5 @@ def _transfer(rates: Topology, size: int) -> float:
 
 
 def _together(rates: Topology, compute: float, transfer: float) -> float:
+    """The time of compute and a transfer that overlap, and so slow each other."""
     return max(compute, transfer) + rates.interference * min(compute, transfer)

@@ -1,7 +1,8 @@
-"""Transfers behind matmuls, with as few passes over memory beside them as XLA allows.
+"""``mode="overlap"``: the matmul in one tile for each device, with ``ppermute``s behind the tiles.
 
-Every term goes straight to its home, where all are added in one pass. So a partial sum is rounded
-at most once, however many devices there are.
+This is also called async tensor parallelism. Unlike a ring, it sends each partial sum straight to
+its home device, where all are added in one pass. So a partial sum is rounded at most once, however
+many devices there are, and memory is read and written as seldom as XLA allows.
 """
 
 import functools
@@ -26,17 +27,18 @@ class OverlapMode(Implementation):
     def step(
         self, options: MatmulOptions, scatter: ScatterOperands | None, gather: GatherOperands | None
     ) -> StepResults:
-        """One turn for each device, whose transfers fly behind that turn's tile of each matmul.
+        """Runs as many turns as there are devices. Each computes one tile of each matmul while one
+        ``ppermute`` is in flight.
 
-        A reduction computes a peer's rows each turn and sends them during the next; its own come
-        last. A load multiplies its own rows first, and then each peer's while the next peer's
-        arrive. In each turn both go to the same peer, since jax 0.10 hides only one route at a
-        time.
+        The reduce-scatter computes a peer's rows in one turn and sends them in the next; the
+        device's own rows come last. The all-gather multiplies the device's own rows first, and then
+        each peer's while the next peer's arrive. In a turn both send to the same peer, since on jax
+        0.10 XLA overlaps only one permutation at a time.
         """
         _warn_if_exposed(options)
         devices = options.devices
-        # How many devices on each turn's transfers go. The load has none in the last turn, where
-        # the reduction serves the peer that it had nothing for in the first.
+        # In each turn device i sends to device i + shift. The last turn has no rows left to gather,
+        # and sends the partial sum for shift 1, which was not ready in the first turn.
         shifts = [*range(1, devices), 1]
         reduced_for = [*shifts[1:], 0]
         ws_in, ws_out = scatter.ws if scatter else (), gather.ws if gather else ()
@@ -64,11 +66,11 @@ class OverlapMode(Implementation):
     def scatter_beside(
         self, options: MatmulOptions, scatter: ScatterOperands, work: Callable[[Arrays], Arrays]
     ) -> tuple[Array, Arrays]:
-        """A whole matmul, and then its terms' transfer behind ``work(reduce.xs)``. Nothing is
-        tiled."""
+        """Runs the matmul whole, and hides one ``all_to_all`` of its partial sums behind
+        ``work``."""
         _warn_if_exposed(options)
         axis, devices = options.axis, options.devices
-        # With the homes in front, the terms travel as they lie.
+        # With the home device as the outermost axis, the all_to_all needs no transpose.
         by_home = [jnp.moveaxis(axes.unfold(x, axis, devices), axis, 0) for x in scatter.xs]
         terms, xs = fence((partial_sum(options, by_home, scatter.ws), scatter.xs))
         if terms.size:
@@ -93,6 +95,7 @@ def _peer(options: MatmulOptions, distance: int) -> Array:
 
 
 def _rows_of(options: MatmulOptions, x: Array, distance: int) -> Array:
+    """The rows of ``x`` whose home is ``distance`` devices after this one."""
     rows = x.shape[options.axis] // options.devices
     start = _peer(options, distance) * rows
     return lax.dynamic_slice_in_dim(x, start, rows, options.axis, allow_negative_indices=False)
@@ -101,7 +104,7 @@ def _rows_of(options: MatmulOptions, x: Array, distance: int) -> Array:
 def _place(
     options: MatmulOptions, outputs: Arrays, tiles: Sequence[Array], distance: int
 ) -> Arrays:
-    """Writes a peer's tiles into the outputs, which the first turn allocates and does not fill."""
+    """Writes the tiles of the peer at ``distance`` into the outputs, allocating those if empty."""
     axis = options.axis
 
     def unfilled(tile: Array) -> Array:

@@ -7,7 +7,7 @@ from typing import Any
 from cais_jax.simulator.baselines import all_reduce_bandwidth
 from cais_jax.simulator.hardware import Hardware
 from cais_jax.simulator.paper import published
-from cais_jax.simulator.paper.machines import UNLIMITED, Machines, Row, Study, study, table_kb
+from cais_jax.simulator.paper.testbed import UNLIMITED, Row, Study, Testbed, study, table_kb
 from cais_jax.simulator.result import Simulation
 from cais_jax.simulator.systems import SYSTEMS
 from cais_jax.switch.settings import Switch
@@ -32,21 +32,21 @@ ASSUMED = {
 SENSITIVE = ("tp-nvls", "sp-nvls", "sp-ring", "t3", "coconet-nvls", "cais-base", "overlap")
 
 
-def bandwidth(_: Machines) -> Study:
+def bandwidth(_: Testbed) -> Study:
     """The bus bandwidth of an all-reduce on 8 GPUs in GB/s, beside that measured on real H100s."""
 
     def row(algorithm: str) -> Row:
-        machines = {"h100": Hardware.preset("h100"), "stated": Hardware()}
+        hardware = {"h100": Hardware.preset("h100"), "stated": Hardware()}
         return {
             "algorithm": algorithm,
             "measured": published.H100_ALL_REDUCE[algorithm] / 1e9,
-            **{k: all_reduce_bandwidth(v, algorithm == "nvls") / 1e9 for k, v in machines.items()},
+            **{k: all_reduce_bandwidth(v, algorithm == "nvls") / 1e9 for k, v in hardware.items()},
         }
 
     return study(row, published.H100_ALL_REDUCE)
 
 
-def sensitivity(machines: Machines) -> Study:
+def sensitivity(testbed: Testbed) -> Study:
     """CAIS's speedup in LLaMA-7B's sub-layer L1 with one assumption changed.
 
     Then the table that merges everything, with coordination and without. The hardware is as stated,
@@ -54,13 +54,13 @@ def sensitivity(machines: Machines) -> Study:
     """
 
     def run(system: str, change: Row, **settings: object) -> Simulation:
-        hardware = machines.by_name["calibrated"] if machines.asked_to_calibrate else Hardware()
+        hardware = testbed.by_name["calibrated"] if testbed.asked_to_calibrate else Hardware()
         # Leaving out what does not act on a system lets the rows share its run.
-        idle = SYSTEMS[system].idle_settings(Switch())
-        change = {name: value for name, value in change.items() if name not in idle} | settings
+        unused = SYSTEMS[system].unused_settings(Switch())
+        change = {name: value for name, value in change.items() if name not in unused} | settings
         tiles = change.get("tiles") if SYSTEMS[system].bands == "blocks" else None
         hardware, switch = (_changed(part, change) for part in (hardware, Switch()))
-        return machines.run(machines.model, system, "L1", hardware, switch=switch, tiles=tiles)
+        return testbed.run(testbed.model, system, "L1", hardware, switch=switch, tiles=tiles)
 
     def row(name: str, value: float | None) -> Row:
         change = {name: value}

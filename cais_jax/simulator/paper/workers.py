@@ -8,30 +8,33 @@ from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from typing import TypeVar
 
-from cais_jax.simulator.machine import Outcome
+from cais_jax.simulator.machine import RunResult
 from cais_jax.simulator.problem import Problem
 from cais_jax.simulator.run import run_problem
 from charm_jax._base.checks import whole_number
 
 MAX_WORKERS = 64
 # Each worker imports JAX, and past this many the longest run is the limit.
-MOST_BY_DEFAULT = 8
+MAX_DEFAULT_WORKERS = 8
 
 Row = TypeVar("Row")
 
 
 class Workers:
-    """Each row is a thread, which hands its problems to processes. Rows share equal problems."""
+    """Computes each row in a thread, which hands its simulations to a pool of processes.
+
+    A simulation that several rows need runs once.
+    """
 
     def __init__(self, count: int | None = None) -> None:
         if count is None:
-            count = min(os.cpu_count() or 1, MOST_BY_DEFAULT)
+            count = min(os.cpu_count() or 1, MAX_DEFAULT_WORKERS)
         self.count = whole_number("workers", count, 1, MAX_WORKERS)
         self._pool: ProcessPoolExecutor | None = None
-        self._outcomes: dict[tuple[str, Problem], Future[Outcome]] = {}
+        self._outcomes: dict[tuple[str, Problem], Future[RunResult]] = {}
         self._lock = threading.Lock()
 
-    def run(self, system: str, problem: Problem) -> Outcome:
+    def run(self, system: str, problem: Problem) -> RunResult:
         if self._pool is None:
             return run_problem(system, problem)
         with self._lock:
@@ -40,7 +43,7 @@ class Workers:
         return self._outcomes[system, problem].result()
 
     def compute(self, rows: Sequence[Callable[[], Row]]) -> Generator[Row, None, None]:
-        """In order, as they finish."""
+        """Yields the rows in order, each as soon as it is ready."""
         if self.count == 1:
             yield from (row() for row in rows)
             return

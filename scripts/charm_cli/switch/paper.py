@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from cais_jax.simulator.paper.evaluation import STUDIES
-from cais_jax.simulator.paper.machines import Machines
+from cais_jax.simulator.paper.testbed import Testbed
 from cais_jax.simulator.paper.workers import Workers
 from charm_cli._base import flags
 from charm_cli._base.mistakes import Mistake
@@ -26,12 +26,12 @@ def run(
     if calibrate_on and names == ["bandwidth"]:
         raise Mistake("the bandwidth study uses no calibration; drop --calibrate-on")
     workers = Workers(cores)
-    machines = Machines(calibrate_on, workers.run)
+    testbed = Testbed(calibrate_on, workers.run)
     folder.mkdir(parents=True, exist_ok=True)
     if not flags.can_plot():
         print(f"note: tables only, since {flags.NO_PLOTS}", file=sys.stderr)
 
-    pending = [(name, row) for name in names for row in STUDIES[name](machines)]
+    pending = [(name, row) for name in names for row in STUDIES[name](testbed)]
     studies: dict[str, list[plots.Finding]] = {name: [] for name in names}
     with contextlib.closing(workers.compute([row for _, row in pending])) as computed:
         for name, _ in with_progress(pending, "Rerunning the paper"):

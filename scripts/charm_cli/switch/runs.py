@@ -57,9 +57,9 @@ def run(
     points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
     jobs = [_job(point, record=trace is not None) for point in points]
     for name in axes:
-        if all(name in job.idle for job in jobs):
+        if all(name in job.unused for job in jobs):
             systems = ", ".join(map(str, axes["system"]))
-            raise Mistake(f"{name} has no effect on {systems}; drop it, or {jobs[0].idle[name]}")
+            raise Mistake(f"{name} has no effect on {systems}; drop it, or {jobs[0].unused[name]}")
     points = [_labelled(point, job.model) for point, job in zip(points, jobs, strict=True)]
 
     results = [job.run() for job in with_progress(jobs, "Simulating")]

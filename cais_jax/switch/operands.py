@@ -1,4 +1,4 @@
-"""Index maps, evaluated: the block that each device touches at each step, and the groups."""
+"""Evaluates a kernel's index maps, to list the block that each device touches at each grid step."""
 
 import dataclasses
 import functools
@@ -46,10 +46,14 @@ Spec = Remote | pl.BlockSpec
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Operand:
-    """One array of a kernel. ``event`` is None unless it is `Remote`.
+    """One input or output of a kernel, with its index map evaluated for every device and step.
 
-    ``homes`` is ``[device, step]``, and ``indices`` is ``[device, step, axis]``. A remote array
-    lies at its home block after block, and each block starts on a new line.
+    A remote array is laid out at its home block after block, and each block starts on a new line.
+
+    Attributes:
+        event: `Event.LOAD` or `Event.REDUCE` for a `Remote` operand, and None for a local one.
+        homes: ``[device, step]``: the device that holds the block.
+        indices: ``[device, step, axis]``: the block's indices in that device's array.
     """
 
     name: str
@@ -60,32 +64,39 @@ class Operand:
     indices: np.ndarray
 
     @property
-    def sizes(self) -> tuple[int, ...]:
+    def block_sizes(self) -> tuple[int, ...]:
         return tuple(size or 1 for size in self.block_shape)
 
     @property
-    def counts(self) -> tuple[int, ...]:
+    def block_counts(self) -> tuple[int, ...]:
         """The blocks along each axis."""
-        return tuple(-(-n // size) for n, size in zip(self.array.shape, self.sizes, strict=True))
+        return tuple(
+            -(-n // size) for n, size in zip(self.array.shape, self.block_sizes, strict=True)
+        )
 
     @functools.cached_property
-    def numbers(self) -> np.ndarray:
-        """``[device, step]``: the block's place in its home's array."""
-        return _row_major(self.indices, self.counts)
+    def block_numbers(self) -> np.ndarray:
+        """``[device, step]``: the block's row-major index in its home's array."""
+        return _row_major(self.indices, self.block_counts)
 
     @functools.cached_property
     def grouped(self) -> np.ndarray:
         """``[step]``: whether the address is the same on every device, which makes a group."""
-        return ((self.homes == self.homes[0]) & (self.numbers == self.numbers[0])).all(0)
+        return ((self.homes == self.homes[0]) & (self.block_numbers == self.block_numbers[0])).all(
+            0
+        )
 
     @functools.cached_property
-    def away(self) -> np.ndarray:
+    def crosses_switch(self) -> np.ndarray:
         """``[device, step]``: whether the block is another device's, and so crosses the switch."""
         return self.homes != np.arange(len(self.homes))[:, None]
 
     @functools.cached_property
     def slots(self) -> np.ndarray:
-        """``[device, step]``: how many earlier steps of this device had the same home."""
+        """``[device, step]``: how many earlier steps of this device had the same home.
+
+        That is the block's place in the buffer of what this device sends to that home.
+        """
         slots = np.zeros_like(self.homes)
         for home in range(len(self.homes)):
             slots += np.where(self.homes == home, (self.homes == home).cumsum(1) - 1, 0)
@@ -96,9 +107,11 @@ class Operand:
 
     def lines(self, line_bytes: int) -> np.ndarray:
         """``[device, step]``: the lines touched, which are fewer where the array ends."""
-        sizes = np.array(self.sizes, np.int64)
+        sizes = np.array(self.block_sizes, np.int64)
         extent = np.minimum(sizes, np.array(self.array.shape, np.int64) - self.indices * sizes)
-        return _row_major(extent - 1, self.sizes) * self.array.dtype.itemsize // line_bytes + 1
+        return (
+            _row_major(extent - 1, self.block_sizes) * self.array.dtype.itemsize // line_bytes + 1
+        )
 
 
 def lines_in(block_shape: BlockShape, array: jax.ShapeDtypeStruct, line_bytes: int) -> int:
@@ -158,12 +171,14 @@ def evaluate(
             f"{where} gives the home {home}, but the axis has {devices} devices; "
             f"return a home from 0 to {devices - 1} first, perhaps with % {devices}"
         )
-    if (wrong := ((indices < 0) | (indices >= np.array(operand.counts, np.int64))).any(-1)).any():
+    if (
+        wrong := ((indices < 0) | (indices >= np.array(operand.block_counts, np.int64))).any(-1)
+    ).any():
         where, found = first(wrong)
         raise ValueError(
             f"{where} gives the block {found[remote:]}, but one device's {array.shape} array has "
-            f"{operand.counts} blocks of {block_shape}; count in blocks, from 0 on each device, "
-            "or shrink the grid"
+            f"{operand.block_counts} blocks of {block_shape}; count in blocks, from 0 on each "
+            "device, or shrink the grid"
         )
     return operand
 

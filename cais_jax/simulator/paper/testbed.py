@@ -1,6 +1,7 @@
-"""The machines on which the paper's studies run, and how a study is laid out.
+"""The hardware and workloads that the paper's studies run on.
 
-A study is a list of rows yet to be computed, so that a caller can share them out and show progress.
+A study is a list of functions that each compute one row of its table, so that a caller can run them
+in parallel and show progress.
 """
 
 import functools
@@ -28,12 +29,13 @@ def communication_ratio(result: Simulation) -> float:
     return result.seconds / result.compute_seconds - 1
 
 
-class Machines:
-    """The hardware as stated, and with the link rate that gives the paper's communication ratio.
+class Testbed:
+    """Two machines: the paper's as ``stated``, and one ``calibrated`` to its communication ratio.
 
-    The last of ``workloads`` sets that rate, and is the one in single-model studies. The ratio
-    could be that of either system without overlap. The default has the collectives of the paper's
-    own sub-layers, a reduce-scatter and an all-gather.
+    Calibration changes only the link rate, until the last of ``workloads`` communicates 1.6 times
+    as long as it computes under the system ``calibrate_on``. The paper's ratio could be that of
+    either system without overlap. The default has the collectives of the paper's own sub-layers, a
+    reduce-scatter and an all-gather. Studies of a single model use the last workload too.
     """
 
     def __init__(
@@ -63,12 +65,13 @@ class Machines:
         return float(f"{rate:.3g}")
 
     def both(self, figure: Callable[[Hardware], float], suffix: str = "") -> Row:
+        """``figure`` on each machine, as columns named after the machine."""
         return {name + suffix: figure(hardware) for name, hardware in self.by_name.items()}
 
     def run(
         self, model: Workload, system: str, phase: str, hardware: Hardware, **options: Any
     ) -> Simulation:
-        """Never extrapolates. ``options`` are `simulate`'s."""
+        """`simulate`, with a budget so large that it never extrapolates."""
         job = prepare(model, system, phase, hardware=hardware, budget=MAX_BUDGET, **options)
         return job.run(self.runner)
 
@@ -79,4 +82,5 @@ def table_kb(run: Simulation) -> float:
 
 
 def study(row: Callable[..., Row], *axes: Iterable[str | int]) -> Study:
+    """A study with one row for each combination of the values of ``axes``."""
     return [functools.partial(row, *point) for point in itertools.product(*axes)]

@@ -1,12 +1,16 @@
-"""This library's ``overlap`` mode: the optimiser's steps, each as one fenced turn for each GPU."""
+"""A sub-layer under this library's ``mode="overlap"``.
+
+Each step of the optimiser's order has as many turns as there are GPUs. A turn runs one tile of each
+GEMM beside its transfers, and the next starts when both have ended.
+"""
 
 from cais_jax import dataflow
-from cais_jax.simulator.machine import Machine, Outcome, Packet
+from cais_jax.simulator.machine import Machine, Packet, RunResult
 from cais_jax.simulator.problem import Problem
 
 
-def overlap(problem: Problem, partial_width: int) -> Outcome:
-    """``partial_width`` is the size of a partial sum's elements over an activation's."""
+def run(problem: Problem, partial_width: int) -> RunResult:
+    """``partial_width`` is 1 if partial sums are sent in bfloat16, and 2 for float32."""
     machine, draw = Machine(problem), 0
 
     def pieces(tile: dataflow.OperatorTile | None) -> int:
@@ -25,16 +29,20 @@ def overlap(problem: Problem, partial_width: int) -> Outcome:
             for work, count in ((problem.producer, reduced), (problem.consumer, loaded)):
                 if count:
                     draw += 1
-                    machine.run_alone(problem.launch(work, count, reserved), reserved, draw)
+                    machine.run_alone(problem.thread_blocks(work, count, reserved), reserved, draw)
             machine.ready = list(map(max, machine.ready, transferred))
         for tile in step.local:
-            machine.run_alone(problem.launch(problem.norm, pieces(tile)), draw=draw)
+            machine.run_alone(problem.thread_blocks(problem.norm, pieces(tile)), draw=draw)
     return machine.outcome()
 
 
 def _permute(machine: Machine, sends: dict[int, int]) -> list[int]:
-    """Sends so many pieces by each shift, once both ends have launched. Gives each GPU's end."""
-    setup, ends = machine.setup, list(machine.ready)
+    """Simulates ``ppermute``s, and returns the tick at which each GPU's have ended.
+
+    ``sends`` maps a shift to the pieces that every GPU sends that far. A transfer starts once both
+    its GPUs have launched it.
+    """
+    config, ends = machine.config, list(machine.ready)
 
     def leave(switch: int, source: int, target: int, train: Packet) -> None:
         link = machine.up[switch][source]
@@ -47,10 +55,10 @@ def _permute(machine: Machine, sends: dict[int, int]) -> list[int]:
         ends[source] = ends[target] = machine.clock.now
 
     for shift, pieces in sends.items():
-        train = machine.packet(pieces * setup.piece_lines // setup.switch.switches)
+        train = machine.packet(pieces * config.piece_lines // config.switch.switches)
         for source in range(machine.gpus):
             target = (source + shift) % machine.gpus
-            start = max(machine.ready[source], machine.ready[target]) + machine.launch
+            start = max(machine.ready[source], machine.ready[target]) + machine.launch_ticks
             for switch in range(machine.switches):
                 machine.clock.at(start, leave, (switch, source, target, train))
     machine.clock.run()

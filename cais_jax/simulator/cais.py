@@ -1,31 +1,36 @@
-"""CAIS: thread blocks that issue mergeable loads and reductions, in the optimiser's order."""
+"""A sub-layer under CAIS: GEMMs whose thread blocks issue ``red.cais`` and ``ld.cais``.
+
+The first GEMM (the producer), the norm and the second GEMM (the consumer) share the SMs, and their
+tiles run in the dataflow optimiser's order.
+"""
 
 from collections import defaultdict, deque
 
 from cais_jax import dataflow
 from cais_jax.dataflow import OperatorTile
 from cais_jax.simulator.engine import TICK
-from cais_jax.simulator.machine import Blocks, Machine, Outcome
+from cais_jax.simulator.machine import Machine, RunResult, ThreadBlocks
 from cais_jax.simulator.problem import Problem
-from cais_jax.simulator.streams import Fabric, Loads, Reductions, Then, sync
+from cais_jax.simulator.streams import Callback, Fabric, LoadStream, ReductionStream, sync
 from cais_jax.switch import coordination
 
 PRODUCER, NORM, CONSUMER = range(3)
 
 
-def cais(problem: Problem, channels: bool) -> Outcome:
+def run(problem: Problem, channels: bool) -> RunResult:
+    """Simulates a sub-layer. ``channels`` gives loads and reductions separate virtual channels."""
     return Pipeline(problem, channels).run()
 
 
 def packets_per_piece(problem: Problem) -> int:
-    """What a piece costs to simulate."""
+    """The packets that are simulated for each piece, which `simulate`'s budget counts."""
     if problem.packet_lines:
         return problem.piece_lines // problem.packet_lines
     return 1 + (problem.switch.entries < problem.piece_lines // problem.switch.switches)
 
 
 class Pipeline:
-    """GEMM-RS, norm and AG-GEMM, with each home's tiles starting when their inputs exist."""
+    """Tracks the dependencies of a sub-layer's tiles, and starts each when its inputs exist."""
 
     def __init__(self, problem: Problem, channels: bool) -> None:
         self.problem = problem
@@ -50,7 +55,9 @@ class Pipeline:
         for tile, needs in self.order.needs.items():
             for need in needs:
                 self.readers[need].append(tile)
-        self.norm_times = machine.block_times(problem.launch(problem.norm, problem.pieces_per_gpu))
+        self.norm_times = machine.block_times(
+            problem.thread_blocks(problem.norm, problem.pieces_per_gpu)
+        )
         self.fabric = Fabric(machine, self._summed)
         self.producer: _Producer = _Producer(self)
         self.consumer: _Consumer = _Consumer(self)
@@ -60,11 +67,11 @@ class Pipeline:
     def _summed(self, address: int, terms: int) -> None:
         self.producer.add(address // self.fabric.per_piece, terms)
 
-    def run(self) -> Outcome:
+    def run(self) -> RunResult:
         machine, kernels = self.machine, (self.producer, self.consumer)
         for gpu, ready in enumerate(machine.ready):
             for kernel in kernels:
-                machine.clock.at(ready + machine.launch, kernel.start, (gpu,))
+                machine.clock.at(ready + machine.launch_ticks, kernel.start, (gpu,))
         machine.clock.run()
         if any(any(kernel.queues) or any(kernel.resident) for kernel in kernels):
             raise RuntimeError("the simulation stalled, which is a bug")
@@ -80,7 +87,8 @@ class Pipeline:
         return outcome
 
     def finished(self, home: int, tile: OperatorTile) -> None:
-        """One piece of a home's tile is done."""
+        """Counts one piece of ``tile`` as done on ``home``, and starts any tile that is now
+        ready."""
         unfinished = self.unfinished[home]
         unfinished[tile] -= 1
         if not unfinished[tile]:
@@ -89,13 +97,17 @@ class Pipeline:
                     self._begin(home, reader)
 
     def rank(self, tile: OperatorTile) -> int:
-        """Within a step the reduction's short blocks go first, or long ones would starve them."""
+        """A tile's priority on the SMs, lowest first.
+
+        Within a step the producer's short blocks go first, or the consumer's long ones would starve
+        them.
+        """
         return 2 * self.step[tile] + (tile.operator == CONSUMER)
 
     def _begin(self, home: int, tile: OperatorTile) -> None:
         machine = self.machine
         # With a single band the three are separate kernels, as they are without the optimiser.
-        delay = machine.launch if self.problem.tiles == 1 else 0
+        delay = machine.launch_ticks if self.problem.tiles == 1 else 0
         if tile.operator == NORM:
             machine.clock.at(machine.clock.now + delay, self._normalise, (home, tile))
         else:
@@ -109,17 +121,17 @@ class Pipeline:
 
 
 class _Gemm:
-    """A GEMM's blocks on every GPU, and the slots on the SMs that they take and give back."""
+    """Launches one GEMM's thread blocks on every GPU, as their inputs and the SMs' slots allow."""
 
-    def __init__(self, pipeline: Pipeline, blocks: Blocks, tiles: list[OperatorTile]) -> None:
+    def __init__(self, pipeline: Pipeline, blocks: ThreadBlocks, tiles: list[OperatorTile]) -> None:
         machine, hardware = pipeline.machine, pipeline.problem.hardware
         self.pipeline, self.machine, self.clock = pipeline, machine, machine.clock
         self.blocks, self.tiles = blocks, tiles
-        self.gpus, self.timing = machine.gpus, machine.timing
+        self.gpus, self.coordination = machine.gpus, machine.coordination
         self.ranks = [pipeline.rank(tile) for tile in tiles]
         self.times = machine.block_times(blocks)
         self.issue_times = machine.issue_times(blocks)
-        order = self.timing.launch_order(self.gpus, blocks.total, hardware.sms, blocks.number)
+        order = self.coordination.launch_order(self.gpus, blocks.total, hardware.sms, blocks.number)
         self.queues = [deque(row) for row in order.tolist()]
         self.started = [False] * self.gpus
         self.unlocked = [not pipeline.order.needs[tile] for tile in tiles]
@@ -139,7 +151,7 @@ class _Gemm:
         size = problem.piece_lines * problem.switch.line_bytes
         paired, most = problem.tiles > 1, problem.hardware.throttle_window
         window = coordination.window(problem.switch, size, loads, paired, most)
-        return self.timing.gates([piece % self.gpus for piece in pieces], self.gpus, window)
+        return self.coordination.gates([piece % self.gpus for piece in pieces], self.gpus, window)
 
     def start(self, gpu: int) -> None:
         self.started[gpu] = True
@@ -166,7 +178,7 @@ class _Gemm:
         if not self.queues[gpu] or not self.unlocked[self.queues[gpu][0]]:
             self.other.dispatch(gpu)
 
-    def compute(self, gpu: int, block: int, then: Then) -> None:
+    def compute(self, gpu: int, block: int, then: Callback) -> None:
         sms = self.pipeline.sms[gpu]
         sms.run(self.ranks[block], self.blocks.name, self.times[gpu][block], then, (gpu, block))
 
@@ -175,18 +187,19 @@ class _Gemm:
 
 
 class _Producer(_Gemm):
-    """Computes a term of a piece, pushes it with ``red.cais``, and retires once it has left."""
+    """The first GEMM. A block computes a partial sum of one piece, sends it with ``red.cais``, and
+    retires once it has left."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         problem, fabric = pipeline.problem, pipeline.fabric
         tiles = [OperatorTile(PRODUCER, band) for band in pipeline.bands]
-        super().__init__(pipeline, problem.launch(problem.producer), tiles)
+        super().__init__(pipeline, problem.thread_blocks(problem.producer), tiles)
         pieces = list(range(problem.pieces))
         addresses = [[fabric.addresses(piece) for piece in pieces]] * self.gpus
-        self.stream = Reductions(fabric, addresses, self.gates(pieces, False), self._sent)
+        self.stream = ReductionStream(fabric, addresses, self.gates(pieces, False), self._sent)
         self.missing = [(self.gpus - 1) * fabric.per_piece + 1] * len(pieces)
-        self.begin = sync(self.machine, self.timing.launch_sync, self._compute)
-        self.access = sync(self.machine, self.timing.access_sync, self._issue)
+        self.begin = sync(self.machine, self.coordination.launch_sync, self._compute)
+        self.access = sync(self.machine, self.coordination.access_sync, self._issue)
 
     def launch(self, gpu: int, block: int) -> None:
         self.begin(gpu, block)
@@ -210,10 +223,11 @@ class _Producer(_Gemm):
 
 
 class _Consumer(_Gemm):
-    """Computes a tile while its strip streams in by ``ld.cais``.
+    """The second GEMM. A block computes its tile while its strip of rows streams in by ``ld.cais``.
 
-    The blocks that share a load are a crew, whose first block issues it. A block may take an SM
-    once the first piece is in, and ends no sooner than one piece's arithmetic after the last.
+    The blocks that share one load of a strip are a *cluster*, whose first block issues it. A block
+    may take an SM once the first piece is in, and ends no sooner than one piece's arithmetic after
+    the last.
     """
 
     def __init__(self, pipeline: Pipeline) -> None:
@@ -227,22 +241,22 @@ class _Consumer(_Gemm):
         self.strip_of = {piece: number for number, strip in enumerate(strips) for piece in strip}
         self.locked = [len(strip) for strip in strips]
         loads = problem.loads_for(columns)
-        self.crew_of = [block * loads // columns for block in range(len(tiles))]
-        crews = [strip for strip in strips for _ in range(loads)]
-        self.readers = [number for number, crew in enumerate(crews) for _ in crew]
-        self.accesses: list[list[int]] = [[] for _ in crews]
-        for access, crew in enumerate(self.readers):
-            self.accesses[crew].append(access)
-        pieces = [piece for crew in crews for piece in crew]
+        self.cluster_of = [block * loads // columns for block in range(len(tiles))]
+        clusters = [strip for strip in strips for _ in range(loads)]
+        self.readers = [number for number, cluster in enumerate(clusters) for _ in cluster]
+        self.accesses: list[list[int]] = [[] for _ in clusters]
+        for access, cluster in enumerate(self.readers):
+            self.accesses[cluster].append(access)
+        pieces = [piece for cluster in clusters for piece in cluster]
         addresses = [[fabric.addresses(piece) for piece in pieces]] * self.gpus
-        self.stream = Loads(fabric, addresses, self.gates(pieces, True), self._arrived)
-        # For each GPU and crew: the pieces still to come, and the blocks that wait for the first
+        self.stream = LoadStream(fabric, addresses, self.gates(pieces, True), self._arrived)
+        # For each GPU and cluster: the pieces still to come, and the blocks that wait for the first
         # or for the last of them.
-        self.missing = [[len(crew) for crew in crews] for _ in self.queues]
+        self.missing = [[len(cluster) for cluster in clusters] for _ in self.queues]
         self.early: list[dict[int, list[int]]] = [{} for _ in self.queues]
         self.late: list[dict[int, list[int]]] = [defaultdict(list) for _ in self.queues]
-        access_sync = sync(self.machine, self.timing.access_sync, self._issue)
-        self.begin = sync(self.machine, self.timing.launch_sync, access_sync)
+        access_sync = sync(self.machine, self.coordination.access_sync, self._issue)
+        self.begin = sync(self.machine, self.coordination.launch_sync, access_sync)
 
     def unlock(self, home: int, rows: range) -> None:
         for row in rows:
@@ -256,36 +270,36 @@ class _Consumer(_Gemm):
                 self.dispatch(gpu)
 
     def launch(self, gpu: int, block: int) -> None:
-        crew = self.crew_of[block]
-        if self.missing[gpu][crew] < len(self.accesses[crew]):
+        cluster = self.cluster_of[block]
+        if self.missing[gpu][cluster] < len(self.accesses[cluster]):
             self.compute(gpu, block, self._computed)
-        elif crew in self.early[gpu]:
-            self.early[gpu][crew].append(block)
+        elif cluster in self.early[gpu]:
+            self.early[gpu][cluster].append(block)
         else:
-            self.early[gpu][crew] = [block]
-            self.begin(gpu, crew)
+            self.early[gpu][cluster] = [block]
+            self.begin(gpu, cluster)
 
-    def _issue(self, gpu: int, crew: int) -> None:
-        issued = self.clock.now + self.issue_times[gpu][self.early[gpu][crew][0]]
-        self.clock.at(issued, self._load, (gpu, crew))
+    def _issue(self, gpu: int, cluster: int) -> None:
+        issued = self.clock.now + self.issue_times[gpu][self.early[gpu][cluster][0]]
+        self.clock.at(issued, self._load, (gpu, cluster))
 
-    def _load(self, gpu: int, crew: int) -> None:
-        for access in self.accesses[crew]:
+    def _load(self, gpu: int, cluster: int) -> None:
+        for access in self.accesses[cluster]:
             self.stream.start(gpu, access)
 
     def _arrived(self, gpu: int, access: int) -> None:
-        crew = self.readers[access]
-        self.missing[gpu][crew] -= 1
-        for block in self.early[gpu].pop(crew, ()):
+        cluster = self.readers[access]
+        self.missing[gpu][cluster] -= 1
+        for block in self.early[gpu].pop(cluster, ()):
             self.compute(gpu, block, self._computed)
-        if not self.missing[gpu][crew]:
-            for block in self.late[gpu].pop(crew, ()):
-                rest = self.times[gpu][block] // len(self.accesses[crew])
+        if not self.missing[gpu][cluster]:
+            for block in self.late[gpu].pop(cluster, ()):
+                rest = self.times[gpu][block] // len(self.accesses[cluster])
                 self.clock.at(self.clock.now + rest, self.retire, (gpu,))
 
     def _computed(self, gpu: int, block: int) -> None:
-        crew = self.crew_of[block]
-        if self.missing[gpu][crew]:
-            self.late[gpu][crew].append(block)
+        cluster = self.cluster_of[block]
+        if self.missing[gpu][cluster]:
+            self.late[gpu][cluster].append(block)
         else:
             self.retire(gpu)

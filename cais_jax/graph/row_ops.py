@@ -1,4 +1,9 @@
-"""Row-wise operations: which they are, and how to run them on one band of the rows."""
+"""Recognises row-wise operations, and runs them on one band of the rows.
+
+An operation is row-wise if each row of its results depends only on the same row of its inputs, as
+in a norm, a bias or a residual add. `analyse` tracks which axis of each array holds the rows.
+`RowOps.run` then evaluates the same equations on arrays that have fewer rows.
+"""
 
 import dataclasses
 import math
@@ -9,14 +14,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cais_jax.graph.program import Node, Program, Unfit, Value, equations_within
+from cais_jax.graph.program import Node, NotFusible, Program, Value, equations_within
 from charm_jax._base.compat import equations
 from charm_jax._base.compat.equations import AnyJaxpr
 
-# Where an array has the rows. An array without them is the same for every band.
+# The axis of an array that holds the rows; None for one without rows, which serves every band.
 Axis = int | None
-# The band in hand, of an array that has all the rows along an axis.
-Cut = Callable[[Array, int], Array]
+# (an array with all the rows, their axis) -> the band that is being computed
+TakeBand = Callable[[Array, int], Array]
 _Pair = tuple[list[Array], list[Array]]
 
 _ELEMENTWISE = """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp
@@ -37,48 +42,51 @@ KNOWN = ELEMENTWISE.union(REMOVES, ALONG, SHAPES, CALLS, ("transpose", "dot_gene
 
 
 class Operation(NamedTuple):
+    """A node, with the row axis of each input and output, and its body if it is a call."""
+
     node: Node
     inputs: tuple[Axis, ...]
     outputs: tuple[Axis, ...]
-    body: "Body | None" = None
+    body: "CallBody | None" = None
 
 
 @dataclasses.dataclass(frozen=True)
-class RowWise:
-    """Operations, of which each row of a result reads only the same row of the inputs."""
+class RowOps:
+    """A sequence of row-wise operations, in the order in which they run."""
 
     operations: tuple[Operation, ...]
-    axes: Mapping[Value, int]  # Of the values that are held as bands. Others are held whole.
+    axes: Mapping[Value, int]  # The row axis of each value that is computed band by band.
 
-    def run(self, values: MutableMapping[Value, Array], cut: Cut) -> None:
+    def run(self, values: MutableMapping[Value, Array], take_band: TakeBand) -> None:
         """Adds each operation's results to ``values``."""
         for operation in self.operations:
             node = operation.node
             operands = [
-                values[x] if axis is None or x in self.axes else cut(values[x], axis)
+                values[x] if axis is None or x in self.axes else take_band(values[x], axis)
                 for x, axis in zip(node.inputs, operation.inputs, strict=True)
             ]
-            values.update(zip(node.outputs, _apply(operation, operands, cut), strict=True))
+            values.update(zip(node.outputs, _apply(operation, operands, take_band), strict=True))
 
 
-class Body(NamedTuple):
-    """The inside of a call, some of whose arguments are bands."""
+class CallBody(NamedTuple):
+    """The row-wise body of a ``custom_jvp`` or a ``checkpoint``."""
 
     program: Program
-    rows: RowWise
+    rows: RowOps
 
     @property
     def outputs(self) -> tuple[Axis, ...]:
         return tuple(map(self.rows.axes.get, self.program.outputs))
 
-    def __call__(self, cut: Cut, *operands: Array) -> list[Array]:
+    def __call__(self, take_band: TakeBand, *operands: Array) -> list[Array]:
         values = self.program.constants | dict(zip(self.program.inputs, operands, strict=True))
-        self.rows.run(values, cut)
+        self.rows.run(values, take_band)
         return [values[x] for x in self.program.outputs]
 
 
-def analyse(nodes: Sequence[Node], given: Mapping[Value, int]) -> RowWise:
-    """Follows the rows from the ``given`` values through ``nodes``."""
+def analyse(nodes: Sequence[Node], given: Mapping[Value, int]) -> RowOps:
+    """Propagates the ``given`` row axes through ``nodes``. Raises `NotFusible` if one mixes
+    rows."""
     axes, operations = dict(given), []
     for node in nodes:
         inputs = tuple(map(axes.get, node.inputs))
@@ -87,31 +95,33 @@ def analyse(nodes: Sequence[Node], given: Mapping[Value, int]) -> RowWise:
         elif node.name in CALLS and not equations.has_side_effects(node.equation):
             body = _body(node.params[CALLS[node.name]], inputs)
             operation = Operation(node, inputs, body.outputs, body)
-        elif found := _follow(node, inputs):
+        elif found := _propagate_row_axis(node, inputs):
             operation = Operation(node, found[0], (found[1],) * len(node.outputs))
         else:
-            raise Unfit(f"{node} is not known to keep the rows apart")
+            raise NotFusible(f"{node} is not known to keep the rows apart")
         operations.append(operation)
         pairs = zip(node.outputs, operation.outputs, strict=True)
         axes.update((value, axis) for value, axis in pairs if axis is not None)
-    return RowWise(tuple(operations), axes)
+    return RowOps(tuple(operations), axes)
 
 
 def may_be_row_wise(jaxpr: AnyJaxpr) -> bool:
     return all(equation.primitive.name in KNOWN for equation in equations_within(jaxpr))
 
 
-def _body(jaxpr: AnyJaxpr, inputs: Sequence[Axis]) -> Body:
+def _body(jaxpr: AnyJaxpr, inputs: Sequence[Axis]) -> CallBody:
     program = Program(jaxpr, may_be_row_wise)
     given = {x: axis for x, axis in zip(program.inputs, inputs, strict=True) if axis is not None}
-    return Body(program, analyse(program.nodes, given))
+    return CallBody(program, analyse(program.nodes, given))
 
 
-def _follow(node: Node, inputs: tuple[Axis, ...]) -> tuple[tuple[Axis, ...], int] | None:
-    """Where every input has the rows, and where the results do. None if they are mixed or lost."""
+def _propagate_row_axis(
+    node: Node, inputs: tuple[Axis, ...]
+) -> tuple[tuple[Axis, ...], int] | None:
+    """The row axis of each input of ``node``, and of its results. None if it is not row-wise."""
     name, params = node.name, node.params
-    place, axis = next((i, axis) for i, axis in enumerate(inputs) if axis is not None)
-    shape = node.inputs[place].aval.shape
+    position, axis = next((i, axis) for i, axis in enumerate(inputs) if axis is not None)
+    shape = node.inputs[position].aval.shape
     if set(inputs) - {None, axis}:
         return None
     elementwise = name in ELEMENTWISE and [x.aval.ndim for x in node.outputs] == [len(shape)]
@@ -142,7 +152,8 @@ def _listed(axes: int | Sequence[int]) -> Sequence[int]:
     return axes if isinstance(axes, Sequence) else (axes,)
 
 
-def _apply(operation: Operation, operands: list[Array], cut: Cut) -> Sequence[Array]:
+def _apply(operation: Operation, operands: list[Array], take_band: TakeBand) -> Sequence[Array]:
+    """Evaluates one operation on a band, correcting any shape that its parameters spell out."""
     node, body = operation.node, operation.body
     pairs = zip(node.inputs, operands, strict=True)
     if all(axis is None for axis in operation.inputs) or all(
@@ -150,11 +161,11 @@ def _apply(operation: Operation, operands: list[Array], cut: Cut) -> Sequence[Ar
     ):
         return equations.bind(node.equation, operands)
     if body and node.name == "custom_jvp_call":
-        return _with_custom_jvp(operation, body, cut)(*operands)
+        return _with_custom_jvp(operation, body, take_band)(*operands)
     if body:
-        # A tuple of flags is over the operands, which are unchanged.
+        # `prevent_cse` may have a flag for each operand, so those keep their number and order.
         options = {name: node.params[name] for name in ("prevent_cse", "policy")}
-        return jax.checkpoint(lambda *xs: body(cut, *xs), **options)(*operands)
+        return jax.checkpoint(lambda *xs: body(take_band, *xs), **options)(*operands)
     changes: dict[str, Any] = {}
     if node.name in SHAPES:
         shape, (before,), (after,) = list(node.params[SHAPES[node.name]]), *operation[1:3]
@@ -164,13 +175,19 @@ def _apply(operation: Operation, operands: list[Array], cut: Cut) -> Sequence[Ar
     return equations.bind(node.equation, operands, **changes)
 
 
-def _with_custom_jvp(operation: Operation, body: Body, cut: Cut) -> Callable[..., list[Array]]:
-    """The rule is traced for all the rows, like the call, and run on a band in the same way."""
+def _with_custom_jvp(
+    operation: Operation, body: CallBody, take_band: TakeBand
+) -> Callable[..., list[Array]]:
+    """Rebuilds a ``custom_jvp`` for one band.
+
+    Its rule may close over the full shapes, so it is traced for all the rows and then analysed and
+    run on the band like any other row-wise code.
+    """
     node = operation.node
     avals = [value.aval for value in node.inputs]
     first = node.params["num_consts"]
     moving = [i for i in range(first, len(avals)) if jnp.issubdtype(avals[i].dtype, jnp.inexact)]
-    function = jax.custom_jvp(lambda *operands: body(cut, *operands))
+    function = jax.custom_jvp(lambda *operands: body(take_band, *operands))
 
     def whole_rule(primals: list[Array], tangents: list[Array]) -> _Pair:
         def call(*moved: Array) -> list[Array]:
@@ -186,15 +203,15 @@ def _with_custom_jvp(operation: Operation, body: Body, cut: Cut) -> Callable[...
             banded = _body(jaxpr, (*operation.inputs, *(operation.inputs[i] for i in moving)))
             pairs = list(zip(banded.outputs, operation.outputs * 2, strict=True))
             if any(found not in (None, wanted) for found, wanted in pairs):
-                raise Unfit("it moves the rows")
-        except Unfit as reason:
+                raise NotFusible("it moves the rows")
+        except NotFusible as reason:
             raise ValueError(
                 f"the custom_jvp at {equations.source_line(node.equation)} has a rule that can't"
                 f" run on a band of rows ({reason}); pass tiles=1"
             ) from None
-        results = banded(cut, *primals, *(tangents[i] for i in moving))
+        results = banded(take_band, *primals, *(tangents[i] for i in moving))
         results = [
-            cut(x, wanted) if found is None and wanted is not None else x
+            take_band(x, wanted) if found is None and wanted is not None else x
             for x, (found, wanted) in zip(results, pairs, strict=True)
         ]
         return results[: len(node.outputs)], results[len(node.outputs) :]

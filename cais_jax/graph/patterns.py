@@ -1,4 +1,7 @@
-"""The two ends of a chain: matmuls that feed a ``psum_scatter``, and those that read a gather."""
+"""Matches the two fusible patterns: matmuls into a ``psum_scatter``, and out of an ``all_gather``.
+
+Casts, and reshapes of the leading axes, may stand between a matmul and its collective.
+"""
 
 import dataclasses
 from collections.abc import Collection, Iterator, Mapping
@@ -8,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cais_jax.graph.program import Group, Node, Program, Unfit, Value
+from cais_jax.graph.program import Group, Node, NotFusible, Program, Value
 from cais_jax.matmuls.contraction import Contraction
 from cais_jax.matmuls.local import ScatterOperands
 from cais_jax.matmuls.options import Arrays, DTypes
@@ -21,6 +24,8 @@ CASTS = ("convert_element_type", "pvary")
 
 
 class Dot(NamedTuple):
+    """A matched ``dot_general``, whose operands are told apart as activations (rows) and weight."""
+
     node: Node
     contraction: Contraction
     # Whether reshapes of the leading axes stand between it and the collective.
@@ -36,11 +41,19 @@ class Dot(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class End:
+class Pattern:
+    """A collective with the matmuls that it is fused with.
+
+    Attributes:
+        nodes: Every operation that the fused matmul replaces, casts and reshapes included.
+        axis: The gathered or scattered axis, once the activations are reshaped to ``[..., K]``.
+        varying: The mesh axes over which the results vary, for ``check_vma``.
+    """
+
     collective: Node
     dots: tuple[Dot, ...]
-    nodes: Group  # All that it replaces.
-    axis: int  # Of the rows, once they are ``[..., K]``.
+    nodes: Group
+    axis: int
     varying: frozenset[str]
 
     @property
@@ -57,7 +70,7 @@ class End:
 
 
 @dataclasses.dataclass(frozen=True)
-class Scatter(End):
+class ScatterPattern(Pattern):
     """``psum_scatter`` of a matmul, or of a sum of them."""
 
     @property
@@ -66,12 +79,12 @@ class Scatter(End):
 
     @property
     def cotangent_dtype(self) -> jnp.dtype:
-        """What the matmuls' backward passes would round the gathered cotangent to."""
+        """The dtype in which to gather the cotangent: the matmuls' own, if it is the narrower."""
         first, *others = {dot.node.outputs[0].aval.dtype for dot in self.dots}
         own = self.output.aval.dtype
         return first if not others and _widens(first, own) else own
 
-    def terms(self, values: Values) -> ScatterOperands:
+    def operands(self, values: Values) -> ScatterOperands:
         xs = [dot.contraction.rows(values[dot.rows]) for dot in self.dots]
         if self.dots[0].reshaped:
             leading = self.collective.inputs[0].aval.shape[:-1]
@@ -84,10 +97,10 @@ class Scatter(End):
 
 
 @dataclasses.dataclass(frozen=True)
-class Gather(End):
+class GatherPattern(Pattern):
     """``all_gather``, and the matmuls that read it."""
 
-    roundings: DTypes  # The casts on the way to the matmuls that lose something. They move ahead.
+    roundings: DTypes  # Lossy casts between the gather and the matmuls, to do before the gather.
 
     @property
     def input(self) -> Value:
@@ -114,7 +127,8 @@ class Gather(End):
             yield output, result.reshape(output.aval.shape)
 
 
-def scatter_at(program: Program, node: Node) -> Scatter:
+def match_scatter(program: Program, node: Node) -> ScatterPattern:
+    """Walks back from a ``psum_scatter`` to the matmuls that it sums, or raises `NotFusible`."""
     _check_collective(node)
     nodes, found = [node], []
     wire = node.inputs[0].aval.dtype
@@ -123,20 +137,22 @@ def scatter_at(program: Program, node: Node) -> Scatter:
         value, reshaped = pending.pop()
         source = program.producer.get(value)
         if source is None:
-            raise Unfit("it sums an argument of the function or loop around it, not a matmul")
+            raise NotFusible("it sums an argument of the function or loop around it, not a matmul")
         if source.name == "dot_general":
             found.append((source, reshaped))
-        elif _is_transparent(source) and _rounds_beyond(source, wire):
-            raise Unfit(
+        elif _commutes_with_collective(source) and _rounds_beyond(source, wire):
+            raise NotFusible(
                 f"it sums a product that is first rounded to {source.outputs[0].aval.dtype},"
                 " which the fused sum would not do"
             )
-        elif _is_transparent(source) or _adds_like_shapes(source):
+        elif _commutes_with_collective(source) or _adds_like_shapes(source):
             pending += ((x, reshaped or source.name == "reshape") for x in source.inputs[::-1])
         else:
-            raise Unfit(f"it sums the result of {source}, not of a matmul; do that after the sum")
+            raise NotFusible(
+                f"it sums the result of {source}, not of a matmul; do that after the sum"
+            )
         if len(program.readers[value]) > 1 or program.is_output(value):
-            raise Unfit("the unsummed product is used elsewhere too")
+            raise NotFusible("the unsummed product is used elsewhere too")
         nodes.append(source)
     dimension, dots, axes = node.params["scatter_dimension"], [], set()
     for source, reshaped in found:
@@ -145,70 +161,78 @@ def scatter_at(program: Program, node: Node) -> Scatter:
         dots.append(_dot(source, first, reshaped))
         axes.add(dimension if first else dimension - on_left)
         if reshaped and dimension == node.inputs[0].aval.ndim - 1:
-            raise Unfit("it scatters the features of a reshaped product; scatter its rows")
+            raise NotFusible("it scatters the features of a reshaped product; scatter its rows")
     _check_alike(dots, [(d.reshaped, len(d.contraction.free_axes(d.rows.aval.ndim))) for d in dots])
     _check_alike(dots, [dot.contraction.rows_first for dot in dots])
     varying = equations.varying_axes_of(node.outputs[0].aval)
-    return Scatter(node, tuple(dots), tuple(nodes), axes.pop(), varying)
+    return ScatterPattern(node, tuple(dots), tuple(nodes), axes.pop(), varying)
 
 
-def gather_at(program: Program, node: Node, taken: Collection[Node]) -> Gather:
+def match_gather(program: Program, node: Node, taken: Collection[Node]) -> GatherPattern:
+    """Walks from an ``all_gather`` to the matmuls that read it, or raises `NotFusible`.
+
+    ``taken`` has the operations that other patterns have claimed.
+    """
     _check_collective(node)
     dimension, (gathered,) = node.params["all_gather_dimension"], node.outputs
     if dimension == gathered.aval.ndim - 1:
-        raise Unfit("it gathers the last axis, which holds features or a weight's columns")
+        raise NotFusible("it gathers the last axis, which holds features or a weight's columns")
     nodes, dots, paths = [node], [], []
     pending: list[tuple[Value, DTypes, bool]] = [(gathered, (gathered.aval.dtype,), False)]
     for value, dtypes, reshaped in pending:
         if program.is_output(value):
-            raise Unfit("the gathered rows leave the function or loop around it")
+            raise NotFusible("the gathered rows leave the function or loop around it")
         for reader in program.readers[value]:
             if reader.name == "dot_general":
                 dots.append(_dot(reader, reader.inputs[0] is value, reshaped))
                 paths.append(dtypes[1:])
-            elif _is_transparent(reader):
+            elif _commutes_with_collective(reader):
                 dtype = reader.outputs[0].aval.dtype
                 rounded = dtypes if _widens(dtypes[-1], dtype) else (*dtypes, dtype)
                 pending.append((reader.outputs[0], rounded, reshaped or reader.name == "reshape"))
             else:
-                raise Unfit(f"{reader} reads the gathered rows; apply it before the gather")
+                raise NotFusible(f"{reader} reads the gathered rows; apply it before the gather")
             nodes.append(reader)
     if any(not dot.reshaped and dimension in dot.contraction.of_rows for dot in dots):
-        raise Unfit("a matmul contracts the gathered axis, as it does a weight's under FSDP")
+        raise NotFusible("a matmul contracts the gathered axis, as it does a weight's under FSDP")
     if len(set(nodes)) < len(nodes):
-        raise Unfit("a matmul multiplies the gathered rows by themselves")
+        raise NotFusible("a matmul multiplies the gathered rows by themselves")
     if any(each in taken for each in nodes):
-        raise Unfit("its matmul is fused with another collective")
+        raise NotFusible("its matmul is fused with another collective")
     rank = gathered.aval.ndim
     contracted = [(rank - 1,) if dot.reshaped else dot.contraction.of_rows for dot in dots]
     varying = [equations.varying_axes_of(dot.node.outputs[0].aval) for dot in dots]
     _check_alike(dots, list(zip(contracted, varying, paths, strict=True)))
     if paths[0] and paths[0][-1].itemsize > gathered.aval.dtype.itemsize:
-        raise Unfit(f"its rows pass through 8 bits, and would have to travel as {paths[0][-1]}")
+        raise NotFusible(
+            f"its rows pass through 8 bits, and would have to travel as {paths[0][-1]}"
+        )
     axis = dimension - sum(each < dimension for each in contracted[0])
-    return Gather(node, tuple(dots), tuple(nodes), axis, varying[0], paths[0])
+    return GatherPattern(node, tuple(dots), tuple(nodes), axis, varying[0], paths[0])
 
 
 def _check_collective(node: Node) -> None:
     if not is_mesh_axis(node.params["axis_name"]):
-        raise Unfit("its axis is a vmap's, not a shard_map's")
+        raise NotFusible("its axis is a vmap's, not a shard_map's")
     if node.params["axis_index_groups"] is not None:
-        raise Unfit("it has axis_index_groups; give the groups a mesh axis of their own")
+        raise NotFusible("it has axis_index_groups; give the groups a mesh axis of their own")
     if not node.params["tiled"]:
-        raise Unfit("it is not tiled; pass tiled=True")
+        raise NotFusible("it is not tiled; pass tiled=True")
 
 
 def _dot(node: Node, rows_first: bool, reshaped: bool) -> Dot:
     (left, right), (batch, _) = node.params["dimension_numbers"]
     avals = [value.aval for value in (*node.inputs, *node.outputs)]
     if batch or not left:
-        raise Unfit("its matmul has batch axes, or contracts none")
+        raise NotFusible("its matmul has batch axes, or contracts none")
     if not all(jnp.issubdtype(a.dtype, jnp.floating) and a.dtype.itemsize > 1 for a in avals):
-        raise Unfit("its matmul is not of floats of 16 bits or more")
+        raise NotFusible("its matmul is not of floats of 16 bits or more")
     if unmapped := jax.tree.leaves([tuple(aval.sharding.spec) for aval in avals]):
-        raise Unfit(f"its matmul is sharded over {unmapped[0]!r}; map that axis in the shard_map")
+        raise NotFusible(
+            f"its matmul is sharded over {unmapped[0]!r}; map that axis in the shard_map"
+        )
     if reshaped and not (rows_first and (*left, avals[1].ndim) == (avals[0].ndim - 1, 2)):
-        raise Unfit("a reshape stands between it and a matmul that is not [..., K] @ [K, F]")
+        raise NotFusible("a reshape stands between it and a matmul that is not [..., K] @ [K, F]")
     sides = (left, right) if rows_first else (right, left)
     return Dot(node, Contraction(tuple(sides[0]), tuple(sides[1]), rows_first), reshaped)
 
@@ -216,11 +240,11 @@ def _dot(node: Node, rows_first: bool, reshaped: bool) -> Dot:
 def _check_alike(dots: list[Dot], traits: list) -> None:
     precisions = [dot.node.params["precision"] for dot in dots]
     if len(set(zip(traits, precisions, strict=True))) > 1:
-        raise Unfit("its matmuls differ in their axes, dtypes or precision")
+        raise NotFusible("its matmuls differ in their axes, dtypes or precision")
 
 
-def _is_transparent(node: Node) -> bool:
-    """Whether it may as well be done on the other side of the collective."""
+def _commutes_with_collective(node: Node) -> bool:
+    """Whether ``node`` is a cast or a reshape that can move to the collective's other side."""
     if node.name not in (*CASTS, "reshape"):
         return False
     before, after = node.inputs[0].aval, node.outputs[0].aval
