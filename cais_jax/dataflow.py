@@ -46,9 +46,6 @@ class OperatorTile(NamedTuple):
     band: int
 
 
-Tile = OperatorTile  # The name under which it was released.
-
-
 class Step(NamedTuple):
     """One stage of the pipeline: a reducing tile and a loading tile that run side by side, and then
     the local tiles whose inputs are now complete."""

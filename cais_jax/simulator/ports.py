@@ -15,8 +15,7 @@ class Port:
     """A home GPU's merge unit on one switch. Each of its entries holds one ``packet``.
 
     It calls ``summed(address, terms)`` when a sum of that many terms reaches the home, and
-    ``loaded(gpu, address)`` when a load's data reaches a GPU. In a recorded run, ``requests`` logs
-    every request as a row of `arrivals.Requests`, so that the emulation can replay them.
+    ``loaded(gpu, address)`` when a load's data reaches a GPU.
     """
 
     def __init__(
@@ -36,23 +35,19 @@ class Port:
         self.summed, self.loaded = summed, loaded
         self.unit = MergeUnit(machine.gpus, entries, ticks(machine.config.switch.timeout))
         self.timer: int | None = None
-        self.requests: list[list[int]] | None = [] if machine.config.record else None
 
     def request(self, event: Event, source: int, address: int) -> None:
-        now, row = self.clock.now, None
-        if self.requests is not None:
-            row = [now, event, source, address, now, 0]
-            self.requests.append(row)
+        now = self.clock.now
         if self.timer is not None and self.timer <= now:
             self._act(self.unit.expire(now))
-        self._act(self.unit.request(now, event, source, address), row)
+        self._act(self.unit.request(now, event, source, address))
 
     def counters(self, line_bytes: int) -> Counters:
         """The unit's counters, converted from packets to lines, in which the emulation counts."""
         lines = self.packet.lines
         return Counters(**{k: n * lines for k, n in vars(self.unit.counters(line_bytes)).items()})
 
-    def _act(self, firings: list[Firing], row: list[int] | None = None) -> None:
+    def _act(self, firings: list[Firing]) -> None:
         """Sends the packets that the fired rules ask for, and sets the timer for the next
         timeout."""
         packet = self.packet
@@ -61,7 +56,7 @@ class Port:
                 arguments = (address, len(sources))
                 self.down[self.home].send(REDUCE, packet.data, packet.tail, self.summed, arguments)
             elif rule.fetch:
-                fetch = (address, sources if rule.answer else None, row)
+                fetch = (address, sources if rule.answer else None)
                 self.down[self.home].send(LOAD, packet.request, self.hop, self._read, fetch)
             elif rule.answer:
                 self._answer(address, sources)
@@ -76,9 +71,7 @@ class Port:
     def _nearly(self, *fetch: object) -> None:
         self.clock.first_at(self.clock.now + 1, self._returned, fetch)
 
-    def _returned(self, address: int, bypassing: list[int] | None, row: list[int] | None) -> None:
-        if row is not None:
-            row[-2] = self.clock.now
+    def _returned(self, address: int, bypassing: list[int] | None) -> None:
         if bypassing is None:
             self._act([self.unit.data(self.clock.now, address)])
         else:

@@ -1,10 +1,7 @@
 """One port's merge unit in plain Python, without the data: what the simulator runs."""
 
 import dataclasses
-import heapq
-import itertools
 from collections import OrderedDict
-from collections.abc import Iterable
 
 from cais_jax.switch import rules
 from cais_jax.switch.counters import Counters
@@ -100,17 +97,3 @@ class MergeUnit:
             if rule.becomes != State.LOAD_WAIT:
                 self.idle[key] = entry
         return rule, key, sources
-
-
-def replay(unit: MergeUnit, queue: Iterable[Iterable[int]]) -> None:
-    """Serves one switch's rows of `arrivals.queued` until the table is empty."""
-    fetches: list[tuple[int, int]] = []
-    for row in itertools.chain(queue, [None]):
-        time, event, source, address, returns, _ = (2**62, *[0] * 5) if row is None else row
-        while fetches and fetches[0][0] <= time:
-            unit.data(*heapq.heappop(fetches))
-        unit.expire(time)
-        if row is not None:
-            rule, _, _ = unit.request(time, Event(event), source, address)[-1]
-            if rule.fetch and not rule.answer:
-                heapq.heappush(fetches, (returns, address))

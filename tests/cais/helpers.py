@@ -1,9 +1,12 @@
+import heapq
+import itertools
 import math
 
 import jax
 import numpy as np
 
 import cais_jax
+from cais_jax.switch.rules import Event
 
 # On a CPU, "auto" is "barrier".
 MODES = ("barrier", "overlap", "switch")
@@ -31,3 +34,17 @@ def value_and_cotangents(function, arguments, cotangent):
         return value, pull_back(cotangent)
 
     return both(arguments, cotangent)
+
+
+def replay(unit, queue):
+    """Feeds a `MergeUnit` one switch's rows of `arrivals.queued`, until its table is empty."""
+    fetches = []
+    for row in itertools.chain(queue, [None]):
+        time, event, source, address, returns, _ = (2**62, *[0] * 5) if row is None else row
+        while fetches and fetches[0][0] <= time:
+            unit.data(*heapq.heappop(fetches))
+        unit.expire(time)
+        if row is not None:
+            rule, _, _ = unit.request(time, Event(event), source, address)[-1]
+            if rule.fetch and not rule.answer:
+                heapq.heappush(fetches, (returns, address))

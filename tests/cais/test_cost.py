@@ -1,4 +1,4 @@
-"""What `mode="auto"` chooses, and the modelled times in docs/results/benchmarks.md."""
+"""What `mode="auto"` chooses, and its cost model. `pytest -s` prints the modelled times."""
 
 import contextlib
 
@@ -38,32 +38,35 @@ def test_auto_chooses_for_each_pass(device, name, rows, expected):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "width", "hidden", "documented"),
-    [
-        (256, 4096, 11008, [0.17, 0.62, 0.16]),
-        (8192, 4096, 11008, [2.02, 2.04, 1.90]),
-        (32768, 4096, 11008, [7.71, 6.80, 6.80]),
-        (16384, 8192, 28672, [15.7, 14.8, 14.8]),
-    ],
+    ("tokens", "width", "hidden"),
+    [(256, 4096, 11008), (8192, 4096, 11008), (32768, 4096, 11008), (16384, 8192, 28672)],
 )
-def test_the_documented_times_of_an_mlp(tokens, width, hidden, documented):
+def test_an_mlp_is_modelled_near_its_roofline(tokens, width, hidden):
     rates, dtype, share, times = Topology.preset("h100"), jnp.dtype("bfloat16"), hidden // 8, []
 
-    def load(columns):
+    def gather(columns):
         shard, w = jnp.zeros((tokens // 8, width), dtype), jnp.zeros((width, columns), dtype)
         return GatherOperands(shard, (w,), (dtype,), keep=True)
 
-    def reduce(columns):
+    def scatter(columns):
         return ScatterOperands(
             (jnp.zeros((tokens, columns), dtype),), (jnp.zeros((columns, width), dtype),)
         )
 
     def both_passes():
         options = arguments.options_for("t", 0, "auto", None, None, dtype)
-        steps = (None, load(2 * share)), (reduce(share), None), (None, load(share))
+        steps = (None, gather(2 * share)), (scatter(share), None), (None, gather(share))
         times.extend(auto.step_times(rates, options, *step) for step in steps)
-        times.append(auto.scatter_beside_times(rates, options, reduce(2 * share)))
+        times.append(auto.scatter_beside_times(rates, options, scatter(2 * share)))
 
     jax.eval_shape(jax.shard_map(both_passes, mesh=mesh_of(t=8), in_specs=(), out_specs=P()))
-    totals = [1e3 * sum(each) for each in (*zip(*times, strict=True), map(min, times))]
-    assert totals == pytest.approx(documented, rel=0.005, abs=0.005)
+    barrier, overlap, best = map(sum, (*zip(*times, strict=True), map(min, times)))
+    print(f"\n{tokens} x {width}: {1e3 * barrier:.3g}, {1e3 * overlap:.3g}, {1e3 * best:.3g} ms")
+    # By hand. The weights have 3 shares of columns, used forward and for dx; 2 more for the dW
+    # that hides a transfer. Four collectives each move 7/8 of the activations, which is the 235 MB
+    # that test_overlap_on_h100.py counts in the compiled program at 8,192 tokens.
+    compute = 2 * tokens * width * share * (3 + 3 + 2) / rates.forward_flops
+    transfer = 4 * 7 / 8 * tokens * width * 2 / rates.inside_rate
+    assert barrier > compute + transfer and overlap > max(compute, transfer)
+    if tokens >= 8192:  # Launches and idle SMs are then a small part.
+        assert barrier < 1.1 * (compute + transfer)

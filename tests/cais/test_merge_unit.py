@@ -6,6 +6,7 @@ import functools
 import jax
 import numpy as np
 import pytest
+from cais.helpers import replay
 from hypothesis import given
 from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
@@ -44,7 +45,7 @@ def serve(queue, ends, entries):
     counters = Counters()
     for rows in np.split(queue, ends[:-1]):
         unit = merge_unit.MergeUnit(DEVICES, entries, timeout=100)
-        merge_unit.replay(unit, rows.tolist())
+        replay(unit, rows.tolist())
         counters += unit.counters(16)
     assert rules.tally(served.fired, served.peak, 16) == counters
     return counters

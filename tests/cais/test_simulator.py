@@ -5,6 +5,7 @@ import functools
 import json
 import subprocess
 import sys
+from collections import deque
 from pathlib import Path
 from typing import get_args
 
@@ -14,7 +15,7 @@ import pytest
 
 import cais_jax
 from cais_jax import Counters, Hardware, Switch, Workload, simulate
-from cais_jax.simulator import baselines, cais, collectives, engine
+from cais_jax.simulator import baselines, cais, collectives, engine, ports, streams
 from cais_jax.simulator.engine import TICK
 from cais_jax.simulator.machine import Machine
 from cais_jax.simulator.paper import published, testbed
@@ -166,7 +167,28 @@ def test_extrapolation_is_close_to_the_whole_run(system):
     assert sample.bytes_to_switch == pytest.approx(whole.bytes_to_switch)
 
 
-def test_a_simulated_trace_gives_the_same_counters_in_the_pallas_kernel():
+class RecordingPort(ports.Port):
+    """Logs its requests as rows of `arrivals.Requests`, for the emulation to replay."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.requests, self.fetching = [], deque()
+
+    def request(self, event, source, address):
+        self.requests.append([self.clock.now, event, source, address, self.clock.now, 0])
+        super().request(event, source, address)
+
+    def _act(self, firings):
+        self.fetching += (self.requests[-1] for rule, _, _ in firings if rule.fetch)
+        super()._act(firings)
+
+    def _returned(self, *fetch):
+        self.fetching.popleft()[-2] = self.clock.now  # A link keeps its loads in order.
+        super()._returned(*fetch)
+
+
+def test_a_simulated_trace_gives_the_same_counters_in_the_pallas_kernel(monkeypatch):
+    monkeypatch.setattr(streams, "Port", RecordingPort)
     switch = Switch(6, coordinated=False, line_bytes=1024, switches=2, skew=3e-6, timeout=1e-6)
     tiny = Workload(hidden=256, ffn=512, heads=4, length=1024, batch=1)
     problem = problem_of(tiny, "cais", gpus=4, switch=switch, packet_bytes=1024, record=True)
@@ -264,11 +286,17 @@ def test_the_timeline_adds_up(tmp_path):
         simulate(SMALL, "cais", phase="L1").link_trace()
 
 
-def test_calibration_reaches_the_papers_ratio():
-    model = dataclasses.replace(MEDIUM, hidden=2048, ffn=8192, batch=4)
-    hardware = Hardware(link_rate=testbed.Testbed(workloads={"": model}).calibrated_rate())
-    result = simulate(model, "sp-nvls", phase="prefill", hardware=hardware)
-    assert result.seconds / result.compute_seconds == pytest.approx(2.6, rel=0.01)
+def test_the_calibrated_rate_is_near_the_one_worked_by_hand():
+    """LLaMA-7B's prefill under sp-nvls, as bytes over 1.6 times the arithmetic's time."""
+    tokens, length, hidden, ffn = 3 * 3072, 3072, 4096, 11264
+    flops = 2 * tokens * hidden * (4 * hidden + 2 * ffn + length) / 8
+    activations = 2 * tokens * hidden
+    compute = flops / (0.7 * 989e12 / 2) + 2 * 4 * activations / 8 / (3.35e12 / 2)
+    # In each of two sub-layers a GPU sends all its rows to be summed and receives 7/8 of them.
+    sent = 2 * (1 + 7 / 8) * activations * (128 + 16) / 128
+    least = sent / (1.6 * compute)
+    # Launches, skew and ragged last waves count as communication too, so the links need more.
+    assert least < testbed.Testbed().calibrated_rate() < 1.15 * least
 
 
 def test_the_model_never_reads_the_published_figures():

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cais.helpers import integers, mesh_of, value_and_cotangents
+from cais.helpers import integers, mesh_of, replay, value_and_cotangents
 from hypothesis import example, given
 from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
@@ -122,7 +122,7 @@ def requests_to_one_home(**settings):
 
 def table_needed(**settings):
     unit = merge_unit.MergeUnit(8, entries=10**6, timeout=10**9)
-    merge_unit.replay(unit, requests_to_one_home(**settings))
+    replay(unit, requests_to_one_home(**settings))
     return unit.peak
 
 

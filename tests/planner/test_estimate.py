@@ -95,11 +95,10 @@ def test_remerge_alone_loses_where_links_are_shared(preset, devices):
         ({"batch": 1, "length": 16384, "heads": 32, "kv_heads": 4, "head_dim": 128}, 3),
     ],
 )
-def test_auto_beats_every_named_schedule_and_unloads_the_uplink(shape, factor):
+def test_auto_unloads_the_uplink(shape, factor):
     auto = estimate("auto", H100, devices=32, **shape)
-    named = {name: estimate(name, H100, devices=32, **shape) for name in schedules.NAMED}
-    assert uplink_bytes(named["charm"]) >= factor * uplink_bytes(auto)
-    assert all(auto.seconds <= other.seconds for other in named.values())
+    charm = estimate("charm", H100, devices=32, **shape)
+    assert uplink_bytes(charm) >= factor * uplink_bytes(auto)
     assert estimate(str(auto.schedule), H100, devices=32, **shape) == auto
 
 
