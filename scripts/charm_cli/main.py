@@ -1,4 +1,4 @@
-"""The ``charm-jax`` command."""
+"""The entry point: registers the subcommands, and prints a user's error as one line."""
 
 import sys
 import warnings
@@ -68,7 +68,7 @@ def main() -> None:
         lineno: int,
         line: str | None = None,
     ) -> str:
-        """A slow path is the command's to explain, and no line of its source is to blame."""
+        """Prints the library's own warnings without a file and line, which mean nothing here."""
         ours = category.__module__.startswith("charm_jax")
         text = f"warning: {message}\n" if ours else usual(message, category, filename, lineno, line)
         return harmless(text)

@@ -10,8 +10,8 @@ import h100
 import jax
 import pytest
 from charm_cli._base import flags
+from charm_cli.baselines import kernels
 from charm_cli.bench import attention, kernel, matmul, tune
-from charm_cli.contenders import kernels
 from charm_cli.runtime import devices, timing
 
 import charm_jax
@@ -103,14 +103,14 @@ def test_the_others_go_on_when_a_contender_fails(
 def test_a_gpu_gets_causal_grouped_and_decoding_unless_shapes_are_given(monkeypatch):
     monkeypatch.setattr(devices, "on_cpu", lambda mesh: False)
     mesh = cases.mesh(data=1, seq=1, tensor=1)
-    *both, decoding = kernel._races(flags.Shapes(), mesh, None, False)
+    *both, decoding = kernel._problems(flags.ShapeFlags(), mesh, None, False)
     assert [race.shape[1:7] for race in both] == [
         (length, *heads, 128, "bfloat16", True)
         for heads in ((16, 16), (32, 8))
         for length in (4096, 8192, 16384)
     ]
     assert decoding.decoding and decoding.shape[:5] == (16, 32768, 32, 8, 128)
-    (given,) = kernel._races(flags.Shapes(length="512"), mesh, None, False)
+    (given,) = kernel._problems(flags.ShapeFlags(length="512"), mesh, None, False)
     assert given.shape == flags.Shape(2, 512, 16, 16, 128, "bfloat16")
 
 
@@ -127,7 +127,7 @@ def test_on_an_accelerator_all_make_as_many_calls_as_the_fastest_needs(monkeypat
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
     fast, slow = contender("a", 2**-8), contender("b", 2**-6)
-    assert timing.race([fast, slow], warmup=0, iterations=2) == 3
+    assert timing.time_interleaved([fast, slow], warmup=0, iterations=2) == 3
     assert "".join(made).endswith("aaabbb" * 2) and (fast.median, slow.median) == (2**-8, 2**-6)
 
 
@@ -167,7 +167,7 @@ def test_train(report):
 def test_contenders_take_turns_and_warm_up_is_not_counted():
     calls = []
     contenders = [timing.Contender(name, "", lambda n=name: calls.append(n)) for name in "ab"]
-    timing.race(contenders, warmup=1, iterations=2)
+    timing.time_interleaved(contenders, warmup=1, iterations=2)
     assert "".join(calls) == "ababab" and len(contenders[0].seconds) == 2
 
 

@@ -1,1 +1,5 @@
-"""What every command takes and gives: flags, tables, JSON and a user's mistakes."""
+"""Input and output that every subcommand shares.
+
+`flags.py` and `documents.py` declare and parse common flags. `output.py` prints tables, JSON and
+messages. `mistakes.py` tells a user's error from a bug.
+"""

@@ -1,4 +1,4 @@
-"""The flag that gives a mix of document lengths."""
+"""``--document-lengths``: the lengths of the documents that are packed into each sequence."""
 
 import math
 import os
@@ -19,6 +19,7 @@ DocumentLengths = Annotated[str | None, typer.Option(help=f"Packed documents: {F
 
 
 def read(text: str | None) -> "np.ndarray | None":
+    """The lengths that the flag lists, names a file of, or draws from a log-normal distribution."""
     import numpy as np
 
     if text is None:

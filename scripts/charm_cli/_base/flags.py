@@ -21,7 +21,10 @@ Schedules = Annotated[str | None, typer.Option("--schedule", help="Schedules, as
 
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows typer each of a command's dataclass parameters as that dataclass's fields."""
+    """Lets a command take groups of flags as dataclass parameters.
+
+    Typer sees each field as a flag of its own, and the command receives the filled dataclasses.
+    """
     groups: dict[str, type] = {}
     flat: list[inspect.Parameter] = []
     for name, parameter in inspect.signature(command).parameters.items():
@@ -44,11 +47,12 @@ def grouped(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def spelled(name: str) -> str:
-    """A parameter's flag."""
+    """A parameter's name as a flag: ``kv_heads`` gives ``--kv-heads``."""
     return "--" + name.replace("_", "-")
 
 
 def names(text: str) -> list[str]:
+    """The distinct items of a comma-separated list, in order."""
     return list(dict.fromkeys(name.strip() for name in text.split(",")))
 
 
@@ -70,7 +74,7 @@ def choices(flag: str, text: str, allowed: Sequence[Name]) -> list[Name]:
 
 
 def check_output(flag: str, path: Path | None) -> None:
-    """Before the work, so that none of it is lost to a wrong path."""
+    """Checks an output path before the work starts, so that no result is lost to a typo."""
     if path is not None and (path.is_dir() or not path.parent.is_dir()):
         raise Mistake(f"{flag} {path} can't be written; name a file in a folder that exists")
 
@@ -88,6 +92,8 @@ def can_plot() -> bool:
 
 
 class Shape(NamedTuple):
+    """The sizes and options of one attention call."""
+
     batch: int
     length: int
     heads: int
@@ -99,7 +105,7 @@ class Shape(NamedTuple):
     layout: str = "contiguous"
 
     def least_bytes(self, decoding: bool = False) -> int:
-        """Of the queries, keys and values in half precision."""
+        """A lower bound on the call's memory: its queries, keys and values in half precision."""
         rows = (1 if decoding else self.length) * self.heads + 2 * self.length * self.kv_heads
         return 2 * self.batch * rows * self.head_dim
 
@@ -110,8 +116,8 @@ class Shape(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Shapes:
-    """An attention call. Sizes may be lists, to sweep over."""
+class ShapeFlags:
+    """The flags that describe an attention call. Each size may be a list, to sweep over."""
 
     batch: Annotated[str | None, typer.Option(help="One size, or several as 1,2,4.")] = None
     length: Annotated[str | None, typer.Option(help="Tokens in the whole sequence.")] = None

@@ -18,12 +18,13 @@ Row = dict[str, Cell]
 
 
 def harmless(text: str) -> str:
-    """Spells out the control characters with which text could command a terminal."""
+    """Escapes control characters, so that text from a file or a model can't drive the terminal."""
     controls = r"(?!\r\n)[\x00-\x08\x0b-\x1f\x7f-\x9f]"
     return re.sub(controls, lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
 def say(message: str) -> None:
+    """Prints to standard error, which leaves standard output to the results."""
     print(harmless(message), file=sys.stderr, flush=True)
 
 

@@ -1,4 +1,5 @@
-"""``charm-jax bench attention``"""
+"""``charm-jax bench attention``: sharded attention under each schedule, beside its modelled
+time."""
 
 import functools
 from collections.abc import Sequence
@@ -7,10 +8,10 @@ from pathlib import Path
 import numpy as np
 from jax.sharding import Mesh
 
-from charm_cli._base.flags import Shape, Shapes
+from charm_cli._base.flags import Shape, ShapeFlags
 from charm_cli._base.mistakes import Mistake, mistakes
+from charm_cli.baselines.attention_case import AttentionCase
 from charm_cli.bench.report import Report
-from charm_cli.contenders.attention_case import Case
 from charm_cli.runtime import devices, limits, topologies
 from charm_jax import Estimate, Topology, dot_product_attention, estimate
 from charm_jax.planner.documents import checked_mix
@@ -33,7 +34,8 @@ def paper_shapes(mesh: Mesh) -> list[Shape]:
     return [Shape(*sizes, 12, 12, 192, "bfloat16") for sizes in PAPER_SHAPES[mesh.size]]
 
 
-def sweep(shapes: Shapes, mesh: Mesh) -> list[Shape]:
+def sweep(shapes: ShapeFlags, mesh: Mesh) -> list[Shape]:
+    """The shapes that the flags ask for, with defaults that suit the mesh."""
     tokens = 32 if devices.on_cpu(mesh) else 4096
     defaults = {"batch": [2 * mesh.shape["data"]], "heads": [16], "head_dim": [128]}
     length = [tokens * mesh.shape["seq"]]
@@ -66,7 +68,7 @@ def run(
         if lengths is not None:
             sizes = shape.batch, shape.length
             documents = [np.diff(edges) for edges in checked_mix(lengths, *sizes).packed(*sizes)]
-        case, contenders = Case(shape, mesh, documents=documents), []
+        case, contenders = AttentionCase(shape, mesh, documents=documents), []
         for name in names:
             attend = functools.partial(
                 dot_product_attention,
@@ -86,14 +88,16 @@ def run(
                     f"auto = {model.schedule}" if name == "auto" else name, attend
                 )
             for contender in pair if modelled else ():
-                contender.facts["modelled_ms"] = 1e3 * getattr(model, contender.phase).seconds
+                contender.stats["modelled_ms"] = 1e3 * getattr(model, contender.phase).seconds
             contenders += pair
-        report.race(shape.label() + ", packed" * bool(documents), contenders)
+        report.benchmark(shape.label() + ", packed" * bool(documents), contenders)
 
 
 def _estimate(
     name: str, topology: Topology, shape: Shape, mesh: Mesh, documents: list[np.ndarray] | None
 ) -> Estimate:
+    """The cost model's estimate for one ``seq`` axis; with documents, for the slowest data
+    shard."""
     data, seq, tensor = mesh.shape.values()
     if shape.batch % data or shape.heads % tensor:
         raise Mistake(

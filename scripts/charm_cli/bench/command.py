@@ -1,4 +1,4 @@
-"""``charm-jax bench``"""
+"""The flags of ``charm-jax bench`` and its four subcommands."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,7 +26,9 @@ Dtype = Annotated[str | None, typer.Option(help="Default: bfloat16 on GPU, float
 
 
 @dataclass(frozen=True)
-class How:
+class TimingFlags:
+    """The flags that say how long to time, and how to report."""
+
     warmup: Annotated[
         int | None, typer.Option(min=0, max=MOST_TURNS, help="Untimed turns. Default: 2.")
     ] = None
@@ -53,9 +55,9 @@ class How:
 @flags.grouped
 def attention(
     context: typer.Context,
-    shapes: flags.Shapes,
+    shapes: flags.ShapeFlags,
     where: Where,
-    how: How,
+    timing_flags: TimingFlags,
     schedules: flags.Schedules = None,
     document_lengths: documents.DocumentLengths = None,
     topology: TopologyFlag = None,
@@ -67,7 +69,7 @@ def attention(
     """Sharded attention, by schedule. Speedups are over the first."""
     if preset not in (None, "paper"):
         raise Mistake(f"--preset {preset} is unknown; the only one is paper")
-    if preset and (shapes != flags.Shapes() or document_lengths is not None):
+    if preset and (shapes != flags.ShapeFlags() or document_lengths is not None):
         raise Mistake("--preset paper sets the shapes; drop the preset or the shape's flags")
     with startup.started(where, context.obj) as mesh:
         from charm_cli.bench.attention import paper_shapes, run, sweep
@@ -75,15 +77,15 @@ def attention(
         chosen = paper_shapes(mesh) if preset else sweep(shapes, mesh)
         names = flags.names(schedules or ("ring,tasp,charm,auto" if preset else "ring,charm,auto"))
         lengths = documents.read(document_lengths)
-        with how.report(mesh, *((20, 100) if preset else ())) as report:
+        with timing_flags.report(mesh, *((20, 100) if preset else ())) as report:
             run(report, mesh, chosen, names, topology, implementation, lengths)
 
 
 @app.command()
 @flags.grouped
 def kernel(
-    shapes: flags.Shapes,
-    how: How,
+    shapes: flags.ShapeFlags,
+    timing_flags: TimingFlags,
     contenders: Annotated[
         str | None,
         typer.Option(
@@ -113,7 +115,7 @@ def kernel(
         raise Mistake(
             "--tune times only the Pallas kernel; drop --contenders, --shards and --decode"
         )
-    with startup.started(Where(mesh="seq=1")) as mesh, how.report(mesh) as report:
+    with startup.started(Where(mesh="seq=1")) as mesh, timing_flags.report(mesh) as report:
         if tune:
             run_tuning(report, mesh, shapes)
         else:
@@ -125,7 +127,7 @@ def kernel(
 def matmul(
     context: typer.Context,
     where: Where,
-    how: How,
+    timing_flags: TimingFlags,
     tokens: Annotated[str, typer.Option(help="Rows of the whole input, as 1024,4096.")] = "1024",
     width: Annotated[str, typer.Option(help="The model's width.")] = "512",
     hidden: Annotated[str, typer.Option(help="The width that the devices share.")] = "2048",
@@ -138,7 +140,7 @@ def matmul(
     with startup.started(where, context.obj, axis="tensor") as mesh:
         from charm_cli.bench.matmul import run
 
-        with how.report(mesh) as report:
+        with timing_flags.report(mesh) as report:
             run(report, mesh, sizes, _modes(modes or "barrier,overlap,auto"), dtype)
 
 
@@ -147,7 +149,7 @@ def matmul(
 def train(
     context: typer.Context,
     where: Where,
-    how: How,
+    timing_flags: TimingFlags,
     model: Annotated[str, typer.Option(help="A preset of the GPT.")] = "tiny",
     batch: Annotated[str, typer.Option(help="One size, or several as 2,4.")] = "4",
     length: Annotated[str, typer.Option(help="Tokens in a sequence.")] = "512",
@@ -164,7 +166,7 @@ def train(
         names = flags.names(schedules or ("ring,charm,auto" if mesh.shape["seq"] > 1 else "auto"))
         usual = "barrier,overlap,auto" if mesh.shape["tensor"] > 1 else "overlap"
         chosen = _modes(modes or usual)
-        with how.report(mesh) as report:
+        with timing_flags.report(mesh) as report:
             run(report, mesh, model, sizes, names, chosen, topology, dtype)
 
 

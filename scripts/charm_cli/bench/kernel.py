@@ -1,4 +1,4 @@
-"""``charm-jax bench kernel``"""
+"""``charm-jax bench kernel``: the attention kernels on one device, beside their baselines."""
 
 import contextlib
 import dataclasses
@@ -12,12 +12,12 @@ import numpy as np
 from jax.sharding import Mesh
 
 from charm_cli._base import flags, output
-from charm_cli._base.flags import Shape, Shapes
+from charm_cli._base.flags import Shape, ShapeFlags
 from charm_cli._base.mistakes import Mistake, mistakes
+from charm_cli.baselines import kernels
+from charm_cli.baselines.attention_case import TOLERANCES, AttentionCase
+from charm_cli.baselines.decoding_case import DecodingCase, memory_copy
 from charm_cli.bench.report import Report, Result
-from charm_cli.contenders import kernels
-from charm_cli.contenders.attention_case import TOLERANCES, Case
-from charm_cli.contenders.decoding_case import DecodingCase, memory_copy
 from charm_cli.runtime import devices, limits, timing
 from charm_cli.runtime.timing import Contender, WrongResult
 from charm_jax import masks, positions, reference
@@ -30,13 +30,15 @@ BASELINES = ("cudnn", "jax.nn", "torch")
 CONTENDERS = (*BASELINES, "xla", "pallas")  # By default.
 
 
-class Race(NamedTuple):
+class Problem(NamedTuple):
     label: str
     shape: Shape
     decoding: bool = False  # One query a row, against a full cache of the shape's length.
 
 
-def sweep(shapes: Shapes, mesh: Mesh, decoding: bool = False, **changes: list[int]) -> list[Shape]:
+def sweep(
+    shapes: ShapeFlags, mesh: Mesh, decoding: bool = False, **changes: list[int]
+) -> list[Shape]:
     if shapes.layout != "contiguous":
         raise Mistake(f"--layout {shapes.layout} orders shards, and this is one device; drop it")
     defaults = {"batch": [1], "length": [4096], "heads": [8], "head_dim": [64]}
@@ -51,50 +53,64 @@ def sweep(shapes: Shapes, mesh: Mesh, decoding: bool = False, **changes: list[in
 
 
 def run(
-    report: Report, mesh: Mesh, shapes: Shapes, wanted: str | None, shards: int | None, decode: bool
+    report: Report,
+    mesh: Mesh,
+    shapes: ShapeFlags,
+    wanted: str | None,
+    shards: int | None,
+    decode: bool,
 ) -> None:
     known = tuple(dict.fromkeys((*CONTENDERS, *table.NAMES, "cudnn_tiles")))
     names = flags.choices("--contenders", wanted, known) if wanted else CONTENDERS
-    races = _races(shapes, mesh, shards, decode)
-    for race in races:  # Every mistake shows before anything is measured.
+    problems = _problems(shapes, mesh, shards, decode)
+    for problem in problems:  # Every mistake shows before anything is measured.
         for name in names:
-            if reason := kernels.why_not(name, race.shape, mesh, race.decoding):
-                if wanted and all(kernels.why_not(name, r.shape, mesh, r.decoding) for r in races):
+            if reason := kernels.why_unavailable(name, problem.shape, mesh, problem.decoding):
+                if wanted and all(
+                    kernels.why_unavailable(name, r.shape, mesh, r.decoding) for r in problems
+                ):
                     raise Mistake(f"--contenders {name} can't run: {reason}; leave it out")
                 report.note(f"{name} is left out: {reason}.")
-        if shards and race.shape.length % (2 * shards):
+        if shards and problem.shape.length % (2 * shards):
             raise Mistake(f"--shards {shards} needs a length that {2 * shards} divides")
-    for label, shape, decoding in races:
-        able = [name for name in names if not kernels.why_not(name, shape, mesh, decoding)]
-        with _surviving(report, label, "the race"):
+    for label, shape, decoding in problems:
+        available = [
+            name for name in names if not kernels.why_unavailable(name, shape, mesh, decoding)
+        ]
+        with _noting_failures(report, label, "the benchmark"):
             if decoding:
-                _race_decoding(report, label, DecodingCase(shape, mesh), mesh, able)
+                _benchmark_decoding(report, label, DecodingCase(shape, mesh), mesh, available)
             else:
-                _race_passes(report, label, Case(shape, mesh), able, shards)
+                _benchmark_passes(report, label, AttentionCase(shape, mesh), available, shards)
 
 
-def _races(shapes: Shapes, mesh: Mesh, shards: int | None, decode: bool) -> list[Race]:
-    def decoding() -> list[Race]:
+def _problems(shapes: ShapeFlags, mesh: Mesh, shards: int | None, decode: bool) -> list[Problem]:
+    """What to time: the flags' shapes, or on a GPU with none given, the standard suite."""
+
+    def decoding() -> list[Problem]:
         batch, slots = (2, 4096) if devices.on_cpu(mesh) else (16, 32768)
         sizes = {"batch": [batch], "length": [slots], "head_dim": [128]}
         grouped = {} if shapes.heads else {"heads": [32], "kv_heads": [8]}
         found = sweep(shapes, mesh, True, **sizes, **grouped)
-        return [Race(f"decoding, {shape.label()}", shape, True) for shape in found]
+        return [Problem(f"decoding, {shape.label()}", shape, True) for shape in found]
 
     if decode:
         if shapes.window or shards:
             raise Mistake("--decode reads one device's whole cache; drop --window and --shards")
         return decoding()
-    if devices.on_cpu(mesh) or shards or shapes != Shapes(dtype=shapes.dtype):
-        return [Race(shape.label(), shape) for shape in sweep(shapes, mesh)]
+    if devices.on_cpu(mesh) or shards or shapes != ShapeFlags(dtype=shapes.dtype):
+        return [Problem(shape.label(), shape) for shape in sweep(shapes, mesh)]
     causal = dataclasses.replace(shapes, causal=True)
     found = sweep(causal, mesh) + sweep(causal, mesh, heads=[32], kv_heads=[8])
-    return [Race(f"causal, {shape.label()}", shape) for shape in found] + decoding()
+    return [Problem(f"causal, {shape.label()}", shape) for shape in found] + decoding()
 
 
 @contextlib.contextmanager
-def _surviving(report: Report, label: str, name: str) -> Iterator[None]:
-    """A failure becomes a note. Only a baseline that can't run leaves the exit status alone."""
+def _noting_failures(report: Report, label: str, name: str) -> Iterator[None]:
+    """Turns an exception into a note in the report, so that the other contenders still run.
+
+    It also makes the command fail, unless it is a baseline that merely could not run.
+    """
     try:
         yield
     except Exception as error:
@@ -103,32 +119,32 @@ def _surviving(report: Report, label: str, name: str) -> Iterator[None]:
         report.faults += isinstance(error, WrongResult) or name not in BASELINES
 
 
-def _entered(
-    report: Report, label: str, names: Sequence[str], enter: Callable[[str], list[Contender]]
+def _compile_each(
+    report: Report, label: str, names: Sequence[str], build: Callable[[str], list[Contender]]
 ) -> list[Contender]:
-    entered = []
+    contenders = []
     for name in names:
-        with _surviving(report, label, name):
-            entered += enter(name)
-    return entered
+        with _noting_failures(report, label, name):
+            contenders += build(name)
+    return contenders
 
 
-def _race_passes(
-    report: Report, label: str, case: Case, names: Sequence[str], shards: int | None
+def _benchmark_passes(
+    report: Report, label: str, case: AttentionCase, names: Sequence[str], shards: int | None
 ) -> None:
     _show(
-        report.race(
-            label, _entered(report, label, names, lambda name: kernels.contenders(name, case))
+        report.benchmark(
+            label, _compile_each(report, label, names, lambda name: kernels.contenders(name, case))
         )
     )
     if shards:
-        _show(report.race(f"{label}, share of {shards}", _share_of_a_plan(case, shards)))
+        _show(report.benchmark(f"{label}, share of {shards}", _share_of_a_plan(case, shards)))
 
 
-def _race_decoding(
+def _benchmark_decoding(
     report: Report, label: str, case: DecodingCase, mesh: Mesh, names: Sequence[str]
 ) -> None:
-    def enter(name: str) -> list[Contender]:
+    def build(name: str) -> list[Contender]:
         attend = kernels.implementation(name, mesh)
 
         def step(query: jax.Array, key: jax.Array, value: jax.Array, at: jax.Array) -> jax.Array:
@@ -140,7 +156,7 @@ def _race_decoding(
             return [case.contender(name, step)]
 
     copy = memory_copy(mesh, 2**26 if devices.on_cpu(mesh) else 2**30)
-    *steps, ceiling = report.race(label, [*_entered(report, label, names, enter), copy])
+    *steps, ceiling = report.benchmark(label, [*_compile_each(report, label, names, build), copy])
     for row in steps:
         row.figures["share_of_copy"] = row.figures["GB/s"] / ceiling.figures["GB/s"]
     report.note("Decoding's GB/s count the cache's bytes, and the copy's those read and written.")
@@ -148,14 +164,18 @@ def _race_decoding(
 
 
 def _show(rows: Sequence[Result]) -> None:
-    """As each shape ends, so that a run that is cut short has not been for nothing."""
+    """Prints a shape's times at once, so that an interrupted run still gives something."""
     if rows:
         times = (f"{row.contender} {row.phase} {row.figures['ms']:.4g}" for row in rows)
         output.say(f"{rows[0].shape}, in ms: {', '.join(times)}")
 
 
-def _share_of_a_plan(case: Case, shards: int) -> list[Contender]:
-    """One zigzag shard's queries against all the keys: in one call, and a shard at a time."""
+def _share_of_a_plan(case: AttentionCase, shards: int) -> list[Contender]:
+    """Contenders that show what it costs to cut a device's work into tiles.
+
+    Both attend one zigzag shard's queries to all the keys: one in a single kernel call, and the
+    other in one call for each of ``shards`` shards, as a schedule would.
+    """
     shape, (query, key, value) = case.shape, case.inputs
     mask = masks.window(*window(shape.is_causal, shape.local_window_size))
     rules = KernelConfig(shape.head_dim**-0.5, mask.rule)
@@ -183,17 +203,17 @@ def _share_of_a_plan(case: Case, shards: int) -> list[Contender]:
 
     out, lse, _ = forward(tiles(1))
     cotangent = Cotangent(d_out, lse, (d_out * out).sum(-1).swapaxes(1, 2))
-    entered = []
+    contenders = []
     expected: dict[str, np.ndarray] = {}
     for name, count in (("one call", 1), (f"{shards} tiles", shards)):
         for function, arguments in (
             (forward, [tiles(count)]),
             (backward, [tiles(count), cotangent]),
         ):
-            compiled, facts = timing.compile_timed(function, *arguments)
+            compiled, stats = timing.compile_timed(function, *arguments)
             run, phase = functools.partial(compiled, *arguments), function.__name__
             found = np.asarray(run()[0], np.float64)
             if reference.error(found, expected.setdefault(phase, found)) > TOLERANCES[shape.dtype]:
                 raise WrongResult(f"{name} and one call disagree {phase}")
-            entered.append(Contender(name, phase, run, facts))
-    return entered
+            contenders.append(Contender(name, phase, run, stats))
+    return contenders

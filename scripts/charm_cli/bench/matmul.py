@@ -1,4 +1,4 @@
-"""``charm-jax bench matmul``"""
+"""``charm-jax bench matmul``: the collective matmuls in each mode, beside plain XLA."""
 
 import functools
 import itertools
@@ -12,8 +12,8 @@ from jax.sharding import Mesh, NamedSharding
 import cais_jax
 from cais_jax.matmuls.modes.table import Mode
 from charm_cli._base.mistakes import Mistake, mistakes
+from charm_cli.baselines.attention_case import TOLERANCES
 from charm_cli.bench.report import Report
-from charm_cli.contenders.attention_case import TOLERANCES
 from charm_cli.runtime import devices, limits, timing
 from charm_cli.runtime.timing import WrongResult
 from charm_jax._base.options import checked_dtype
@@ -57,7 +57,7 @@ def run(
     for (tokens, width, hidden), name in itertools.product(shapes, OPERATORS):
         inner, outer = (width, hidden) if name == "all_gather_matmul" else (hidden, width)
         contenders = _contenders(report, mesh, name, (tokens, inner, outer), modes, dtype)
-        report.race(f"{name} {tokens} x {inner} x {outer}", contenders)
+        report.benchmark(f"{name} {tokens} x {inner} x {outer}", contenders)
 
 
 def partitioned(mesh: Mesh, name: str) -> Callable[[Array, Array], Array]:
@@ -128,7 +128,7 @@ def _contenders(
         if not error <= TOLERANCES[dtype]:
             raise WrongResult(f"{name} by {label} is off x @ w by {error:.2g}")
         for contender, matmuls in ((forward, 1), (backward, 2)):
-            contender.flops, contender.facts["error"] = 2 * matmuls * tokens * inner * outer, error
+            contender.flops, contender.stats["error"] = 2 * matmuls * tokens * inner * outer, error
         contenders += [forward, backward]
     return contenders
 

@@ -1,4 +1,4 @@
-"""Races a benchmark's contenders, and reports them as a table, JSON or a picture."""
+"""Times a benchmark's contenders, and reports them as a table, JSON or a picture."""
 
 import sys
 from collections.abc import Sequence
@@ -18,7 +18,8 @@ from charm_cli.runtime.timing import Contender, WrongResult
 
 
 class Result(NamedTuple):
-    """Plain numbers, since a contender keeps its arrays on the devices."""
+    """One row of the report. It holds plain numbers, so that the contender's arrays can be
+    freed."""
 
     shape: str
     phase: str
@@ -36,7 +37,8 @@ class Result(NamedTuple):
 
 @dataclass
 class Report:
-    """A context: on leaving it, however that happens, the rows so far are reported."""
+    """Collects a benchmark's rows. As a context manager it prints them on exit, even after an
+    error."""
 
     hardware: str
     warmup: int
@@ -48,18 +50,23 @@ class Report:
     notes: list[str] = field(default_factory=list)
     faults: int = 0  # Failures that did not stop the run, and yet decide its exit status.
 
-    def race(self, shape: str, contenders: Sequence[Contender]) -> list[Result]:
-        """Adds rows, and gives them. Each speedup is over the first contender of the same pass."""
-        calls, first = timing.race(contenders, self.warmup, self.iterations), len(self.rows)
+    def benchmark(self, shape: str, contenders: Sequence[Contender]) -> list[Result]:
+        """Times the contenders and returns their new rows. Speedups are over each pass's first."""
+        calls, first = (
+            timing.time_interleaved(contenders, self.warmup, self.iterations),
+            len(self.rows),
+        )
         turn = {"calls_a_turn": calls} if calls > 1 else {}
         if self.profile is not None:  # Apart from the timed turns, which tracing would slow.
             with jax.profiler.trace(self.profile):
-                timing.race([Contender(c.name, c.phase, c.run) for c in contenders], 0, 2, calls=1)
+                timing.time_interleaved(
+                    [Contender(c.name, c.phase, c.run) for c in contenders], 0, 2, calls=1
+                )
         for phase in dict.fromkeys(contender.phase for contender in contenders):
-            rivals = [contender for contender in contenders if contender.phase == phase]
+            same_pass = [contender for contender in contenders if contender.phase == phase]
             self.rows += [
-                Result(shape, phase, rival.name, _figures(rival, rivals[0]) | turn)
-                for rival in rivals
+                Result(shape, phase, contender.name, _figures(contender, same_pass[0]) | turn)
+                for contender in same_pass
             ]
         return self.rows[first:]
 
@@ -112,7 +119,7 @@ def _figures(contender: Contender, baseline: Contender) -> dict[str, float]:
     if (emulated := cluster.current()) and contender.uplink_bytes:
         row["uplink_MB"] = contender.uplink_bytes / 1e6
         row["over_limit"] = contender.median * emulated.bytes_per_second / contender.uplink_bytes
-    return row | contender.facts
+    return row | contender.stats
 
 
 def _draw(rows: list[Result], title: str, path: Path) -> None:

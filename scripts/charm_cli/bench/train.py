@@ -1,4 +1,4 @@
-"""``charm-jax bench train``"""
+"""``charm-jax bench train``: whole training steps of the GPT, by schedule and tensor mode."""
 
 import itertools
 from collections.abc import Sequence
@@ -52,13 +52,13 @@ def run(
                 step, state, tokens = build_step(
                     config, mesh, batch=batch, length=length, **options
                 )
-                compiled, facts = timing.compile_timed(step, state, tokens)
+                compiled, stats = timing.compile_timed(step, state, tokens)
             states.append(state)
-            contender = _contender(f"{name}, {mode}", compiled, states, tokens, facts)
+            contender = _contender(f"{name}, {mode}", compiled, states, tokens, stats)
             contender.flops = batch * length * config.flops_per_token(length)
             contenders.append(contender)
             _check(contender, contenders[0], 1e-3 if dtype == "float32" else 3e-2)
-        report.race(f"{model}, {batch} x {length}", contenders)
+        report.benchmark(f"{model}, {batch} x {length}", contenders)
 
 
 def _contender(
@@ -66,7 +66,7 @@ def _contender(
     step: Compiled,
     states: list[State[Array]],
     tokens: Batch[Array],
-    facts: dict[str, float],
+    stats: dict[str, float],
 ) -> Contender:
     def run() -> tuple[State[Array], dict[str, Array]]:
         state, metrics = step(states.pop(), tokens)
@@ -75,13 +75,13 @@ def _contender(
 
     metrics = run()[1]
     first = {name: float(metrics[name]) for name in ("loss", "gradient_norm")}
-    return Contender(name, "step", run, facts | first)
+    return Contender(name, "step", run, stats | first)
 
 
 def _check(contender: Contender, baseline: Contender, tolerance: float) -> None:
     """From the same weights and tokens, every contender must take the same first step."""
     for name in ("loss", "gradient_norm"):
-        found, expected = contender.facts[name], baseline.facts[name]
+        found, expected = contender.stats[name], baseline.stats[name]
         if not abs(found - expected) <= tolerance * expected:
             raise WrongResult(
                 f"{name} is {found} under {contender.name}, {expected} under {baseline.name}"

@@ -7,11 +7,11 @@ from dataclasses import replace
 from jax.errors import JaxRuntimeError
 from jax.sharding import Mesh
 
-from charm_cli._base.flags import Shapes
+from charm_cli._base.flags import ShapeFlags
 from charm_cli._base.mistakes import Mistake
+from charm_cli.baselines.attention_case import AttentionCase
 from charm_cli.bench.kernel import sweep
 from charm_cli.bench.report import Report
-from charm_cli.contenders.attention_case import Case
 from charm_cli.runtime import devices
 from charm_cli.runtime.timing import WrongResult
 from charm_jax import dot_product_attention
@@ -19,7 +19,7 @@ from charm_jax.kernels import table
 from charm_jax.kernels.pallas import PallasKernel, Tuning, tuning, tuning_files
 
 
-def run(report: Report, mesh: Mesh, shapes: Shapes) -> None:
+def run(report: Report, mesh: Mesh, shapes: ShapeFlags) -> None:
     family = table.family(devices.chip(mesh))
     if family is None:
         raise Mistake(f"--tune times the Pallas kernel; run it on {table.SERVED}")
@@ -29,7 +29,7 @@ def run(report: Report, mesh: Mesh, shapes: Shapes) -> None:
     if len({tuning.padded_head_size(shape.head_dim) for shape in found}) < len(found):
         raise Mistake("--tune keeps one entry for each head size; give the other sizes once")
     for shape in found:
-        seconds = functools.partial(_seconds, report, Case(shape, mesh), family)
+        seconds = functools.partial(_seconds, report, AttentionCase(shape, mesh), family)
         # Saved first as it stands, so that a file that can't be written costs no timing.
         tuning.save(tuning.default(shape.head_dim, family), shape.head_dim, family)
         tuning.save(fastest(shape.head_dim, family, seconds), shape.head_dim, family)
@@ -39,7 +39,10 @@ def run(report: Report, mesh: Mesh, shapes: Shapes) -> None:
 def fastest(
     head_size: int, family: str, seconds: Callable[[str, list[Tuning]], Mapping[Tuning, float]]
 ) -> Tuning:
-    """The kernels are independent, so the fastest blocks of each combine."""
+    """Times each kernel's candidate blocks with ``seconds``, and combines the winners.
+
+    The kernels run one after another, so each can be tuned alone.
+    """
     best = tuning.default(head_size, family)
     for kernel, options in tuning.candidates(head_size, family).items():
         if times := seconds(kernel, options):
@@ -48,9 +51,9 @@ def fastest(
 
 
 def _seconds(
-    report: Report, case: Case, family: str, kernel: str, options: list[Tuning]
+    report: Report, case: AttentionCase, family: str, kernel: str, options: list[Tuning]
 ) -> dict[Tuning, float]:
-    entered = {}
+    contenders = {}
     for option in options:
         blocks = getattr(option, kernel)
         name = f"{blocks.rows} x {blocks.columns}, {blocks.stages} stages"
@@ -63,8 +66,8 @@ def _seconds(
             implementation=candidate,
         )
         try:
-            entered[option] = case.contenders(name, attend)[kernel != "forward"]
+            contenders[option] = case.contenders(name, attend)[kernel != "forward"]
         except (WrongResult, ValueError, JaxRuntimeError) as error:
             report.notes.append(f"{kernel} {name} is left out: {str(error).splitlines()[0]}")
-    report.race(f"{case.shape.label()}, {kernel}", list(entered.values()))
-    return {option: contender.median for option, contender in entered.items()}
+    report.benchmark(f"{case.shape.label()}, {kernel}", list(contenders.values()))
+    return {option: contender.median for option, contender in contenders.items()}

@@ -12,9 +12,9 @@ from jax.sharding import Mesh
 from charm_cli._base import output
 from charm_cli._base.flags import Shape
 from charm_cli._base.output import Row
-from charm_cli.contenders import kernels
-from charm_cli.contenders.attention_case import Case, check_error
-from charm_cli.contenders.decoding_case import DecodingCase
+from charm_cli.baselines import kernels
+from charm_cli.baselines.attention_case import AttentionCase, check_error
+from charm_cli.baselines.decoding_case import DecodingCase
 from charm_cli.runtime import devices, timing, topologies
 from charm_cli.runtime.timing import Contender, WrongResult
 from charm_jax import (
@@ -51,17 +51,17 @@ class Check(NamedTuple):
 
 
 def all_checks(mesh: Mesh) -> Iterator[Check]:
-    """What matters most comes first. Listing them compiles nothing."""
+    """Every check, the most important first. Nothing compiles until a check runs."""
     alone = Mesh(np.array(jax.local_devices()[:1]).reshape(1, 1, 1), devices.AXES)
-    speed = _Speed(alone)
+    speed = _SpeedChecks(alone)
     yield from (speed.check("main", name) for name in ("pallas", "cudnn"))
     yield from _kernels(alone)
     yield from _schedules(mesh)
     yield from (speed.check("speed", name) for name in ("xla", "jax.nn"))
 
 
-class _Speed:
-    """Checks and times each kernel, in turns with the Pallas kernel once that has passed."""
+class _SpeedChecks:
+    """Checks and times each kernel. Once the Pallas kernel has passed, it is timed beside each."""
 
     def __init__(self, mesh: Mesh) -> None:
         sizes = (1, 1024, 8, 8, 64) if devices.on_cpu(mesh) else (2, 4096, 16, 16, 128)
@@ -70,18 +70,18 @@ class _Speed:
         self.main: list[Contender] = []
 
     @functools.cached_property
-    def case(self) -> Case:
-        return Case(self.shape, self.mesh)
+    def case(self) -> AttentionCase:
+        return AttentionCase(self.shape, self.mesh)
 
     def check(self, group: str, name: str) -> Check:
         what = f"{name}, {self.shape.dtype}, causal, {self.shape.label()}"
-        skip = kernels.why_not(name, self.shape, self.mesh)
+        skip = kernels.why_unavailable(name, self.shape, self.mesh)
         return Check(group, what, partial(self._time, name), skip)
 
     def _time(self, name: str) -> Row:
         passes = kernels.contenders(name, self.case)
-        timing.race(self.main + passes, warmup=2, iterations=5)
-        row: Row = {"error": passes[0].facts["error"]}
+        timing.time_interleaved(self.main + passes, warmup=2, iterations=5)
+        row: Row = {"error": passes[0].stats["error"]}
         for each in passes:
             row[f"{each.phase}_ms"] = 1e3 * each.median
             row[f"{each.phase}_TFLOP/s"] = self.case.flops(each.phase) / each.median / 1e12
@@ -98,18 +98,18 @@ def _kernels(mesh: Mesh) -> Iterator[Check]:
 
     def check(name: str, what: str, attempt: Callable[[Attend], Row]) -> Check:
         attend = partial(dot_product_attention, implementation=name, mesh=mesh)
-        skip = kernels.why_not(name, shape(), mesh)
+        skip = kernels.why_unavailable(name, shape(), mesh)
         return Check("kernel", f"{name}, {what}", partial(attempt, attend), skip)
 
     def plain(name: str, dtype: str, size: int) -> Check:
-        case = partial(Case, shape(dtype, size), mesh)
+        case = partial(AttentionCase, shape(dtype, size), mesh)
         return check(name, f"{dtype}, heads of {size}", partial(_accuracy, case))
 
-    usual = "xla" if kernels.why_not("pallas", shape(), mesh) else "pallas"
+    usual = "xla" if kernels.why_unavailable("pallas", shape(), mesh) else "pallas"
     yield check(usual, "bfloat16, decoding", partial(_decoding, mesh))
     yield check(usual, "bfloat16, a padding mask", _padding_mask)
     yield check(usual, "float16, a soft cap of 50", _soft_cap)
-    twice = partial(_accuracy, partial(Case, shape(), mesh), same_bits=True)
+    twice = partial(_accuracy, partial(AttentionCase, shape(), mesh), same_bits=True)
     yield check("pallas_deterministic", "bfloat16, the same bits twice", twice)
     if usual == "pallas":
         yield from (plain("pallas", "bfloat16", size) for size in HEAD_SIZES)
@@ -122,7 +122,7 @@ def _kernels(mesh: Mesh) -> Iterator[Check]:
     yield check("xla", "bfloat16, features", _features)
 
 
-def _verdict(error: float, dtype: str) -> Row:
+def _within_tolerance(error: float, dtype: str) -> Row:
     check_error("it", error, dtype)
     return {"error": error}
 
@@ -132,13 +132,13 @@ def _both_passes(attend: Attend, d_out: jax.Array, *inputs: jax.Array) -> tuple[
     return out, *back(d_out)
 
 
-def _accuracy(case: Callable[[], Case], attend: Attend, same_bits: bool = False) -> Row:
+def _accuracy(case: Callable[[], AttentionCase], attend: Attend, same_bits: bool = False) -> Row:
     built = case()
     arguments = built.sparse_cotangent, *built.inputs
     both = partial(_both_passes, partial(attend, **built.options))
     compiled, _ = timing.compile_timed(both, *arguments)
     results = compiled(*arguments)
-    row = _verdict(built.error(*results), built.shape.dtype)
+    row = _within_tolerance(built.error(*results), built.shape.dtype)
     if same_bits and not all(map(np.array_equal, results, compiled(*arguments))):
         raise WrongResult("two runs differ")
     return row
@@ -151,7 +151,7 @@ def _decoding(mesh: Mesh, attend: Attend) -> Row:
     step = case.contender(
         "it", lambda q, k, v, at: attend(q, k, v, is_causal=True, query_offset=at)
     )
-    return {"error": step.facts["error"]}
+    return {"error": step.stats["error"]}
 
 
 def _with_options(
@@ -161,7 +161,8 @@ def _with_options(
     spread: float = 1.0,
     dropout_scale: float | np.ndarray = 1.0,
 ) -> Row:
-    """``spread`` is the logits' standard deviation."""
+    """Checks ``attend`` with ``options`` against the reference, on logits of deviation
+    ``spread``."""
     rng = np.random.default_rng(0)
     query, key, value, d_out = (
         rng.standard_normal((shape.batch, shape.length, n, shape.head_dim)).astype(shape.dtype)
@@ -171,7 +172,9 @@ def _with_options(
     expected = reference.attention(*inputs, d_out, **options, dropout_scale=dropout_scale)
     results = jax.jit(partial(_both_passes, partial(attend, **options)))(d_out, *inputs)
     found = zip(results, ("out", "query", "key", "value"), strict=True)
-    return _verdict(max(reference.error(x, expected[name]) for x, name in found), shape.dtype)
+    return _within_tolerance(
+        max(reference.error(x, expected[name]) for x, name in found), shape.dtype
+    )
 
 
 def _padding_mask(attend: Attend) -> Row:
@@ -204,7 +207,7 @@ def _mask_from_functions(attend: Attend) -> Row:
 
 def _cudnn_tiles(_: Attend) -> Row:
     """Partial results of cuDNN are merged, and its backward pass is given the merged residual."""
-    how: dict[str, Any] = {
+    keywords: dict[str, Any] = {
         "schedule": "charm",
         "layout": "zigzag",
         "topology": Topology(2),
@@ -213,14 +216,14 @@ def _cudnn_tiles(_: Attend) -> Row:
 
     def attend(*inputs: jax.Array, is_causal: bool) -> jax.Array:
         dealt = (to_layout(x, "zigzag", 4) for x in inputs)
-        out = on_one_device(*dealt, is_causal=is_causal, implementation="cudnn", **how)
+        out = on_one_device(*dealt, is_causal=is_causal, implementation="cudnn", **keywords)
         return from_layout(out, "zigzag", 4)
 
     return _with_options(attend, {"is_causal": True}, Shape(1, 1024, 4, 2, 128, "bfloat16"))
 
 
 def _features(attend: Attend) -> Row:
-    """All that the Pallas kernel does natively, at once."""
+    """Checks all the features that the Pallas kernel has built in, in one call."""
     length = 300
     options = {
         "local_window_size": (200, 20),
@@ -240,7 +243,7 @@ def _features(attend: Attend) -> Row:
 
 
 def _schedules(mesh: Mesh) -> Iterator[Check]:
-    """With one device on the sequence, it computes all the tiles of an 8-way plan itself."""
+    """A check for each named schedule. A lone device runs every tile of an 8-way plan itself."""
     data, shards, tensor = mesh.shape.values()
     attend: Attend = partial(
         dot_product_attention,
@@ -255,7 +258,7 @@ def _schedules(mesh: Mesh) -> Iterator[Check]:
     length = shards * (8 if devices.on_cpu(mesh) else 256)
     dtype = devices.usual_dtype(mesh)
     shape = Shape(2 * data, length, 8 * tensor, 4 * tensor, 64, dtype, True, None, "zigzag")
-    case = functools.cache(lambda: Case(shape, mesh, shards))
+    case = functools.cache(lambda: AttentionCase(shape, mesh, shards))
     where = f"{shards} shards{' on one device' * (mesh.size == 1)}"
     for name in schedules.NAMED:
         scheduled = partial(attend, schedule=name, layout="zigzag")

@@ -1,4 +1,4 @@
-"""``charm-jax doctor``"""
+"""The flags of ``charm-jax doctor``, and the loop that runs and prints its checks."""
 
 import functools
 import sys

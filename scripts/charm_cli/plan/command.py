@@ -1,4 +1,4 @@
-"""``charm-jax plan``"""
+"""The flags of ``charm-jax plan``, and its table of schedules."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -22,7 +22,7 @@ MOST_RANKED = 2048  # Devices. The time to play all the schedules grows with the
 
 @flags.grouped
 def plan(
-    shapes: flags.Shapes,
+    shapes: flags.ShapeFlags,
     devices: Annotated[int, typer.Option(help="Devices that share the sequence.")] = 16,
     topology: Annotated[str, typer.Option(help="A preset, a TOML file or a group size.")] = "h100",
     schedules: flags.Schedules = None,
@@ -46,7 +46,7 @@ def plan(
     sweep = list(shapes.sweep("bfloat16", **DEFAULTS))
     if len(sweep) > 1 and (plot or trace):
         raise Mistake("--plot and --trace show one shape; give each size once")
-    cluster = topologies.described(topology, max(devices, 1))
+    cluster = topologies.from_flag(topology, max(devices, 1))
     lengths = documents.read(document_lengths)
     packed = {} if lengths is None else {"document_lengths": document_lengths}
     reports = []
@@ -78,6 +78,7 @@ def _rank(
     shape: flags.Shape,
     lengths: "np.ndarray | None",
 ) -> dict[str, "Estimate"]:
+    """The estimate of each schedule under its label, fastest first."""
     from charm_jax import estimate
     from charm_jax.planner.estimate import chosen_for_segments
     from charm_jax.schedules import NAMED

@@ -68,7 +68,7 @@ def draw(ranked: Mapping[str, Estimate], title: str, path: Path) -> None:
 
 
 def write_trace(ranked: Mapping[str, Estimate], path: Path) -> None:
-    """A process for each schedule."""
+    """Writes a Perfetto trace in which each schedule is a process."""
     slices = (
         perfetto.Slice(process, bar.lane, bar.name, bar.start, bar.seconds, bar.kind)
         for process, found in enumerate(ranked.values())

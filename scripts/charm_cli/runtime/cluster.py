@@ -25,7 +25,12 @@ _UNSHARE = ("unshare", "--map-root-user", "--net", "--mount", "--pid", "--fork",
 
 
 @dataclass(frozen=True)
-class Cluster:
+class EmulatedCluster:
+    """The cluster that ``--emulate`` describes, and which rank of it this process is.
+
+    ``mbit`` is an uplink's rate. With ``shared_uplink`` a node has one, and otherwise each device.
+    """
+
     nodes: int
     per_node: int
     shared_uplink: bool
@@ -52,7 +57,7 @@ class Cluster:
         return json.dumps(asdict(self))
 
 
-def parse(shape: str, uplink: str, mbit: float) -> Cluster:
+def parse(shape: str, uplink: str, mbit: float) -> EmulatedCluster:
     match = re.fullmatch(r"(\d+)x(\d+)", shape)
     if not match or int(match[1]) < 2 or not 2 <= int(match[1]) * int(match[2]) <= MOST_RANKS:
         raise Mistake(
@@ -63,16 +68,16 @@ def parse(shape: str, uplink: str, mbit: float) -> Cluster:
         raise Mistake(f"--uplink {uplink} is unknown; choose device or node")
     if not 0.1 <= mbit <= 10_000:
         raise Mistake(f"--mbit {mbit} is out of range; give a rate from 0.1 to 10000")
-    return Cluster(int(match[1]), int(match[2]), uplink == "node", mbit)
+    return EmulatedCluster(int(match[1]), int(match[2]), uplink == "node", mbit)
 
 
-def current() -> Cluster | None:
-    """The cluster that this process is a rank of."""
-    return Cluster(**json.loads(os.environ[VARIABLE])) if VARIABLE in os.environ else None
+def current() -> EmulatedCluster | None:
+    """The emulated cluster in which this process is a rank, or None outside one."""
+    return EmulatedCluster(**json.loads(os.environ[VARIABLE])) if VARIABLE in os.environ else None
 
 
 def slow_bytes() -> tuple[int, int]:
-    """(received, sent) so far by this rank between nodes, from its interface's counters."""
+    """The bytes that this rank has received from other nodes and sent to them so far."""
     for line in Path("/proc/self/net/dev").read_text().splitlines():
         name, _, counters = line.partition(":")
         if name.strip() == SLOW_INTERFACE:
@@ -81,7 +86,7 @@ def slow_bytes() -> tuple[int, int]:
 
 
 def missing() -> str | None:
-    """What this machine lacks."""
+    """What this machine lacks to emulate a cluster, with the fix; None if nothing."""
     if sys.platform != "linux":
         return f"Linux namespaces, and this is {sys.platform}; use a Linux machine"
     for tool, package in (("unshare", "util-linux"), ("ip", "iproute2"), ("tc", "iproute2")):
@@ -96,7 +101,7 @@ def missing() -> str | None:
     return None
 
 
-def launch(cluster: Cluster, arguments: Sequence[str]) -> int:
+def launch(cluster: EmulatedCluster, arguments: Sequence[str]) -> int:
     """Runs ``charm-jax ARGUMENTS`` on every rank, and gives the exit status."""
     if lack := missing():
         raise Mistake(f"--emulate needs {lack}")

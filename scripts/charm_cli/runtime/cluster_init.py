@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from charm_cli.runtime import cluster as clusters
-from charm_cli.runtime.cluster import SCRATCH, SLOW_INTERFACE, Cluster
+from charm_cli.runtime.cluster import SCRATCH, SLOW_INTERFACE, EmulatedCluster
 
 TCP_SETTINGS = {
     "tcp_congestion_control": "reno",
@@ -19,7 +19,7 @@ TCP_SETTINGS = {
 }
 
 
-def wiring(cluster: Cluster) -> Iterator[str]:
+def wiring(cluster: EmulatedCluster) -> Iterator[str]:
     """Commands that give each node a fast bridge, and a bridge to the core behind slow links."""
 
     def bridge(name: str) -> Iterator[str]:
@@ -54,7 +54,7 @@ def wiring(cluster: Cluster) -> Iterator[str]:
             yield from _limit(cluster, "tc", f"{SLOW_INTERFACE}{rank}")
 
 
-def _limit(cluster: Cluster, tc: str, interface: str) -> Iterator[str]:
+def _limit(cluster: EmulatedCluster, tc: str, interface: str) -> Iterator[str]:
     """A token bucket whose queue lets bare ACKs go first. Larger packets must keep their order."""
     on = f"dev {interface}"
     yield f"{tc} qdisc add {on} root handle 1: tbf rate {cluster.mbit}mbit burst 32kb limit 8mb"
@@ -70,7 +70,7 @@ def _host(rank: int) -> str:
     return f"rank{rank}"
 
 
-def _build(cluster: Cluster) -> None:
+def _build(cluster: EmulatedCluster) -> None:
     def run(command: str) -> None:
         result = subprocess.run(shlex.split(command), capture_output=True, text=True, check=False)
         if result.returncode:
@@ -90,7 +90,7 @@ def _build(cluster: Cluster) -> None:
     run(f"mount --bind {SCRATCH}/hosts /etc/hosts")
 
 
-def _start(cluster: Cluster, arguments: list[str]) -> subprocess.Popen[bytes]:
+def _start(cluster: EmulatedCluster, arguments: list[str]) -> subprocess.Popen[bytes]:
     host = _host(cluster.rank)
     program = (
         f"import socket; socket.sethostname({host!r}); from charm_cli.main import main; main()"

@@ -58,7 +58,8 @@ def start(
     slurm: bool,
     peer_timeout: int,
 ) -> None:
-    """Joins the other processes, if any. Without an accelerator, they have ``devices`` in all."""
+    """Joins the other processes, if any. With no accelerator, makes ``devices`` CPU devices in
+    all."""
     import jax
 
     flags = (coordinator, processes, process_id)
@@ -110,7 +111,7 @@ def make_mesh(sizes: Mapping[str, int]) -> "Mesh":
 
 
 def absent_mesh(gpu: str, sizes: dict[str, int] | None, axis: str) -> "Mesh":
-    """Of GPUs that need not exist; by default 8 of them, on ``axis``."""
+    """A mesh of GPUs to compile for, which need not exist. By default it has 8, on ``axis``."""
     from charm_jax.cluster import absent_gpus, topology
 
     if gpu not in absent_gpus.MODELS:
@@ -127,7 +128,10 @@ def absent_mesh(gpu: str, sizes: dict[str, int] | None, axis: str) -> "Mesh":
 
 
 def default_group_size(mesh: "Mesh") -> int | None:
-    """One process's CPU devices pose as two nodes. Elsewhere ``None``: the mesh knows."""
+    """Treats one process's CPU devices as two nodes, so that two-level schedules have an effect.
+
+    Returns the size of such a node, or None where the mesh's own nodes count.
+    """
     shards = mesh.shape["seq"]
     pretend = not mesh.is_multi_process and on_cpu(mesh)
     return shards // 2 if pretend and shards % 2 == 0 else None
@@ -140,7 +144,7 @@ def chip(mesh: "Mesh") -> "Chip":
 
 
 def kernel(name: str | None, mesh: "Mesh") -> "KernelName | None":
-    """``--implementation``, if it can serve on these devices."""
+    """Checks that the kernel which ``--implementation`` names can run on these devices."""
     from charm_jax.attention.keywords import KernelName
     from charm_jax.kernels import table
 

@@ -1,4 +1,4 @@
-"""Refuses at once the sizes that could never run."""
+"""Refuses sizes that could never fit, before any time is spent on compiling them."""
 
 import os
 from typing import TYPE_CHECKING
@@ -16,7 +16,10 @@ HALF, FLOAT32 = 2, 4  # Bytes. No dtype here is smaller than half precision.
 
 
 def check_memory(what: str, least_bytes: int, mesh: "Mesh") -> None:
-    """``least_bytes`` counts all devices, and errs low, so that nothing that fits is refused."""
+    """Refuses ``what`` if ``least_bytes`` is more than all the devices have together.
+
+    Pass a lower bound, so that nothing that fits is refused.
+    """
     chip = devices.chip(mesh)
     if chip.platform == "cpu":
         hosts = len({device.process_index for device in mesh.devices.flat})
@@ -33,7 +36,7 @@ def check_memory(what: str, least_bytes: int, mesh: "Mesh") -> None:
 def check_training(
     config: "ModelConfig", batch: int, length: int, mesh: "Mesh", accumulate: int = 1
 ) -> None:
-    """Weights and Adam's moments, the tokens, and each layer's input."""
+    """`check_memory` for a step: the weights, Adam's moments, the tokens and each layer's input."""
     from charm_models.model import weights
 
     state = weights.size_in_bytes(config) + 2 * FLOAT32 * weights.count(config, only_trained=True)

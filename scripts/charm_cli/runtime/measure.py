@@ -23,7 +23,8 @@ MANY_TRANSFERS = 64
 
 
 def measure(mesh: Mesh, topology: Topology) -> Topology:
-    """``topology`` gives the groups, and whatever the mesh has no link to measure."""
+    """``topology`` with its rates measured. Its groups stay, as do the rates of links not
+    present."""
     probe = _Probe(mesh)
     found: dict[str, Any] = probe.kernel()  # Fields of a Topology.
     order = Grouping(topology, mesh.shape["seq"]).order
@@ -51,6 +52,8 @@ def measure(mesh: Mesh, topology: Topology) -> Topology:
 
 
 class _Probe:
+    """Microbenchmarks that run on every device of a mesh at once."""
+
     def __init__(self, mesh: Mesh) -> None:
         self.mesh, self.spec = mesh, P(mesh.axis_names)
         on_cpu = mesh.devices.flat[0].platform == "cpu"
@@ -60,7 +63,7 @@ class _Probe:
         self.floor = self.seconds(lambda x: x + 1, self.bytes(4))  # The cost of any call at all.
 
     def noise(self, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
-        """``shape`` on each device."""
+        """A random array whose shard on each device has ``shape``."""
         whole = (shape[0] * self.mesh.size, *shape[1:])
         return jax.jit(
             lambda: jax.random.normal(jax.random.key(0), whole, dtype),
@@ -78,6 +81,7 @@ class _Probe:
         return timing.seconds_of(mapped, *arguments)
 
     def net(self, function: Callable[..., object], *arguments: jax.Array) -> float:
+        """The seconds of a call, less the overhead that any call has."""
         seconds = self.seconds(function, *arguments)
         return max(seconds - self.floor, seconds / 10)
 
@@ -102,7 +106,7 @@ class _Probe:
         }
 
     def link(self, route: np.ndarray) -> tuple[float, float]:
-        """(rate, latency)."""
+        """The bytes a second and the latency of a ``ppermute`` along ``route``."""
 
         def seconds(size: int) -> float:
             return self.net(lambda x: self.send(x, route), self.bytes(size))
@@ -126,7 +130,10 @@ class _Probe:
         return (seconds(MANY_TRANSFERS) - seconds(1)) / (MANY_TRANSFERS - 1)
 
     def interference(self, route: np.ndarray, rate: float) -> float:
-        """From a tile and a transfer of about equal length, apart and together."""
+        """The share of the shorter that stays exposed when a kernel and a transfer overlap.
+
+        It times a pair of about equal length, first apart and then together.
+        """
         x = self.noise(self.tile, self.dtype)
         compute = self.net(self.attend, x)
         load = self.bytes(min(int(compute * rate), self.most_bytes))

@@ -16,8 +16,11 @@ def task_count(variables: Mapping[str, str]) -> int:
 
 
 def own_gpus(variables: Mapping[str, str]) -> list[int] | None:
-    """Of the GPUs that the task sees. JAX alone takes the one numbered as the task is on its node,
-    which wastes the others of a task a node, and is not there for a task that is bound to one."""
+    """The indices of the visible GPUs that this task should use, or None to leave it to JAX.
+
+    By itself JAX takes the one GPU whose index is the task's on its node. That wastes GPUs if a
+    node has one task, and fails if Slurm has bound each task to a single GPU.
+    """
     on_node = int(variables.get("SLURM_GPUS_ON_NODE", 0))
     if listed := variables.get("CUDA_VISIBLE_DEVICES") or variables.get("ROCR_VISIBLE_DEVICES"):
         visible = len(listed.split(","))
@@ -42,7 +45,7 @@ def own_gpus(variables: Mapping[str, str]) -> list[int] | None:
 
 
 def _tasks_here(variables: Mapping[str, str]) -> int:
-    """Slurm lists each node's as in ``8(x3),4``."""
+    """The number of tasks on this node. Slurm lists all the nodes' counts as in ``8(x3),4``."""
     listed = variables.get("SLURM_STEP_TASKS_PER_NODE") or variables.get("SLURM_TASKS_PER_NODE")
     if not listed:
         nodes = variables.get("SLURM_STEP_NUM_NODES") or variables.get("SLURM_NNODES", "1")

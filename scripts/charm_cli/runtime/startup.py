@@ -1,4 +1,8 @@
-"""Starts the devices that a command runs on: local, on many processes, emulated or absent."""
+"""Starts the devices that a command runs on, and gives their mesh.
+
+They may be local, spread over many processes, on an emulated cluster, or GPUs that are absent and
+only compiled for.
+"""
 
 import contextlib
 import math
@@ -21,6 +25,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Where:
+    """The flags that say which devices and processes to run on."""
+
     mesh: devices.MeshFlag = None
     coordinator: devices.Coordinator = None
     processes: devices.Processes = None
@@ -106,7 +112,7 @@ def _ask_xla_for_overlap() -> None:
     os.environ["XLA_FLAGS"] = " ".join([given, *added]).strip()
 
 
-def _emulated(where: Where) -> cluster.Cluster | None:
+def _emulated(where: Where) -> cluster.EmulatedCluster | None:
     if where.emulate is None:
         if where.uplink is not None or where.mbit is not None:
             raise Mistake("--uplink and --mbit describe an emulated cluster; add --emulate 2x4")
@@ -118,7 +124,8 @@ def _emulated(where: Where) -> cluster.Cluster | None:
 
 
 def _abandon(error: BaseException) -> NoReturn:
-    """An ordinary exit would wait minutes for processes that are dead, or waiting for this one."""
+    """Reports ``error`` and exits at once. An ordinary exit would wait minutes for the other
+    processes, which may be dead or waiting for this one."""
     mistake = isinstance(error, Mistake)
     if not mistake:
         traceback.print_exception(error)
@@ -142,7 +149,7 @@ def _only_results_on_stdout() -> Iterator[None]:
 
 
 def hardware(mesh: "Mesh") -> str:
-    """How and where figures were taken."""
+    """A line that says which devices and which jax a measurement was taken on."""
     import jax
 
     device = mesh.devices.flat[0]

@@ -25,12 +25,19 @@ class WrongResult(Exception):
 
 @dataclass
 class Contender:
-    """``run`` starts the work and gives its arrays. ``facts`` become columns beside its time."""
+    """One pass of one implementation, compiled and ready to be timed.
+
+    Attributes:
+        phase: Which pass it is, such as ``"forward"``.
+        run: Starts the work and returns its arrays, without waiting for them.
+        stats: Figures to report beside its time, such as its error and compile time.
+        seconds: Its time in each turn, which `time_interleaved` fills in.
+    """
 
     name: str
     phase: str
     run: Callable[[], object]
-    facts: dict[str, float] = field(default_factory=dict)
+    stats: dict[str, float] = field(default_factory=dict)
     flops: float | None = None
     bytes_moved: float | None = None  # To and from the device's memory, where that is the limit.
     seconds: Sequence[float] = ()
@@ -44,17 +51,17 @@ class Contender:
 def compile_timed(
     function: Callable[..., object], *arguments: object
 ) -> tuple[Compiled, dict[str, float]]:
-    """The compiled function, and facts about it."""
+    """Compiles ``function``. Returns it with its compile time and memory."""
     start = time.perf_counter()
     jitted = function if isinstance(function, Wrapped) else jax.jit(function)
     traced = jitted.trace(*arguments)
     compiled = _compile_once(traced) if cluster.current() else traced.lower().compile()
-    facts = {"compile_s": time.perf_counter() - start}
+    stats = {"compile_s": time.perf_counter() - start}
     if memory := compiled.memory_analysis():
         held = memory.argument_size_in_bytes + memory.output_size_in_bytes
-        facts["memory_MB"] = (held + memory.temp_size_in_bytes - memory.alias_size_in_bytes) / 1e6
+        stats["memory_MB"] = (held + memory.temp_size_in_bytes - memory.alias_size_in_bytes) / 1e6
     sync()  # gloo gives up on a rank that is late to a first collective.
-    return compiled, facts
+    return compiled, stats
 
 
 def _compile_once(traced: Traced) -> Compiled:
@@ -74,7 +81,10 @@ def passes(
     cotangent: jax.Array,
     compiler_options: Mapping[str, int] | None = None,
 ) -> tuple[Contender, Contender, Callable[[jax.Array], tuple[jax.Array, ...]]]:
-    """The forward and backward passes apart, and a way to get (output, *gradients) from them."""
+    """Compiles the forward and backward passes of ``function`` as separate contenders.
+
+    The third result maps a cotangent to ``(output, *gradients)``, for checking them.
+    """
     traced: list[tuple[PyTreeDef, list[int]]] = []  # The pullback, and where its leaves are.
 
     def forward_pass(*inputs: jax.Array) -> list[jax.Array]:
@@ -90,22 +100,23 @@ def passes(
         return jax.tree.unflatten(tree, [arrays[i] for i in places])(d_out)
 
     jit = functools.partial(jax.jit, compiler_options=dict(compiler_options or {}))
-    forward, forward_facts = compile_timed(jit(forward_pass), *inputs)
+    forward, forward_stats = compile_timed(jit(forward_pass), *inputs)
     saved = [*inputs, *forward(*inputs)]
-    backward, backward_facts = compile_timed(jit(backward_pass), saved, cotangent)
+    backward, backward_stats = compile_timed(jit(backward_pass), saved, cotangent)
     return (
-        Contender(name, "forward", lambda: forward(*inputs), forward_facts),
-        Contender(name, "backward", lambda: backward(saved, cotangent), backward_facts),
+        Contender(name, "forward", lambda: forward(*inputs), forward_stats),
+        Contender(name, "backward", lambda: backward(saved, cotangent), backward_stats),
         lambda d_out: (saved[len(inputs)], *backward(saved, d_out)),
     )
 
 
-def race(
+def time_interleaved(
     contenders: Sequence[Contender], warmup: int, iterations: int, calls: int | None = None
 ) -> int:
-    """Takes turns, so that drift falls on all alike. A time is a call's on the slowest process.
+    """Times the contenders in turns, so that any drift in the machine's speed affects all alike.
 
-    Every contender makes the same number of ``calls`` in a turn, and that number is returned.
+    In a turn each makes the same number of ``calls``, which is returned. A time is that of one
+    call, on the slowest process.
     """
     calls = calls or _calls_a_turn(contenders)
     emulated = cluster.current()
@@ -134,7 +145,8 @@ def race(
 
 
 def _seconds_a_call(contender: Contender, calls: int) -> float:
-    """A device runs its calls in order, so the last one's results are the last to be ready."""
+    """The mean time of ``calls`` calls. A device runs them in order, so it waits only for the
+    last."""
     start = time.perf_counter()
     for _ in range(calls - 1):
         contender.run()
@@ -143,7 +155,7 @@ def _seconds_a_call(contender: Contender, calls: int) -> float:
 
 
 def _calls_a_turn(contenders: Sequence[Contender]) -> int:
-    """Starting an accelerator and waiting for it take as long as a short kernel does."""
+    """How many calls to enqueue at once, so that the wait for an accelerator is a small part."""
     if jax.default_backend() == "cpu" or not contenders:
         return 1
     own = [min(_seconds_a_call(contender, 1) for _ in range(2)) for contender in contenders]
@@ -157,7 +169,7 @@ def seconds_of(
 ) -> float:
     compiled, _ = compile_timed(function, *arguments)
     contender = Contender("", "", lambda: compiled(*arguments))
-    race([contender], 1, iterations, calls=1)
+    time_interleaved([contender], 1, iterations, calls=1)
     return contender.median
 
 

@@ -27,12 +27,16 @@ TopologyFlag = Annotated[
 
 
 def is_measured(topology_flag: str | None) -> bool:
-    """An emulated cluster is measured by default, since no preset describes it."""
+    """Whether to measure the topology. An emulated cluster is by default: no preset describes
+    it."""
     return topology_flag == "measure" or (topology_flag is None and cluster.current() is not None)
 
 
 def of_mesh(text: str | None, mesh: "Mesh", group_size: int | None = None) -> "Topology":
-    """Of the ``seq`` axis. A group size, as ``text`` or beside it, leaves the rates as they are."""
+    """The topology of the mesh's ``seq`` axis, given ``text``, the value of ``--topology``.
+
+    A group size, in ``text`` or in ``group_size``, regroups the devices and keeps the rates.
+    """
     from charm_cli.runtime.measure import measure
     from charm_jax.cluster.topology import PRESETS, Topology
 
@@ -53,12 +57,15 @@ def of_mesh(text: str | None, mesh: "Mesh", group_size: int | None = None) -> "T
         along_seq = max(PRESETS[text]["group_size"] // mesh.shape["tensor"], 1)
         found = Topology.preset(text, group_size=math.gcd(shards, along_seq))
     else:
-        found = described(text, shards)
+        found = from_flag(text, shards)
     return replace(found, group_size=group_size, groups=None) if group_size else found
 
 
-def described(text: str, count: int) -> "Topology":
-    """A group size, a preset or a file, for ``count`` devices. They may fill a node only partly."""
+def from_flag(text: str, count: int) -> "Topology":
+    """The topology that a group size, a preset or a file describes, for ``count`` devices.
+
+    There may be fewer devices than a preset's node has.
+    """
     from charm_jax.cluster.topology import PRESETS, Grouping, Topology
 
     with mistakes():
@@ -78,6 +85,7 @@ def described(text: str, count: int) -> "Topology":
 
 
 def groups_of(mesh: "Mesh") -> "Topology":
+    """The mesh's nodes, with the default rates of its devices."""
     from charm_jax import Topology
 
     if emulated := cluster.current():
@@ -88,7 +96,8 @@ def groups_of(mesh: "Mesh") -> "Topology":
 
 
 def bare_groups_of(mesh: "Mesh") -> "Topology":
-    """For uses in which the rates play no part, so that it is no matter if they are guessed."""
+    """`groups_of` for callers that ignore the rates, so without the warning that they are
+    guessed."""
     from charm_jax import PerformanceWarning
 
     with warnings.catch_warnings(action="ignore", category=PerformanceWarning):

@@ -83,7 +83,7 @@ def with_progress(items: Sequence[Item], description: str) -> Iterable[Item]:
 
 
 def _axes(given: Mapping[str, Value], assignments: Sequence[str]) -> dict[str, list[Value]]:
-    """Every name's values, with the systems last so that they stand together in the table."""
+    """The sweep's values for each setting. The systems vary fastest, so that they are adjacent."""
     axes: dict[str, list[Value]] = {
         name: _values(name, value) if isinstance(value, str) else [value]
         for name, value in given.items()

@@ -16,7 +16,7 @@ from charm_jax import layouts, positions, reference
 from charm_jax._base.options import window
 
 TOLERANCES = {"float64": 1e-5, "float32": 1e-5, "bfloat16": 2e-2, "float16": 3e-3}
-MOST_SCORES = 2**22  # That the float64 reference is asked for.
+MOST_SCORES = 2**22  # Above this many attention scores, the reference computes only a sample.
 
 
 def check_error(name: str, error: float, dtype: str) -> None:
@@ -32,10 +32,12 @@ class Masking(TypedDict):
     local_window_size: tuple[int, int] | None
 
 
-class Case:
-    """A large case is checked on a sample: some queries of the last batch row and key head.
+class AttentionCase:
+    """Random inputs of one attention call, with the float64 reference's output and gradients.
 
-    Only those get a cotangent, so the reference still gives the exact gradient of every key.
+    A large case is checked on a sample: some queries of the last batch row and key head. In
+    ``sparse_cotangent`` only those queries are non-zero, so the reference still gives the exact
+    gradient of every key.
     """
 
     def __init__(
@@ -89,7 +91,7 @@ class Case:
         self.expected = self._reference()
 
     def flops(self, phase: str) -> float:
-        """Of the pairs that the mask leaves: two matmuls forward, and five backward."""
+        """A pass's FLOPs over the unmasked pairs: two matmuls forward, and five backward."""
         shape = self.shape
         reach = window(shape.is_causal, shape.local_window_size)
         lengths, counts = np.unique(np.concatenate(self.documents), return_counts=True)
@@ -100,21 +102,23 @@ class Case:
         return pairs * shape.heads * shape.head_dim * (4 if phase == "forward" else 10)
 
     def error(self, out: Array, d_query: Array, d_key: Array, d_value: Array) -> float:
-        """Of results for ``sparse_cotangent``."""
+        """The worst error of an output, and of its gradients for ``sparse_cotangent``."""
         found = self._sample(out, d_query, d_key, d_value)
         names = ("out", "query", "key", "value")
         return max(reference.error(x, self.expected[n]) for x, n in zip(found, names, strict=True))
 
     def contenders(self, name: str, attend: Callable[..., Array]) -> list[Contender]:
-        """Both passes, compiled and checked."""
+        """The forward and backward passes of ``attend``, compiled and checked."""
         forward, backward, results = timing.passes(name, attend, self.inputs, self.cotangent)
         return self.checked([forward, backward], results(self.sparse_cotangent))
 
     def checked(self, contenders: list[Contender], results: Sequence[Array]) -> list[Contender]:
+        """Raises `WrongResult` if ``results`` are off; else notes each contender's error and
+        FLOPs."""
         error = self.error(*results)
         check_error(contenders[0].name, error, self.shape.dtype)
         for contender in contenders:
-            contender.facts["error"] = error
+            contender.stats["error"] = error
             contender.flops = self.flops(contender.phase)
         return contenders
 
@@ -125,7 +129,7 @@ class Case:
         ]
 
     def _sample(self, *arrays: Array) -> list[np.ndarray]:
-        """Of two arrays shaped like the queries, and two shaped like the keys."""
+        """Fetches the sampled part of two arrays shaped like the queries and two like the keys."""
         return [np.asarray(x) for x in self._to_host(*arrays)]
 
     def _reference(self) -> dict[str, np.ndarray]:

@@ -1,4 +1,4 @@
-"""Our kernels and their rivals on one device: which can run, and how each is called."""
+"""Our attention kernels and their baselines on one device: which can run, and how to call each."""
 
 import contextlib
 import functools
@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from charm_cli._base.flags import Shape
-from charm_cli.contenders.attention_case import Case
+from charm_cli.baselines.attention_case import AttentionCase
 from charm_cli.runtime import devices
 from charm_cli.runtime.timing import Contender
 from charm_jax import dot_product_attention
@@ -20,7 +20,8 @@ from charm_jax.kernels import table
 MOST_SCORE_BYTES = 2**32  # jax.nn holds several whole score matrices.
 
 
-def why_not(name: str, shape: Shape, mesh: Mesh, decoding: bool = False) -> str | None:
+def why_unavailable(name: str, shape: Shape, mesh: Mesh, decoding: bool = False) -> str | None:
+    """Why the implementation ``name`` can't run this shape on these devices, or None if it can."""
     chip, queries = devices.chip(mesh), 1 if decoding else shape.length
     if name == "torch":
         if not devices.on_cpu(mesh) or shape.local_window_size or decoding:
@@ -40,7 +41,8 @@ def why_not(name: str, shape: Shape, mesh: Mesh, decoding: bool = False) -> str 
     return None
 
 
-def contenders(name: str, case: Case) -> list[Contender]:
+def contenders(name: str, case: AttentionCase) -> list[Contender]:
+    """The forward and backward passes of the implementation ``name``, compiled and checked."""
     if name == "torch":
         return _torch(case)
     with precision(case.shape):
@@ -49,7 +51,7 @@ def contenders(name: str, case: Case) -> list[Contender]:
 
 
 def implementation(name: str, mesh: Mesh) -> Callable[..., jax.Array]:
-    if name == "cudnn":  # The rival is cuDNN as JAX calls it, with nothing of ours around it.
+    if name == "cudnn":  # The baseline is cuDNN as JAX calls it, with nothing of ours around it.
         return functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
     if name == "cudnn_tiles":
         return functools.partial(dot_product_attention, implementation="cudnn", mesh=mesh)
@@ -59,11 +61,11 @@ def implementation(name: str, mesh: Mesh) -> Callable[..., jax.Array]:
 
 
 def precision(shape: Shape) -> contextlib.AbstractContextManager[None]:
-    """A GPU's default of TF32 would fail the check in float32."""
+    """Asks for full precision in float32, where a GPU's default of TF32 would fail the check."""
     return jax.default_matmul_precision("highest" if shape.dtype == "float32" else None)
 
 
-def _torch(case: Case) -> list[Contender]:
+def _torch(case: AttentionCase) -> list[Contender]:
     import torch
 
     def tensor(x: jax.Array) -> torch.Tensor:

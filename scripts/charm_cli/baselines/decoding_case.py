@@ -9,12 +9,12 @@ from jax import Array, P
 from jax.sharding import Mesh, NamedSharding
 
 from charm_cli._base.flags import Shape
-from charm_cli.contenders.attention_case import check_error
+from charm_cli.baselines.attention_case import check_error
 from charm_cli.runtime import timing
 from charm_cli.runtime.timing import Contender
 from charm_jax import reference
 
-MOST_ROWS = 4  # That the float64 reference is asked for, each with another key head.
+MOST_ROWS = 4  # The batch rows that are checked, each on another key head.
 
 # (query [B, 1, N, H], key, value, the query's position [B]) -> output
 Step = Callable[[Array, Array, Array, Array], Array]
@@ -51,8 +51,8 @@ class DecodingCase:
         )["out"]
 
     def contender(self, name: str, step: Step) -> Contender:
-        """Compiled and checked."""
-        compiled, facts = timing.compile_timed(step, *self.inputs)
+        """``step``, compiled and checked against the reference."""
+        compiled, stats = timing.compile_timed(step, *self.inputs)
         out = np.asarray(compiled(*self.inputs), np.float64)
         finite = np.isfinite(out).all()
         error = reference.error(self._sample(out), self.expected) if finite else np.inf
@@ -61,18 +61,18 @@ class DecodingCase:
             name,
             "decode",
             lambda: compiled(*self.inputs),
-            facts | {"error": error},
+            stats | {"error": error},
             bytes_moved=self.bytes_read,
         )
 
     def _sample(self, x: Array | np.ndarray) -> np.ndarray:
-        """Of an array shaped like the queries."""
+        """The checked rows and heads of an array shaped like the queries."""
         grouped = np.asarray(x).reshape(self.shape.batch, self.shape.kv_heads, 1, -1, x.shape[3])
         return grouped[self.rows, self.kv_heads]
 
 
 def memory_copy(mesh: Mesh, size: int) -> Contender:
-    """Reads and writes ``size`` bytes, which shows the memory's rate."""
+    """A contender that reads and writes ``size`` bytes, to measure the memory's bandwidth."""
     fill = jax.jit(
         lambda: jax.random.bits(jax.random.key(0), (size // 4,), jnp.uint32),
         out_shardings=NamedSharding(mesh, P()),

@@ -1,1 +1,0 @@
-"""Attention problems with known answers, and the kernels that ``bench`` and ``doctor`` try."""
