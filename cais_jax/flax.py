@@ -113,8 +113,7 @@ class DotGeneral:
         precision: lax.PrecisionLike,
         preferred: DTypeLike | None,
     ) -> Array | None:
-        """``x @ kernel`` with its collective, or None if it needs none and a plain matmul will
-        do."""
+        """``x @ kernel`` with its collective, or None if a plain matmul will do."""
         axis = self.sequence_axis
         if axis is not None:
             axis = arguments.leading_axis("sequence_axis", axis, x)

@@ -20,8 +20,7 @@ def widen(x: Array) -> Array:
 
 
 def common(*values: Array | DTypeLike) -> jnp.dtype:
-    """``jnp.result_type``, even under strict promotion: for dtypes that the library itself
-    mixes."""
+    """``jnp.result_type``, ignoring strict promotion: for dtypes that the library itself mixes."""
     with standard_promotion():
         return jnp.result_type(*values)
 

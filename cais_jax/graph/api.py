@@ -105,8 +105,7 @@ def _run(
 
 
 def _fused_bodies(node: Node, settings: FuseOptions, findings: list[Finding]) -> dict[str, Any]:
-    """The parameters to replace in a loop, ``cond`` or ``checkpoint``, so that its body is
-    fused."""
+    """New parameters for a loop, ``cond`` or ``checkpoint``, with its body fused."""
     inside = [each for body in core.jaxprs_in_params(node.params) for each in _collectives(body)]
     if not inside or node.name not in BODIES:
         reason = f"it is inside a {node.name.removesuffix('_call')}, which is left as written"

@@ -92,11 +92,8 @@ class _Search:
 
     def add(self, chain: Chain) -> None:
         """Records a chain. It runs as one operation, so none of its inputs may depend on it."""
-        weights = {
-            self.program.producer.get(dot.weight)
-            for pattern in chain.patterns
-            for dot in pattern.dots
-        }
+        dots = (dot for pattern in chain.patterns for dot in pattern.dots)
+        weights = {self.program.producer.get(dot.weight) for dot in dots}
         if not (weights.isdisjoint(chain.nodes) and self.ordering.merge(chain.nodes)):
             raise NotFusible("one of its weights or side inputs depends on its own result")
         self.chain_of.update(dict.fromkeys(chain.nodes, chain))
@@ -153,28 +150,17 @@ def _middle(nodes: list[Node], scatter: ScatterPattern, gather: GatherPattern) -
     )
     if middle.axes.get(gather.input) != gather.collective.params["all_gather_dimension"]:
         raise NotFusible("the gather is not along the rows that were scattered")
-    if (
-        len(
-            {
-                (pattern.axis_name, pattern.axis, pattern.varying, pattern.precision)
-                for pattern in (scatter, gather)
-            }
-        )
-        > 1
-    ):
+    if len({(x.axis_name, x.axis, x.varying, x.precision) for x in (scatter, gather)}) > 1:
         raise NotFusible("the two differ in their axes or precision")
     return middle
 
 
 def run(program: Program, chain: Chain, settings: FuseOptions, values: dict[Value, Array]) -> None:
-    """Runs a chain on ``values``, and adds to them the results that the rest of the program
-    reads."""
+    """Runs a chain, and adds to ``values`` the results that the rest of the program reads."""
     scatter, gather, middle = chain.scatter, chain.gather, chain.middle
     options = _step_options(chain, settings)
-    operands, ws = (
-        scatter.operands(values) if scatter else None,
-        gather.weights(values) if gather else (),
-    )
+    operands = scatter.operands(values) if scatter else None
+    ws = gather.weights(values) if gather else ()
     if not (scatter and gather and middle and operands):
         shard = gather.shard(values[gather.input]) if gather else None
         total, products = run_step(options, operands, shard, ws)

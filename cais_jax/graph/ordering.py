@@ -40,8 +40,7 @@ class Ordering:
                 self._feeds[needed].append(node)
 
     def merge(self, group: Group) -> bool:
-        """Merges ``group`` into one unit. Returns False, and changes nothing, if that makes a
-        cycle."""
+        """Merges ``group`` into one unit, or returns False if that would make a cycle."""
         members = {self._unit[node] for node in group}
         first, last = (extreme(unit.rank for unit in members) for extreme in (min, max))
         before = self._reached(members, self._needs, lambda unit: unit.rank > first)

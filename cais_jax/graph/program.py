@@ -133,8 +133,7 @@ class Program:
         return node.outputs
 
     def _origin(self, value: Value) -> object:
-        """A key that is equal for equal casts of one value, as when Q, K and V each cast their
-        input."""
+        """A key that is the same for equal casts of one value, such as Q, K and V each make."""
         node = self.producer.get(value)
         if node is None or node.name not in ("convert_element_type", "pvary"):
             return value

@@ -85,8 +85,7 @@ class CallBody(NamedTuple):
 
 
 def analyse(nodes: Sequence[Node], given: Mapping[Value, int]) -> RowOps:
-    """Propagates the ``given`` row axes through ``nodes``. Raises `NotFusible` if one mixes
-    rows."""
+    """Propagates the ``given`` row axes through ``nodes``, or raises `NotFusible`."""
     axes, operations = dict(given), []
     for node in nodes:
         inputs = tuple(map(axes.get, node.inputs))

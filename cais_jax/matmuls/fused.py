@@ -1,5 +1,4 @@
-"""`matmul_norm_matmul`: matmul, reduce-scatter, residual, norm, all-gather and matmul,
-pipelined."""
+"""`matmul_norm_matmul`: two collective matmuls and the norm between them, as one pipeline."""
 
 import functools
 from collections.abc import Sequence

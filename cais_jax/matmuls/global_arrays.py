@@ -56,8 +56,7 @@ class GlobalSharding:
         return x, P(*spec)
 
     def weights(self, name: str, w: Weights, width: int, split: int) -> tuple[Any, P]:
-        """The weight or weights, and the spec in which the tensor axes shard their axis
-        ``split``."""
+        """The weights, and the spec in which the tensor axes shard their axis ``split``."""
         ws = arguments.weight_tuple(name, w, width)
         for each in ws:
             _check_divides(name, each, split, self.devices)

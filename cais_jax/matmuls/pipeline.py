@@ -25,8 +25,7 @@ class Bands:
     count: int
 
     def cut(self, x: Array, axis: int, shards: int = 1) -> list[Array]:
-        """Splits ``axis`` into bands. If ``x`` has ``shards`` devices' rows, a band has some of
-        each."""
+        """Splits ``axis`` into bands, each with a slice of every one of its ``shards``."""
         if self.count == 1:
             return [x]
         rows = x.shape[axis] // shards

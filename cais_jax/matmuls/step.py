@@ -56,8 +56,7 @@ _Saved = tuple[ScatterOperands | None, Array | None, Arrays, Array]
 def run_step(
     options: StepOptions, scatter: ScatterOperands | None, shard: Array | None, ws: Arrays
 ) -> StepResults:
-    """Returns this device's rows of ``scatter``'s sum, and ``all_gather(shard) @ w`` for each
-    ``w``.
+    """This device's rows of ``scatter``'s sum, and ``all_gather(shard) @ w`` for each ``w``.
 
     Either ``scatter`` or ``shard`` may be None. It is differentiable in reverse mode.
     """
@@ -99,10 +98,10 @@ def _step(options: StepOptions, operands: _Operands) -> StepResults:
 
 
 def _forward(options: StepOptions, primals: Any) -> tuple[StepResults, _Saved]:
-    trained = jnp.zeros(1 + all(w.perturbed for w in primals[2]), bool)
+    flag = jnp.zeros(1 + all(w.perturbed for w in primals[2]), bool)
     scatter, _, ws = operands = custom_vjp_primal_tree_values(primals)
     total, outputs = _run(options, operands, keep=True)
-    return (total, outputs[: len(ws)]), (scatter, outputs[-1] if ws else None, ws, trained)
+    return (total, outputs[: len(ws)]), (scatter, outputs[-1] if ws else None, ws, flag)
 
 
 def _backward(static: StepOptions, saved: _Saved, cotangents: Any) -> tuple[_Operands]:
@@ -111,6 +110,7 @@ def _backward(static: StepOptions, saved: _Saved, cotangents: Any) -> tuple[_Ope
     mode, trained = implementation(options.mode), len(flag) == 2
     joined = gathered is not None and _worth_joining(static, math.prod(gathered.shape[:-1]), ws)
     wide_dys, wide_ws = (_join(dys), _join(ws)) if joined else (dys, ws)
+    # The gather's gradient is a scatter, and below the scatter's is a gather.
     back = ScatterOperands(wide_dys, local.transposed(wide_ws)) if ws else None
 
     def weight_gradients(wide_dys: Arrays) -> Arrays:

@@ -1,5 +1,4 @@
-"""The systems that CAIS is compared with. Each is a sequence of stages that run one after
-another."""
+"""The systems that CAIS is compared with, each as stages that run one after another."""
 
 from collections.abc import Callable, Iterable
 

@@ -87,8 +87,7 @@ class Pipeline:
         return outcome
 
     def finished(self, home: int, tile: OperatorTile) -> None:
-        """Counts one piece of ``tile`` as done on ``home``, and starts any tile that is now
-        ready."""
+        """Counts one piece of ``tile`` as done on ``home``, and starts what is now ready."""
         unfinished = self.unfinished[home]
         unfinished[tile] -= 1
         if not unfinished[tile]:

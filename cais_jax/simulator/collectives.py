@@ -44,8 +44,7 @@ class RingReduce(Collective):
         self.halves: set[tuple[int, int]] = set()
 
     def offer(self, gpu: int, packet: int) -> None:
-        """Called for the GPU's own term and again for the arriving sum; sends on the second
-        call."""
+        """Called for the GPU's own term and for the arriving sum; sends once it has both."""
         home = self.home(packet)
         if gpu != (home + 1) % self.gpus and (gpu, packet) not in self.halves:
             self.halves.add((gpu, packet))

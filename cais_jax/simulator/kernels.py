@@ -170,8 +170,7 @@ class _Run:
         return outcome
 
     def _wasted(self, counters: Counters) -> float:
-        """A link's mean seconds on the home reads and writes that perfect merging would have
-        saved."""
+        """A link's mean seconds on the traffic that perfect merging would have saved."""
         needed = {Event.LOAD: 0, Event.REDUCE: 0}
         config, packet = self.machine.config, self.machine.packets[0]
         for operand in self.launch.remote:

@@ -148,8 +148,7 @@ class Machine:
         ]
 
     def block_times(self, blocks: ThreadBlocks, draw: int = 0) -> list[list[int]]:
-        """``[gpu][block]``: each block's ticks, with jitter. Also adds their work to
-        ``compute``."""
+        """``[gpu][block]``: each block's ticks, with jitter. Adds the work to ``compute``."""
         self.compute += blocks.total * blocks.seconds / self.config.hardware.sms
         return self._jittered(blocks, blocks.seconds, draw)
 

@@ -48,8 +48,7 @@ class Port:
         return Counters(**{k: n * lines for k, n in vars(self.unit.counters(line_bytes)).items()})
 
     def _act(self, firings: list[Firing]) -> None:
-        """Sends the packets that the fired rules ask for, and sets the timer for the next
-        timeout."""
+        """Sends the packets that the fired rules ask for, and sets the next timeout."""
         packet = self.packet
         for rule, (address, _), sources in firings:
             if rule.write:

@@ -1,5 +1,4 @@
-"""`simulate`: checks its arguments, runs each sub-layer of the workload, and adds up the
-results."""
+"""`simulate`: checks its arguments, runs each sub-layer, and adds up the results."""
 
 import dataclasses
 import functools

@@ -67,8 +67,7 @@ class Coordination:
         return np.argsort(order // sms + self._random(2, kernel).random(order.shape), axis=1)
 
     def gates(self, homes: Sequence[int], devices: int, window: int) -> list[int | None]:
-        """The throttle: for each block, the earlier one that every device must finish before it
-        sends.
+        """The throttle: for each block, the one that all devices must finish before it sends.
 
         That is the group ``window`` places before it at the same home, or None. ``homes`` has each
         block's home in the order of launch, with -1 for a block that is in no group.

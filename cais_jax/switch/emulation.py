@@ -114,8 +114,7 @@ class _Ports:
         )
 
     def _own_sum(self, operand: Operand, terms: Array) -> Array:
-        """Sums, block by block, the terms whose home is this device. They never reach the
-        switch."""
+        """Sums the terms whose home is this device, which never reach the switch."""
         blocks = math.prod(operand.block_counts)
         targets = np.full(terms.shape[:2], blocks, np.int32)  # An unused slot is dropped.
         device, step = np.nonzero(~operand.crosses_switch)

@@ -66,8 +66,7 @@ class OverlapMode(Implementation):
     def scatter_beside(
         self, options: MatmulOptions, scatter: ScatterOperands, work: Callable[[Arrays], Arrays]
     ) -> tuple[Array, Arrays]:
-        """Runs the matmul whole, and hides one ``all_to_all`` of its partial sums behind
-        ``work``."""
+        """Runs the matmul whole, and hides the ``all_to_all`` of its result behind ``work``."""
         _warn_if_exposed(options)
         axis, devices = options.axis, options.devices
         # With the home device as the outermost axis, the all_to_all needs no transpose.
@@ -79,8 +78,7 @@ class OverlapMode(Implementation):
         return _total(list(terms)), results
 
     def concatenates_weights(self, gathered_rows: int, depth: int) -> bool:
-        """XLA concatenates the weights of matmuls that share their rows, and would in every
-        turn."""
+        """Yes, or XLA would concatenate them itself, and again in every turn."""
         return True
 
 

@@ -113,8 +113,7 @@ class AttentionCase:
         return self.checked([forward, backward], results(self.sparse_cotangent))
 
     def checked(self, contenders: list[Contender], results: Sequence[Array]) -> list[Contender]:
-        """Raises `WrongResult` if ``results`` are off; else notes each contender's error and
-        FLOPs."""
+        """Checks ``results``, and gives each contender its error and FLOPs."""
         error = self.error(*results)
         check_error(contenders[0].name, error, self.shape.dtype)
         for contender in contenders:

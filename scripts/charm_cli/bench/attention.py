@@ -1,5 +1,4 @@
-"""``charm-jax bench attention``: sharded attention under each schedule, beside its modelled
-time."""
+"""``charm-jax bench attention``: sharded attention by schedule, beside its modelled time."""
 
 import functools
 from collections.abc import Sequence
@@ -96,8 +95,7 @@ def run(
 def _estimate(
     name: str, topology: Topology, shape: Shape, mesh: Mesh, documents: list[np.ndarray] | None
 ) -> Estimate:
-    """The cost model's estimate for one ``seq`` axis; with documents, for the slowest data
-    shard."""
+    """The cost model's estimate. With documents, it is that of the slowest data shard."""
     data, seq, tensor = mesh.shape.values()
     if shape.batch % data or shape.heads % tensor:
         raise Mistake(

@@ -18,8 +18,7 @@ from charm_cli.runtime.timing import Contender, WrongResult
 
 
 class Result(NamedTuple):
-    """One row of the report. It holds plain numbers, so that the contender's arrays can be
-    freed."""
+    """One row of the report, as plain numbers, so that the contender's arrays can be freed."""
 
     shape: str
     phase: str
@@ -37,8 +36,7 @@ class Result(NamedTuple):
 
 @dataclass
 class Report:
-    """Collects a benchmark's rows. As a context manager it prints them on exit, even after an
-    error."""
+    """Collects a benchmark's rows, and prints them as its ``with`` block ends, even by an error."""
 
     hardware: str
     warmup: int

@@ -161,8 +161,7 @@ def _with_options(
     spread: float = 1.0,
     dropout_scale: float | np.ndarray = 1.0,
 ) -> Row:
-    """Checks ``attend`` with ``options`` against the reference, on logits of deviation
-    ``spread``."""
+    """Checks ``attend`` with ``options``. ``spread`` is the logits' standard deviation."""
     rng = np.random.default_rng(0)
     query, key, value, d_out = (
         rng.standard_normal((shape.batch, shape.length, n, shape.head_dim)).astype(shape.dtype)

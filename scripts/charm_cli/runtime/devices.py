@@ -58,8 +58,7 @@ def start(
     slurm: bool,
     peer_timeout: int,
 ) -> None:
-    """Joins the other processes, if any. With no accelerator, makes ``devices`` CPU devices in
-    all."""
+    """Joins the other processes, if any. On CPU, they make ``devices`` devices between them."""
     import jax
 
     flags = (coordinator, processes, process_id)

@@ -23,8 +23,7 @@ MANY_TRANSFERS = 64
 
 
 def measure(mesh: Mesh, topology: Topology) -> Topology:
-    """``topology`` with its rates measured. Its groups stay, as do the rates of links not
-    present."""
+    """``topology`` with measured rates. It keeps those of any kind of link that the mesh lacks."""
     probe = _Probe(mesh)
     found: dict[str, Any] = probe.kernel()  # Fields of a Topology.
     order = Grouping(topology, mesh.shape["seq"]).order

@@ -145,8 +145,7 @@ def time_interleaved(
 
 
 def _seconds_a_call(contender: Contender, calls: int) -> float:
-    """The mean time of ``calls`` calls. A device runs them in order, so it waits only for the
-    last."""
+    """The mean time of ``calls`` calls. They run in order, so it waits only for the last."""
     start = time.perf_counter()
     for _ in range(calls - 1):
         contender.run()

@@ -27,8 +27,7 @@ TopologyFlag = Annotated[
 
 
 def is_measured(topology_flag: str | None) -> bool:
-    """Whether to measure the topology. An emulated cluster is by default: no preset describes
-    it."""
+    """Whether to measure the topology: by default, only that of an emulated cluster."""
     return topology_flag == "measure" or (topology_flag is None and cluster.current() is not None)
 
 
@@ -96,8 +95,7 @@ def groups_of(mesh: "Mesh") -> "Topology":
 
 
 def bare_groups_of(mesh: "Mesh") -> "Topology":
-    """`groups_of` for callers that ignore the rates, so without the warning that they are
-    guessed."""
+    """`groups_of` without its warning of guessed rates, for callers that use no rates."""
     from charm_jax import PerformanceWarning
 
     with warnings.catch_warnings(action="ignore", category=PerformanceWarning):
