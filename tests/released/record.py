@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import inspect
 import json
+import re
 import sys
 import typing
 from pathlib import Path
@@ -28,6 +29,13 @@ MODULES = (
     "charm_jax.kernels.pallas",
     "charm_jax.kernels.pallas.tuning",
 )
+# A manual describes these classes as a function's result, and need not name them.
+RETURNED_BY = {
+    "Estimate": "estimate",
+    "Simulation": "simulate",
+    "Order": "optimise",
+    "Step": "optimise",
+}
 
 
 def tiny_config():
@@ -118,6 +126,34 @@ def names():
     return dict(pair for name, value in values.items() for pair in describe(name, value))
 
 
+def shown(names, pages):
+    """Those of ``names`` that a manual shows. The others are internals, which may change.
+
+    A name is shown if a page has it in code, and a member if one page has both it and its owner.
+    A method or a constructor is held only if the manual calls it.
+    """
+    code = [" ".join(re.findall(r"(?s)```.*?```|`[^`]+`", page.read_text())) for page in pages]
+
+    def pages_with(name):
+        owner, _, last = re.sub(r"\(\)|\[\d\]", "", name).rpartition(".")
+        if not owner or owner in MODULES:
+            return [text for text in code if re.search(rf"\b{RETURNED_BY.get(last, last)}\b", text)]
+        if last.startswith("__"):  # An operator is used without being named.
+            return pages_with(owner)
+        word = rf"\b{last}\b" if names.get(name) is None else rf"\.{last}\b|\b{last}\("
+        return [text for text in pages_with(owner) if re.search(word, text)]
+
+    def is_constructed(name):
+        last = name.rpartition(".")[2]
+        return not last[:1].isupper() or any(re.search(rf"\b{last}\(", text) for text in code)
+
+    return {
+        name: parameters if is_constructed(name) else None
+        for name, parameters in names.items()
+        if pages_with(name)
+    }
+
+
 def flags(command=None, words="charm-jax"):
     """Every command, and under each its flags in every spelling and its arguments by position."""
     command = command or typer.main.get_command(app)
@@ -160,7 +196,8 @@ def record(folder):
     for page in manual.pages(source):
         if text := manual.examples(page):
             (folder / "examples" / f"{page.stem}.txt").write_text(text)
-    for name, table in {"names": names(), "flags": flags(), "forwarded": forwarded()}.items():
+    public = shown(names(), manual.pages(source))
+    for name, table in {"names": public, "flags": flags(), "forwarded": forwarded()}.items():
         lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in table.items())
         (folder / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 

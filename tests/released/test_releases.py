@@ -1,8 +1,8 @@
-"""A program or a command line written against any release still works. Additions are fine.
+"""A program or a command line that follows any release's manual still works. Additions are fine.
 
-Each folder here was recorded from a release's own source, and is never edited. To add the next one,
-list its commit in `RELEASES` and any new public module in `record.MODULES`, then run from the
-repository's root::
+Each folder here was recorded from a release's own source: the names that its README and manual
+show, its flags, and its examples. To add the next one, list its commit in `RELEASES` and any new
+public module in `record.MODULES`, then run from the repository's root::
 
     src=$(mktemp -d) && git archive COMMIT | tar -x -C $src
     PYTHONPATH=$src:$src/models:$src/scripts:tests/support \\
@@ -20,7 +20,7 @@ from released import record
 
 import charm_jax
 
-RELEASES = [Path(__file__).with_name(commit) for commit in ("6ed04bf",)]
+RELEASES = [Path(__file__).with_name(commit) for commit in ("6ed04bf", "240bb29")]
 # Their defaults now depend on the run, and CHANGELOG.md says how to get the old ones.
 NEW_DEFAULTS = {f"charm-jax train --{flag}" for flag in ("length", "steps", "warmup-steps")}
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
@@ -115,14 +115,18 @@ def test_commands_and_flags(release):
 
 
 def changed_examples():
-    """Those with which a page of today's manual begins are run by ``test_docs.py`` already."""
-    today = [manual.examples(page) for page in manual.pages()]
-    return [
-        pytest.param(script, id=f"{release.name}-{script.stem}")
-        for release in RELEASES
-        for script in sorted((release / "examples").iterdir())
-        if not any(text.startswith(script.read_text()) for text in today)
-    ]
+    """The released examples that no other test runs.
+
+    ``test_docs.py`` runs those with which a page of today's manual begins, and a later release's
+    script covers an earlier one that it begins with.
+    """
+    covered, scripts = [manual.examples(page) for page in manual.pages()], []
+    for release in reversed(RELEASES):
+        for script in sorted((release / "examples").iterdir()):
+            if not any(text.startswith(script.read_text()) for text in covered):
+                covered.append(script.read_text())
+                scripts.append(pytest.param(script, id=f"{release.name}-{script.stem}"))
+    return scripts
 
 
 @pytest.mark.slow

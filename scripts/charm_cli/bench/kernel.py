@@ -23,7 +23,14 @@ from charm_cli.runtime.timing import Contender, WrongResult
 from charm_jax import masks, positions, reference
 from charm_jax._base.options import window
 from charm_jax.kernels import table
-from charm_jax.kernels.interface import Cotangent, Gradients, Partial, KernelConfig, TileArrays, Tokens
+from charm_jax.kernels.interface import (
+    Cotangent,
+    Gradients,
+    KernelConfig,
+    Partial,
+    TileArrays,
+    Tokens,
+)
 from charm_jax.planner.estimate import describe
 
 BASELINES = ("cudnn", "jax.nn", "torch")
