@@ -20,7 +20,7 @@ import charm_jax
 from charm_jax._base import compat, performance, xla_flags
 
 pytestmark = [pytest.mark.h100, pytest.mark.every_jax]
-KERNEL = r"mosaic_gpu| while\("  # A Pallas kernel, or the XLA kernel's loop over blocks.
+KERNEL = rf"mosaic_gpu|{passes.MATMUL}"  # A Pallas kernel, or a product of the XLA kernel.
 
 
 @pytest.fixture
