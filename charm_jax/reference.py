@@ -26,22 +26,24 @@ def attention(
     sinks: Any = None,
     dropout_scale: Any = 1.0,
 ) -> dict[str, np.ndarray]:
-    """``out`` and ``residual`` and, given ``d_out``, each input's gradient under its name.
+    """Attention's ``out`` and ``residual`` (the log-sum-exp), in a dict. Given ``d_out``, the dict
+    also has each input's gradient under that input's name.
 
-    Tokens are in natural order. ``dropout_scale`` multiplies the weights, ``[B, N, T, S]``.
+    The arguments are those of `charm_jax.dot_product_attention`, with tokens in natural order and
+    dense masks and biases. ``dropout_scale``, ``[B, N, T, S]``, multiplies the softmax's weights.
     """
     q, k, v = (np.asarray(x, np.float64).swapaxes(1, 2) for x in (query, key, value))
     (batch, heads, queries, size), (_, kv_heads, keys, _) = q.shape, k.shape
     k, v = (np.repeat(x, heads // kv_heads, 1) for x in (k, v))
     scale = size**-0.5 if scale is None else scale
     row, column = np.arange(queries)[:, None], np.arange(keys)
-    behind = row + np.reshape(query_offset, (-1, 1, 1, 1)) - column
+    distance = row + np.reshape(query_offset, (-1, 1, 1, 1)) - column
 
     seen = np.ones((batch, heads, queries, keys), bool) & (True if mask is None else np.array(mask))
     if is_causal:
-        seen &= behind >= 0
+        seen &= distance >= 0
     if local_window_size is not None:
-        seen &= (behind <= local_window_size[0]) & (-behind <= local_window_size[1])
+        seen &= (distance <= local_window_size[0]) & (-distance <= local_window_size[1])
     for index, lengths in ((row, query_seq_lengths), (column, key_value_seq_lengths)):
         if lengths is not None:
             seen &= index < np.reshape(lengths, (-1, 1, 1, 1))
@@ -57,7 +59,7 @@ def attention(
     if bias is not None:
         logits = logits + np.asarray(bias, np.float64)
     if alibi_slopes is not None:
-        logits = logits - np.asarray(alibi_slopes, np.float64)[:, None, None] * np.abs(behind)
+        logits = logits - np.asarray(alibi_slopes, np.float64)[:, None, None] * np.abs(distance)
     logits = np.where(seen, logits, -np.inf)
     sink = -np.inf if sinks is None else np.asarray(sinks, np.float64)[:, None, None]
     residual = np.logaddexp(np.logaddexp.reduce(logits, 3, keepdims=True), sink)
@@ -70,26 +72,26 @@ def attention(
     if d_out is None:
         return results
 
-    def shared(x: np.ndarray) -> np.ndarray:
+    def sum_over_query_heads(x: np.ndarray) -> np.ndarray:
         return x.reshape(batch, kv_heads, -1, *x.shape[2:]).sum(2).swapaxes(1, 2)
 
     d_o = np.asarray(d_out, np.float64).swapaxes(1, 2)
     d_weights = d_o @ v.swapaxes(2, 3) * dropout_scale
-    pull = -(weights * d_weights).sum(3, keepdims=True)
+    minus_delta = -(weights * d_weights).sum(3, keepdims=True)
     if d_residual is not None:
-        pull += np.asarray(d_residual, np.float64).swapaxes(1, 2)[..., None]
-    d_logits = weights * (d_weights + pull)
+        minus_delta += np.asarray(d_residual, np.float64).swapaxes(1, 2)[..., None]
+    d_logits = weights * (d_weights + minus_delta)
     d_scores = scale * d_logits * cap_slope
     results["query"] = (d_scores @ k).swapaxes(1, 2)
-    results["key"] = shared(d_scores.swapaxes(2, 3) @ q)
-    results["value"] = shared((weights * dropout_scale).swapaxes(2, 3) @ d_o)
+    results["key"] = sum_over_query_heads(d_scores.swapaxes(2, 3) @ q)
+    results["value"] = sum_over_query_heads((weights * dropout_scale).swapaxes(2, 3) @ d_o)
     if bias is not None:
         broadcast = tuple(axis for axis, n in enumerate(np.shape(bias)) if n == 1)
         results["bias"] = d_logits.sum(broadcast, keepdims=True)
     if alibi_slopes is not None:
-        results["alibi_slopes"] = -(d_logits * np.abs(behind)).sum((0, 2, 3))
+        results["alibi_slopes"] = -(d_logits * np.abs(distance)).sum((0, 2, 3))
     if sinks is not None:
-        results["sinks"] = (np.exp(sink - shift) * pull).sum((0, 2, 3))
+        results["sinks"] = (np.exp(sink - shift) * minus_delta).sum((0, 2, 3))
     return results
 
 

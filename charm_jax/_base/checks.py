@@ -8,7 +8,8 @@ import numpy as np
 
 
 def known_values(x: object) -> np.ndarray | None:
-    """A NumPy or JAX value, for checks. ``None`` if it is traced, or partly on other hosts."""
+    """An array's values in NumPy, so that they can be checked. ``None`` if it is traced, or lies
+    partly on other hosts."""
     if isinstance(x, jax.core.Tracer):
         x = x.to_concrete_value()  # An eager `grad` has arrays under its tracers.
     if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated):

@@ -14,12 +14,13 @@ from charm_jax._base.options import FARTHEST
 Integers = Array | np.ndarray
 
 HIGHEST = 2**31 - 1
-FAR = HIGHEST - 1  # It can be negated, and added 1 to.
+FAR = HIGHEST - 1  # The largest length or distance: negating it, or adding 1, can't overflow.
 MOST_PADDING = 2**16  # What shards and kernels' blocks may add to a length.
 
 
 def checked(name: str, given: ArrayLike) -> Integers:
-    """Values on the host stay there, where they keep their 64 bits."""
+    """An argument as an integer array of at least 32 bits. Values on the host stay in NumPy, where
+    they keep their 64 bits."""
     try:
         on_device = any(isinstance(leaf, Array) for leaf in jax.tree.leaves(given))
         x = jnp.asarray(given) if on_device else np.asarray(given)
@@ -31,15 +32,18 @@ def checked(name: str, given: ArrayLike) -> Integers:
 
 
 def clipped(x: Integers, least: int = -FAR) -> Array:
+    """``x`` as int32, clipped to lie from ``least`` to `FAR`."""
     least = max(least, int(np.iinfo(x.dtype).min))
     return jnp.asarray(x.clip(x.dtype.type(least), x.dtype.type(FAR)).astype(np.int32))
 
 
 def id_words(name: str, *sides: Integers) -> list[list[Array]]:
-    """Each side's ids as int32 words, so that two ids are equal exactly if all their words are.
+    """Splits each side's ids into int32 words, so that two ids are equal exactly if all their words
+    are.
 
-    That is the lower half of each id, and the upper half too unless the lower one settles it: as
-    it does for 32-bit dtypes, and for values on the host that are small. An id of 0 is all zeros.
+    The first word is an id's lower 32 bits. The upper 32 are a second word, unless the first is
+    enough to tell ids apart: as it is for 32-bit dtypes, and for small values on the host. An id of
+    0 is all zeros.
     """
     ends = [0]
     for x in sides:
@@ -55,7 +59,8 @@ def id_words(name: str, *sides: Integers) -> list[list[Array]]:
 
 
 def on_device(name: str, given: ArrayLike) -> Array:
-    """Of any dtype. Integers that JAX would silently cut to 32 bits are refused."""
+    """``given``, of any dtype, as a JAX array. Integers that JAX would silently cut to 32 bits are
+    refused."""
     if isinstance(given, np.ndarray | np.generic) and given.dtype.kind in "iu":
         limits = np.iinfo(jax.dtypes.canonicalize_dtype(given.dtype))
         ends = [int(end) for end in _ends(np.asarray(given))]
@@ -72,7 +77,8 @@ def _ends(x: np.ndarray) -> tuple[int, ...]:
 
 
 class Reach(NamedTuple):
-    """A call's window as it was given, and the count of its queries and keys together."""
+    """What decides which keys a ``query_offset`` reaches: the sides of the call's window as they
+    were given, and the count of its queries and keys together."""
 
     left: int | None
     right: int | None
@@ -85,8 +91,12 @@ class Reach(NamedTuple):
 
 
 def offset(x: Integers, reach: Reach) -> Integers:
-    """An int32 offset that sees the same keys through a window cut to `FARTHEST`, and whose
-    positions don't wrap. One that is nearer than `FARTHEST` by the margin stays as it is."""
+    """Brings a ``query_offset`` of any size into int32.
+
+    The call cuts each side of its window to `FARTHEST`. A huge offset is moved by as much, so that
+    the queries see the same keys, and is then clipped so that no position overflows. An offset
+    within ``FARTHEST - reach.margin`` of zero stays as it is.
+    """
     xp = np if isinstance(x, np.ndarray) else jnp
     limits, number = np.iinfo(x.dtype), x.dtype.type
     near, far = FARTHEST - reach.margin, HIGHEST - reach.margin
@@ -103,7 +113,8 @@ def offset(x: Integers, reach: Reach) -> Integers:
 
 
 def check_offset(x: Integers, reach: Reach, reader: str) -> None:
-    """Refuses an offset that `offset` would move, for a ``reader`` that counts from it."""
+    """Refuses an offset that `offset` would move. This is for features that use the positions
+    themselves, which would then be wrong; ``reader`` names the feature in the error."""
     if (values := known_values(x)) is not None and (offset(values, reach) != values).any():
         raise ValueError(
             f"query_offset is {values}, too far for {reader}, which are int32;"

@@ -10,17 +10,19 @@ from charm_jax._base.checks import flag, whole_number
 DTYPES = ("float32", "bfloat16", "float16")
 # Positions are int32. A window is cut to FARTHEST, and an offset that is as large moves with it.
 FARTHEST = 2**30
-MOST_SKIPPED = 2**28  # By a negative side.
+MOST_SKIPPED = 2**28  # The most positions that a window's negative side may leave out.
 
 
 def window(is_causal: object, size: object) -> tuple[int | None, int | None]:
-    """How far a query sees to its left and right, up to `FARTHEST`."""
+    """``is_causal`` and ``local_window_size`` as (left, right): how far a query sees each way, cut
+    to `FARTHEST`. ``None`` is no limit."""
     left, right = (None if n is None else min(n, FARTHEST) for n in uncut_window(is_causal, size))
     return left, right
 
 
 def uncut_window(is_causal: object, size: object) -> tuple[int | None, int | None]:
-    """A negative side leaves the query's own position out, as in ``jax.nn``."""
+    """`window` before it is cut. A negative side leaves the query's own position out, as in
+    ``jax.nn``."""
     causal = flag("is_causal", is_causal)
     if size is None:
         return None, 0 if causal else None

@@ -1,8 +1,9 @@
-"""Makes XLA run transfers behind compute.
+"""Makes XLA overlap communication with compute.
 
 Left alone, XLA:GPU hoists an unrolled loop's permutes to the front and runs most of them
-synchronously. A step overlaps when its permutes form one launch (`permute_together`) and their
-results meet those of its compute, with every other live buffer, in one `fence`.
+synchronously. Two things make a step's permutes run during its compute. They start as one launch
+(`permute_together`). And their results pass through one optimisation barrier (`fence`) with those
+of the compute and every other live buffer, so that nothing moves into another step.
 """
 
 import functools
@@ -57,13 +58,17 @@ def permute_together(
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _permute(names: tuple[str, ...], route: Pairs, x: jax.Array) -> jax.Array:
-    """A function of its own, so that a program spells out each route once and not at every use."""
+    """A jitted ``ppermute``, so that a program spells out each route once and not at every use."""
     return lax.ppermute(x, names, route)
 
 
 def _in_mesh_order(names: tuple[str, ...]) -> tuple[tuple[str, ...], list[int]]:
-    """``ppermute`` numbers devices in the mesh's order of axes, and ``axis_index`` in the given
-    order. Gives the axes in the mesh's order, and the first number for each of the second."""
+    """The axes in the mesh's order, and a table from a device's ``axis_index`` to its number in
+    ``ppermute``.
+
+    They differ because ``ppermute`` numbers devices in the mesh's order of axes, and ``axis_index``
+    in the order given.
+    """
     mesh = jax.sharding.get_abstract_mesh()
     ordered = tuple(name for name in mesh.axis_names if name in names)
     shape = [mesh.shape[name] for name in ordered]
@@ -72,5 +77,5 @@ def _in_mesh_order(names: tuple[str, ...]) -> tuple[tuple[str, ...], list[int]]:
 
 
 def fence(tree: Tree) -> Tree:
-    """Nothing that reads a leaf starts before all the leaves exist."""
+    """An optimisation barrier: nothing that reads a leaf starts before all the leaves exist."""
     return spmd_vmap.optimization_barrier(tree)

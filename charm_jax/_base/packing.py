@@ -1,8 +1,9 @@
-"""Keeps a step's permutes few, for a jax whose XLA can't overlap a group of them.
+"""Starts a step's permutes, and packs their arrays into fewer where that helps them overlap.
 
-There, only so many permutes hide behind a kernel, by default one. XLA combines those of one route
-while they are small. Larger ones, such as a ring's keys and values at real lengths, are packed
-here into one buffer, at the price of a copy on each side.
+Packing is for a jax whose XLA can't overlap a group of permutes (see `compat.GROUPS_OVERLAP`).
+There, only so many permutes can run during a kernel, by default one. XLA combines those of one
+route while they are small. Larger ones, such as a ring's keys and values at real lengths, are
+packed here into one buffer, at the price of a copy on each side.
 """
 
 import functools
@@ -25,8 +26,8 @@ Arrive = Callable[[Any], tuple[list[Any], Any]]
 
 
 def start_permutes(trees: Sequence[Any], pairs: Sequence[Pairs], axis_name: AxisName) -> Arrive:
-    """Starts `permute_together`'s transfers, which overlap the compute between this call and that
-    of its result."""
+    """Starts to ``ppermute`` each pytree by its own pairs, and returns the function that waits for
+    them. Compute that is traced between the two calls overlaps the transfers."""
     leaves, structure = jax.tree.flatten(list(trees))
     if compat.GROUPS_OVERLAP or compat.mesh_is_on_cpu() or not is_mesh_axis(axis_name):
         arrived = permute_together(trees, pairs, axis_name) if leaves else list(trees)
@@ -52,6 +53,8 @@ def start_permutes(trees: Sequence[Any], pairs: Sequence[Pairs], axis_name: Axis
 def _send(
     routes: Sequence[Pairs], axis_name: AxisName, arrays: list[Array], live: Any
 ) -> tuple[list[Array], Any]:
+    """Permutes and fences the arrays. Those of a large route are packed, if that brings the number
+    of permutes within XLA's overlap limit."""
     on_route: dict[Pairs, list[Array]] = defaultdict(list)
     for route, x in zip(routes, arrays, strict=True):
         on_route[route].append(x)
@@ -70,7 +73,7 @@ def _send(
 
 
 def pack(arrays: Sequence[Array]) -> Array:
-    """Their bits end to end, in words as wide as the narrowest dtype."""
+    """One flat array of the arrays' bits, end to end, in words as wide as the narrowest dtype."""
     word = jnp.dtype(f"uint{8 * min(x.dtype.itemsize for x in arrays)}")
     numbers = (x.astype(word) if x.dtype == bool else x for x in arrays)
     return jnp.concatenate([lax.bitcast_convert_type(x, word).ravel() for x in numbers])

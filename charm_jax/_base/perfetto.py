@@ -36,7 +36,8 @@ def write(
     ticks_a_second: float = 1e9,
     **notes: float,
 ) -> None:
-    """Slices and readings number ``processes`` from 0. ``notes`` stand beside the events."""
+    """Writes a trace file. A slice's or a reading's ``process`` is an index into ``processes``,
+    their names. ``notes`` become keys of the file beside its events."""
     events: list[dict[str, object]] = [
         {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}}
         for pid, name in enumerate(processes, 1)  # Perfetto takes 0 for the idle process.

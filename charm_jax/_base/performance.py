@@ -16,7 +16,10 @@ class PerformanceWarning(UserWarning):
 
 
 def warn(message: str, cause: str | None = None) -> None:
-    """``cause`` tells warnings apart where their messages hold sizes that vary."""
+    """Gives a `PerformanceWarning` at the user's own line, unless one was given for this cause.
+
+    The cause is by default the message. Pass one where the message holds sizes that vary.
+    """
     cause = cause or message
     if cause in _told:
         return

@@ -16,6 +16,7 @@ def wide(dtype: DTypeLike) -> np.dtype:
 
 @contextlib.contextmanager
 def standard_promotion() -> Iterator[None]:
-    """Users turn on JAX's strict modes to check their own code. Ours mixes dtypes on purpose."""
+    """Turns off JAX's strict promotion of dtypes and ranks. Users turn that on to check their own
+    code, and ours mixes dtypes on purpose."""
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         yield

@@ -15,7 +15,8 @@ def frequencies(head_size: int, base: float) -> np.ndarray:
 
 
 def rotation(positions: Array, frequencies: np.ndarray) -> Callable[[Array], Array]:
-    """Rotates any ``[B, T, N, H]`` by ``positions [B or 1, T]``, with the angles taken once."""
+    """A function that applies RoPE to any ``[B, T, N, H]`` at ``positions``, ``[B or 1, T]``. The
+    sines and cosines are computed once, for queries and keys to share."""
     rates = frequencies.astype(np.float32).reshape(1, 1, 1, -1)
     angles = jnp.asarray(positions).astype(jnp.float32)[:, :, None, None] * rates
     turn = jnp.cos(angles), jnp.sin(angles)

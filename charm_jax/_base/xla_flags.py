@@ -14,7 +14,8 @@ USUAL_OVERLAP_LIMIT = 32
 
 
 def value(name: str) -> str | None:
-    """The last that is given counts, and a bare flag means "true"."""
+    """A flag's value in ``XLA_FLAGS``, or ``None``. The last that is given counts, and a bare flag
+    means "true"."""
     given = re.findall(rf"--{name}(?:=(\S*))?(?!\S)", os.environ.get("XLA_FLAGS", ""))
     return (given[-1].strip("\"'").lower() or "true") if given else None
 
@@ -31,6 +32,7 @@ def overlap_limit() -> int:
 
 
 def for_overlap() -> dict[str, bool | int]:
-    """What lets every GPU hide transfers on this jax. It serves as ``compiler_options`` too."""
+    """The flags that let every GPU overlap transfers on this jax, as a mapping that serves as
+    ``compiler_options`` too."""
     limit = {} if compat.GROUPS_OVERLAP else {OVERLAP_LIMIT: USUAL_OVERLAP_LIMIT}
     return {LATENCY_HIDING: True, **limit}

@@ -1,4 +1,5 @@
-"""Meshes of GPUs that need not exist, which XLA compiles for from a description of the chip."""
+"""Compile-only meshes: GPUs that need not exist, which XLA compiles for from a description of the
+chip. `charm_jax.compile_for` is built on them."""
 
 import functools
 import importlib.metadata
@@ -24,7 +25,7 @@ from charm_jax.cluster.topology import MOST_DEVICES, PRESETS
 TOOLKIT = "/usr/local/cuda"
 
 
-class Model(NamedTuple):
+class GpuSpec(NamedTuple):
     """What XLA's cost model and code generators know of a GPU. The defaults are Hopper's."""
 
     chip: Chip
@@ -38,12 +39,12 @@ class Model(NamedTuple):
 
 
 MODELS = {
-    "a100": Model(chips.A100, 2_039_040_000_000, 108, 1.41, 40 * 2**20, 163 * 1024, cores=64),
-    "l20": Model(chips.L20, 864_000_000_000, 92, 2.52, 96 * 2**20, 99 * 1024, threads=1536),
-    "h100": Model(chips.H100, 3_352_320_000_000),
-    "h200": Model(chips.H200, 4_800_000_000_000),
-    "b200": Model(chips.B200, 7_672_320_000_000, 148, 1.965, 132_644_864),
-    "gb200": Model(chips.GB200, 7_928_064_000_000, 152, 2.062, 135_528_448),
+    "a100": GpuSpec(chips.A100, 2_039_040_000_000, 108, 1.41, 40 * 2**20, 163 * 1024, cores=64),
+    "l20": GpuSpec(chips.L20, 864_000_000_000, 92, 2.52, 96 * 2**20, 99 * 1024, threads=1536),
+    "h100": GpuSpec(chips.H100, 3_352_320_000_000),
+    "h200": GpuSpec(chips.H200, 4_800_000_000_000),
+    "b200": GpuSpec(chips.B200, 7_672_320_000_000, 148, 1.965, 132_644_864),
+    "gb200": GpuSpec(chips.GB200, 7_928_064_000_000, 152, 2.062, 135_528_448),
 }
 
 # What XLA must know of a GPU, for plugins that carry no description of their own.
@@ -74,7 +75,7 @@ def mesh(
     devices_per_node: int | None = None,
     axis_types: AxisType | tuple[AxisType, ...] = AxisType.Auto,
 ) -> Mesh:
-    """Neighbours on the last axis share a node."""
+    """A mesh of compile-only GPUs with these axes. Neighbours on the last axis share a node."""
     if not isinstance(gpu, str) or gpu not in MODELS:
         raise ValueError(f"unknown GPU {gpu!r}; use one of {', '.join(map(repr, MODELS))}")
     if not axes:
@@ -99,12 +100,13 @@ def mesh(
 
 
 def kernels_lowered_for(absent: Mesh) -> AbstractContextManager[Any]:
-    """Mosaic GPU lowers for the default device's generation, and for Hopper if that is a CPU."""
+    """A context in which Pallas kernels are lowered for the mesh's GPU. Mosaic GPU lowers for the
+    default device's generation, and for Hopper if that is a CPU."""
     return jax.default_device(absent.devices.flat[0])
 
 
 def missing() -> str | None:
-    """What this environment lacks, and how to get it."""
+    """What this environment lacks to compile for a GPU, and how to get it; or ``None``."""
     jaxlib = importlib.metadata.version("jaxlib")
     install = f"pip install jax-cuda13-plugin=={jaxlib} nvidia-cuda-nvcc (no GPU is needed)"
     plugin = _plugin()
@@ -124,13 +126,14 @@ def missing() -> str | None:
 
 
 def is_another_generations(error: Exception) -> bool:
-    """Whether ptxas was told to assemble a kernel for an older GPU, or a newer, than it is for."""
+    """Whether the error is ptxas's refusal of a kernel that was lowered for another generation of
+    GPU."""
     signs = "SM version specified by .target is higher", "cannot be compiled for architecture"
     return any(sign in str(error) for sign in signs)
 
 
 @functools.cache
-def _devices(model: Model, nodes: int, per_node: int) -> list[Any]:
+def _devices(model: GpuSpec, nodes: int, per_node: int) -> list[Any]:
     try:
         return topologies.get_topology_desc(
             "absent", "cuda", target_config=description(model), topology=f"1x{nodes}x{per_node}"
@@ -142,7 +145,7 @@ def _devices(model: Model, nodes: int, per_node: int) -> list[Any]:
         ) from error
 
 
-def description(model: Model) -> str:
+def description(model: GpuSpec) -> str:
     """The GPU as the installed CUDA plugin's ``target_config``.
 
     From jax 0.12.1 the plugin carries XLA's own description of most GPUs, as text that ends in a
@@ -157,7 +160,7 @@ def description(model: Model) -> str:
     return _basic_description(model)
 
 
-def _basic_description(model: Model) -> str:
+def _basic_description(model: GpuSpec) -> str:
     assert model.chip.capability is not None
     major, minor = model.chip.capability
     return _BASIC_DESCRIPTION.format(

@@ -38,7 +38,7 @@ _seen: dict[str, Chip] = {chip.kind: chip for chip in (A100, L20, H100, H200, B2
 
 
 def describe(device: Any) -> Chip:
-    """Of a device, or of the abstract one that stands for it under ``jit``.
+    """The chip of a device, or of the abstract device that stands for one under ``jit``.
 
     Every choice that depends on the hardware starts here.
     """

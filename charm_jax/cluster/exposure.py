@@ -1,4 +1,5 @@
-"""Says when XLA will run transfers between kernels rather than behind them, and what to set."""
+"""Detects set-ups in which communication is *exposed*: XLA runs it between kernels, and not at the
+same time as them."""
 
 import jax
 
@@ -10,7 +11,9 @@ HIDE_LATENCY_UNASKED = (9, 10)
 
 
 def why_exposed(chip: Chip, routes: int) -> str | None:
-    """``routes``: the most permutations that are to be in flight at once behind a kernel."""
+    """A warning that names the cause and the XLA flags that fix it, or ``None`` if transfers will
+    overlap compute. ``routes`` is the most permutations that are to be in flight during one kernel.
+    """
     if not routes or chip.platform not in ("cuda", "rocm"):
         return None
     causes, flags = [], []

@@ -82,7 +82,8 @@ CAUTIOUS = {
     "memory_rate": 0.7e12,
     "memory_limit": 4e9,
 }
-# Links belong to the product and not to the generation, so here the name is all there is to go by.
+# Patterns of a GPU's name. Its compute capability would not do: cards of one generation come with
+# NVLink or with PCIe alone.
 _PRESET_OF = {
     r"(?!.*\b(PCIe|NVL)\b).*\bH100": "h100",
     r"(?!.*\bNVL\b).*\bG?H200": "h200",
@@ -97,10 +98,12 @@ _MEMORY_SHARE = 0.25  # Of a GPU's memory, for one call.
 
 @dataclass(frozen=True)
 class Topology:
-    """``group_size`` consecutive devices of the sequence axis share fast links.
+    """A cluster's links and speeds, from which ``schedule="auto"`` chooses.
 
-    Rates are effective, in bytes a second each way, and times are in seconds. A topology
-    changes how fast attention runs, never what it gives.
+    A *group* is ``group_size`` consecutive devices of the sequence axis that share fast links,
+    usually a node. An *uplink* is a slower link out of a group, such as a network card. Rates are
+    effective, in bytes a second each way, and times are in seconds. A topology changes how fast
+    attention runs, never what it gives.
     """
 
     group_size: int
@@ -159,7 +162,8 @@ class Topology:
 
     @classmethod
     def from_mesh(cls, mesh: Mesh, axis_name: AxisName = "seq") -> "Topology":
-        """Groups the axis's devices by node. Rates are their preset's, or else cautious."""
+        """Groups the axis's devices by node. The rates are those of the GPU's preset, or slow ones
+        if it has none."""
         if not isinstance(mesh, Mesh):
             raise ValueError("an abstract mesh has no devices to group; pass the mesh itself")
         names = axis_tuple(axis_name)
@@ -178,15 +182,15 @@ class Topology:
     def from_nodes(
         cls, nodes: Sequence[Hashable], device_kind: str = "", memory: int | None = None
     ) -> "Topology":
-        """From a label of each device's node. Unequal nodes are cut into equal groups.
+        """The topology of an axis whose device i is on the node labelled ``nodes[i]``. Nodes of
+        unequal size are cut into equal groups.
 
         ``memory`` is a device's, in bytes.
         """
         fields = _rates_of(device_kind, memory, linked=len(nodes) > 1)
         size = math.gcd(*Counter(nodes).values())
-        if (
-            _preset_of(device_kind) == "l20"
-        ):  # Its groups are NUMA domains, which JAX does not report.
+        # An L20's groups are NUMA domains, which JAX does not report.
+        if _preset_of(device_kind) == "l20":
             size = math.gcd(size, fields["group_size"])
         seen: Counter[Hashable] = Counter()
         numbers: dict[Hashable, int] = {}
@@ -209,6 +213,7 @@ class Topology:
             raise ValueError(f"{path}: {error}") from None
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the TOML file that `load` reads."""
         topology_file.write(path, dataclasses.asdict(self))
 
     @classmethod
@@ -223,7 +228,8 @@ class Topology:
 
 @dataclass(frozen=True)
 class Grouping:
-    """Where a topology puts each of the axis's devices."""
+    """Which group, uplink and bus each device of the sequence axis belongs to. Making one checks
+    that the topology fits that many devices."""
 
     topology: Topology
     devices: int
@@ -248,7 +254,8 @@ class Grouping:
         return np.argsort(self.topology.groups or [0] * self.devices, kind="stable")
 
     def sharing(self, neighbours: int) -> np.ndarray:
-        """Numbers each device's set of ``neighbours``, which never spans two groups."""
+        """For each device, the number of the link that it uses, where each link is shared by that
+        many ``neighbours`` of one group."""
         group, place = np.divmod(np.argsort(self.order), self.topology.group_size)
         return group * math.ceil(self.topology.group_size / neighbours) + place // neighbours
 
@@ -259,10 +266,13 @@ def _preset_of(kind: str) -> str | None:
 
 
 def _rates_of(kind: str, memory: int | None, linked: bool) -> dict[str, Any]:
+    """The fields of a `Topology` for a kind of device. It warns of an unknown GPU if there are
+    several, which is what ``linked`` says."""
     if kind in ("", "cpu") or kind.startswith("TPU"):
         return {}
     own = {"memory_limit": _MEMORY_SHARE * memory} if memory else {}
-    if (name := _preset_of(kind)) is not None:  # The others come with several sizes of memory.
+    if (name := _preset_of(kind)) is not None:
+        # Only these three come with a single size of memory, which their presets assume.
         return PRESETS[name] | ({} if name in ("h100", "h20", "l20") else own)
     if linked:
         performance.warn(

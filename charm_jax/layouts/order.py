@@ -1,7 +1,15 @@
-"""Which position each slot of each shard holds.
+"""Which position of the sequence each slot of each shard holds.
 
-Every layout cuts the sequence into equal runs, and deals them in rounds of one to each shard.
-Zigzag and snake deal every odd round in reverse. A shard's positions therefore always ascend.
+A *position* is a token's index in natural order, and a *slot* is its index in a shard. Every layout
+cuts the sequence into equal *runs* of consecutive positions, and hands them out in *rounds* of one
+run to each shard. Zigzag and snake hand out every odd round in reverse. With two shards:
+
+    contiguous   [0 1 2 3] [4 5 6 7]   one round
+    zigzag       [0 1 6 7] [2 3 4 5]   two rounds
+    striped      [0 2 4 6] [1 3 5 7]   runs of one token
+    snake        as zigzag, but in as many rounds as give runs of about 128 tokens
+
+In each of them a shard's positions ascend. In this file ``tokens`` is the length of one shard.
 """
 
 import math
@@ -13,14 +21,15 @@ from charm_jax._base.checks import whole_number
 
 Layout = Literal["contiguous", "zigzag", "striped", "snake"]
 LAYOUTS: tuple[Layout, ...] = get_args(Layout)
-SNAKE_RUN = 128  # A block of the kernels.
+SNAKE_RUN = 128  # The length of run that snake aims for: one block of the kernels.
 
 
 class Spread(str):
-    """``"snake/8"``: snake in which consecutive runs go to different teams of 8 neighbours.
+    """A layout named like ``"snake/8"``: snake, but consecutive runs go to different teams of 8
+    neighbouring devices.
 
-    A team that pools its tokens would otherwise hold runs 8 times as long. Only a call that
-    rebalances is in this layout, and only within.
+    Under Ulysses a team pools its tokens, and with plain snake would hold runs 8 times as long.
+    This layout exists only inside a call that rebalances.
     """
 
     @property
@@ -33,6 +42,7 @@ def is_snake(layout: str) -> bool:
 
 
 def reverses(layout: str) -> bool:
+    """Whether the layout hands out odd rounds in reverse."""
     return layout == "zigzag" or is_snake(layout)
 
 
@@ -49,42 +59,51 @@ def position_at(layout: str, shard: Any, shards: int, tokens: int, slot: Any) ->
     if layout == "contiguous":
         return shard * tokens + slot
     run = run_length(layout, tokens)
-    turn = slot // run
-    return slot + (turn * (shards - 1) + _place(layout, shard, shards, turn)) * run
+    round_index = slot // run
+    return (
+        slot
+        + (round_index * (shards - 1) + _place_in_round(layout, shard, shards, round_index)) * run
+    )
 
 
 def held_before(layout: str, shard: Any, shards: int, tokens: int, position: Any) -> Any:
-    """How many of a shard's tokens lie before a position: its slot, if the shard holds it."""
+    """How many of a shard's tokens lie before a position. If the shard holds that position, this is
+    its slot."""
     run = run_length(layout, tokens)
     position = position.clip(0, shards * tokens)
-    turn = position // (shards * run)
-    ahead = position - (turn * shards + _place(layout, shard, shards, turn)) * run
-    return turn * run + ahead.clip(0, run)
+    round_index = position // (shards * run)
+    ahead = (
+        position
+        - (round_index * shards + _place_in_round(layout, shard, shards, round_index)) * run
+    )
+    return round_index * run + ahead.clip(0, run)
 
 
 def holder_of(layout: str, shards: int, tokens: int, position: Any) -> Any:
     """The shard that holds a position."""
-    turn, place = divmod(position // run_length(layout, tokens), shards)
-    rank = _turned(layout, place, shards, turn)
-    return _across(rank, shards // layout.team, shards) if isinstance(layout, Spread) else rank
+    round_index, place = divmod(position // run_length(layout, tokens), shards)
+    rank = _reversed_if_odd(layout, place, shards, round_index)
+    return _transposed(rank, shards // layout.team, shards) if isinstance(layout, Spread) else rank
 
 
-def _place(layout: str, shard: Any, shards: int, turn: Any) -> Any:
+def _place_in_round(layout: str, shard: Any, shards: int, round_index: Any) -> Any:
     """Which of a round's runs a shard gets."""
-    rank = _across(shard, layout.team, shards) if isinstance(layout, Spread) else shard
-    return _turned(layout, rank, shards, turn)
+    rank = _transposed(shard, layout.team, shards) if isinstance(layout, Spread) else shard
+    return _reversed_if_odd(layout, rank, shards, round_index)
 
 
-def _turned(layout: str, rank: Any, shards: int, turn: Any) -> Any:
-    return rank + (turn & 1) * (shards - 1 - 2 * rank) if reverses(layout) else rank
+def _reversed_if_odd(layout: str, rank: Any, shards: int, round_index: Any) -> Any:
+    return rank + (round_index & 1) * (shards - 1 - 2 * rank) if reverses(layout) else rank
 
 
-def _across(index: Any, width: int, count: int) -> Any:
-    """The number of a cell of a table by columns, from that by rows."""
+def _transposed(index: Any, width: int, count: int) -> Any:
+    """Where a cell comes when a table is read by columns, given its ``index`` by rows. The table
+    has ``count`` cells, ``width`` in a row."""
     return index % width * (count // width) + index // width
 
 
 def check_layout(layout: str, length: int, shards: int, what: str = "length") -> None:
+    """Raises unless the layout exists and can split ``length`` tokens among the shards."""
     if layout not in LAYOUTS and not isinstance(layout, Spread):
         raise ValueError(f"unknown layout {layout!r}; use one of {', '.join(LAYOUTS)}")
     whole_number("shards", shards)
@@ -107,6 +126,10 @@ def positions(length: int, layout: str, shards: int) -> np.ndarray:
 
 
 def halves_or_grows(tokens: int, shards: int) -> bool:
-    """Whether contiguous shards of that length can become zigzag or snake ones. Odd ones first
-    grow by a token, which each must be able to take from the next alone."""
+    """Whether contiguous shards of that length can be reordered to zigzag or snake.
+
+    Those layouts need an even length. Odd shards are first lengthened by a token, which moves up to
+    ``shards - 1`` tokens from a shard to the one before. They must all come from that one
+    neighbour.
+    """
     return tokens % 2 == 0 or tokens >= shards

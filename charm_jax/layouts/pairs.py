@@ -1,4 +1,8 @@
-"""How many pairs of each tile a window leaves, without a visit to each pair, or pair of runs."""
+"""Counts the (query, key) pairs that a sliding window leaves in each tile.
+
+The counts are in closed form, since a long sequence has too many pairs, and even too many pairs of
+runs, to list.
+"""
 
 import functools
 import math
@@ -12,20 +16,21 @@ from charm_jax.layouts.order import is_snake, position_at, reverses, run_length
 def visible_pairs(
     layout: str, shards: int, queries: int, keys: int, left: int | None, right: int | None
 ) -> np.ndarray:
-    """``[shards, shards]``: how many (query, key) pairs of each tile lie in the window."""
+    """``[query shard, key shard]``: how many pairs of each tile lie in the window. ``queries`` and
+    ``keys`` are the lengths of one shard, and a side of ``None`` has no limit."""
     row_run, column_run = run_length(layout, queries), run_length(layout, keys)
     within: Callable[[np.ndarray], np.ndarray]
     if is_snake(layout):
-        within = functools.partial(_of_combs, shards, (queries, row_run), (keys, column_run))
+        within = functools.partial(_pairs_of_combs, shards, (queries, row_run), (keys, column_run))
     elif layout == "striped":
-        within = functools.partial(_of_runs, queries, keys, shards)
+        within = functools.partial(_pairs_of_runs, queries, keys, shards)
     else:
-        within = functools.partial(_of_runs, row_run, column_run, 1)
+        within = functools.partial(_pairs_of_runs, row_run, column_run, 1)
 
     # Each of these has one start, or one for the even rounds and one for the odd.
-    shard, turns = np.arange(shards), range(1 + reverses(layout))
-    rows = [position_at(layout, shard[:, None], shards, queries, t * row_run) for t in turns]
-    columns = [position_at(layout, shard, shards, keys, t * column_run) for t in turns]
+    shard, rounds = np.arange(shards), range(1 + reverses(layout))
+    rows = [position_at(layout, shard[:, None], shards, queries, t * row_run) for t in rounds]
+    columns = [position_at(layout, shard, shards, keys, t * column_run) for t in rounds]
     count = np.full((shards, shards), queries * keys if left is None else 0, np.int64)
     for gap in (row - column for row in rows for column in columns):
         count += 0 if left is None else within(left - gap)
@@ -33,9 +38,10 @@ def visible_pairs(
     return np.maximum(count, 0)  # A window whose sides have crossed is empty.
 
 
-def _of_runs(rows: int, columns: int, stride: int, limit: np.ndarray) -> np.ndarray:
-    """Pairs of two runs from 0 whose query is at most ``limit`` past its key: a clipped
-    triangle."""
+def _pairs_of_runs(rows: int, columns: int, stride: int, limit: np.ndarray) -> np.ndarray:
+    """Counts the pairs whose query is at most ``limit`` positions past its key, among ``rows``
+    queries and ``columns`` keys that start at 0 and lie ``stride`` apart. They form a triangle with
+    its corners cut off."""
 
     def triangle(side: np.ndarray) -> np.ndarray:
         side = np.maximum(side, 0)
@@ -46,13 +52,15 @@ def _of_runs(rows: int, columns: int, stride: int, limit: np.ndarray) -> np.ndar
     return triangle(side) - corners + triangle(side - rows - columns)
 
 
-def _of_combs(
+def _pairs_of_combs(
     shards: int, rows: tuple[int, int], columns: tuple[int, int], limit: np.ndarray
 ) -> np.ndarray:
-    """The same of two combs: the runs of every second round, from a shard's (tokens, run)."""
+    """The count of `_pairs_of_runs`, for two combs. A *comb* is a snake shard's runs in every
+    second round, which are evenly spaced. ``rows`` and ``columns`` are each side's (tokens in a
+    shard, length of a run)."""
     (queries, row_run), (keys, run) = rows, columns
     if row_run < run:  # The table below is smaller the other way round.
-        return queries * keys // 4 - _of_combs(shards, columns, rows, -limit - 1)
+        return queries * keys // 4 - _pairs_of_combs(shards, columns, rows, -limit - 1)
     period, teeth = 2 * shards * run, keys // (2 * run)
 
     def summed(position: np.ndarray) -> np.ndarray:

@@ -1,4 +1,5 @@
-"""The permutes that take contiguous shards to zigzag or snake ones, with nothing sent in vain."""
+"""The ``ppermute``s that turn contiguous shards into zigzag or snake ones. Each run of tokens is
+sent at most once, straight to its new shard."""
 
 import functools
 import math
@@ -12,15 +13,17 @@ from charm_jax.plans.plan import invert
 
 
 class Routes(NamedTuple):
-    """Each shard lines its runs up, and each permute takes the next ``count`` of them."""
+    """A change of layout, as a few permutes. Each shard puts its runs in a sending order (see
+    `lines`), and permute i carries the next ``counts[i]`` of them."""
 
     layout: str
     senders: list[np.ndarray]  # For each permute, whom each shard receives from.
     counts: list[int]
 
     def lines(self) -> tuple[np.ndarray, np.ndarray]:
-        """``[shards, rounds]``: the runs at each place in the line, as a contiguous shard numbers
-        them, and as the shard that receives them does."""
+        """Two tables, ``[shards, rounds]``, of the run at each place of the sending order. The
+        first has its index in the contiguous shard that sends it, and the second its index in the
+        shard that receives it."""
         sender = np.repeat(np.stack(self.senders, 1), self.counts, 1)
         shards, rounds = sender.shape
         receiver = np.argsort(sender, 0)
@@ -32,7 +35,8 @@ class Routes(NamedTuple):
 
 @functools.lru_cache(maxsize=8)
 def routes(layout: str, shards: int, rounds: int) -> Routes:
-    """Fewer than three permutes for each shard, and no more than there are rounds."""
+    """The permutes for shards of ``rounds`` runs each. There are fewer than ``3 * shards`` of them,
+    and no more than ``rounds``."""
     laps, rest = divmod(rounds // 2, shards)
     shard = np.arange(shards)
     # 2n runs in a row are two for every shard.

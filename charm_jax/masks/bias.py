@@ -1,4 +1,4 @@
-"""A bias that is computed a block at a time."""
+"""A bias given as a function of head and positions, which a kernel computes a block at a time."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -45,11 +45,12 @@ def bias_from_function(fn: Callable[..., ArrayLike]) -> Bias:
 
 
 def is_parameter(table: Array) -> bool:
+    """Whether an array that the function closed over gets a gradient."""
     return jnp.issubdtype(table.dtype, jnp.floating)
 
 
 def widened(bias: Bias) -> Bias:
-    """With parameters in the dtypes that their gradients are summed in."""
+    """The bias with its parameters cast to the dtypes that their gradients are summed in."""
     tables = map(jnp.asarray, bias.tables)
     return Bias(
         bias.formula, tuple(x.astype(wide(x.dtype)) if is_parameter(x) else x for x in tables)
@@ -57,13 +58,17 @@ def widened(bias: Bias) -> Bias:
 
 
 def values(formula: Term, inputs: Inputs, valid: Validity) -> Array:
-    """``[B or 1, N or 1, T or 1, S or 1]``, of which only the valid tokens' are meaningful."""
-    return evaluation.traced([formula], _away_from_padding(inputs, valid))[0]
+    """The bias for a block of tokens, ``[B or 1, N or 1, T or 1, S or 1]``. Its values at padding
+    mean nothing."""
+    return evaluation.in_jax([formula], _away_from_padding(inputs, valid))[0]
 
 
 def _away_from_padding(inputs: Inputs, valid: Validity) -> Inputs:
-    """Padding takes the position of a valid token. At its own the function may be NaN, which a
-    gradient of zero would not remove. With no valid token, the parameters get no gradient."""
+    """The inputs with each padding token moved to the position of a valid one.
+
+    At padding's own position the function may be NaN, which a gradient of zero would not remove. If
+    a side has no valid token, the parameters get no gradient.
+    """
     positions, tables = [inputs.query_position, inputs.key_position], inputs.tables
     for side, flags in enumerate(valid):
         if flags is None:
@@ -79,13 +84,15 @@ def _away_from_padding(inputs: Inputs, valid: Validity) -> Inputs:
 
 
 def gradients(formula: Term, inputs: Inputs, valid: Validity, d_logits: Array) -> tuple[Array, ...]:
-    """Of the parameters among the tables, from ``[B, N, T, S]``."""
+    """The gradient of each of the bias's parameters, from that of the logits, ``[B, N, T, S]``."""
     pull, arguments = _Pullback(formula), (inputs, valid, d_logits)
     return call_unchecked(pull, *arguments) if compat.varying_axes(arguments) else pull(*arguments)
 
 
 @dataclass(frozen=True)
 class _Pullback:
+    """The work of `gradients`, as the hashable function that `call_unchecked` needs."""
+
     formula: Term
 
     def __call__(self, inputs: Inputs, valid: Validity, d_logits: Array) -> tuple[Array, ...]:

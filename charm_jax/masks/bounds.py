@@ -1,7 +1,8 @@
-"""Interval arithmetic: the least and the most that a term can be over a block of pairs.
+"""Interval arithmetic: a lower and an upper bound on a term over a block of (query, key) pairs.
 
-Bounds err on the wide side. For a test, the least says that it holds for every pair, and the most
-that it may hold for some. A float's bound is NaN where nothing is known.
+This is how kernels skip blocks without evaluating the mask on each pair. Bounds may be too wide,
+but never too narrow. For a bool, a true lower bound says that it holds for every pair, and a false
+upper bound that it holds for none. A float's bounds are NaN where nothing is known.
 """
 
 import functools
@@ -16,15 +17,16 @@ from charm_jax.masks.operations import COMPARISONS
 from charm_jax.masks.terms import Term
 
 # Float32 shows whether an int32 result wrapped, but only to within its own rounding.
-SAFE = np.float32(2**31 - 2**12)
+SAFE_INT32 = np.float32(2**31 - 2**12)
 
 
 class Bounds(NamedTuple):
-    least: Any
-    most: Any
+    lower: Any
+    upper: Any
 
 
 def unknown(dtype: np.dtype) -> Bounds:
+    """Bounds that hold for any value of the dtype."""
     if dtype == np.bool_:
         return Bounds(np.False_, np.True_)
     if jnp.issubdtype(dtype, jnp.integer):
@@ -33,7 +35,8 @@ def unknown(dtype: np.dtype) -> Bounds:
 
 
 def of(formula: Term, given: Mapping[Term, Bounds], xp: Any) -> Bounds:
-    """``given`` has the bounds of what depends on one token, and ``xp`` is their array library."""
+    """The bounds of a formula, from those ``given`` for its per-token terms. ``xp`` is their array
+    module, NumPy or ``jax.numpy``."""
 
     def visit(node: Term, arguments: list[Bounds]) -> Bounds:
         if node in given:
@@ -58,16 +61,16 @@ def of(formula: Term, given: Mapping[Term, Bounds], xp: Any) -> Bounds:
 
 
 def _compared(operation: str, a: Bounds, b: Bounds) -> Bounds:
-    """Each "most" is the negation of a comparison, so that NaN gives true."""
+    """Each upper bound is written as the negation of a comparison, so that NaN makes it true."""
     if operation in ("gt", "ge"):
         return _compared(operation.replace("g", "l"), b, a)
     if operation == "lt":
-        return Bounds(a.most < b.least, ~(a.least >= b.most))
+        return Bounds(a.upper < b.lower, ~(a.lower >= b.upper))
     if operation == "le":
-        return Bounds(a.most <= b.least, ~(a.least > b.most))
+        return Bounds(a.upper <= b.lower, ~(a.lower > b.upper))
     alike, apart = (
-        (a.least == b.most) & (a.most == b.least),
-        (a.least > b.most) | (b.least > a.most),
+        (a.lower == b.upper) & (a.upper == b.lower),
+        (a.lower > b.upper) | (b.lower > a.upper),
     )
     return Bounds(alike, ~apart) if operation == "eq" else Bounds(apart, ~alike)
 
@@ -75,11 +78,11 @@ def _compared(operation: str, a: Bounds, b: Bounds) -> Bounds:
 def _logic(operation: str, arguments: list[Bounds]) -> Bounds | None:
     match operation, arguments:
         case "not", [a]:
-            return Bounds(~a.most, ~a.least)
+            return Bounds(~a.upper, ~a.lower)
         case "and", [a, b]:
-            return Bounds(a.least & b.least, a.most & b.most)
+            return Bounds(a.lower & b.lower, a.upper & b.upper)
         case "or", [a, b]:
-            return Bounds(a.least | b.least, a.most | b.most)
+            return Bounds(a.lower | b.lower, a.upper | b.upper)
         case "xor", [a, b]:
             return _compared("ne", a, b)
     return None
@@ -87,7 +90,7 @@ def _logic(operation: str, arguments: list[Bounds]) -> Bounds | None:
 
 def _selected(xp: Any, test: Bounds, if_false: Bounds, if_true: Bounds) -> Bounds:
     def bound(extreme: Any, a: Any, b: Any) -> Any:
-        return xp.where(test.least, b, xp.where(test.most, extreme(a, b), a))
+        return xp.where(test.lower, b, xp.where(test.upper, extreme(a, b), a))
 
     return Bounds(*map(bound, (xp.minimum, xp.maximum), if_false, if_true))
 
@@ -100,34 +103,36 @@ def _converted(old: np.dtype, new: np.dtype, a: Bounds) -> Bounds | None:
 
 
 def _arithmetic(xp: Any, node: Term, arguments: list[Bounds]) -> Bounds | None:
-    whole = node.dtype == np.int32
+    """Bounds of an int32 or float32 operation, which are `unknown` wherever it may overflow."""
+    is_int = node.dtype == np.int32
     found = _extremes(xp, node, arguments)
     # A float product may be fused with a sum, and then rounds differently in each kernel.
-    if found is None or (not whole and node.operation in ("mul", "square", "div", "rem")):
+    if found is None or (not is_int and node.operation in ("mul", "square", "div", "rem")):
         return None
     if node.operation in ("min", "max", "div", "rem"):
         return found
     as_floats = [Bounds(*(x.astype(np.float32) for x in bounds)) for bounds in arguments]
-    rough, limit = _extremes(xp, node, as_floats), SAFE if whole else np.float32("inf")
+    rough, limit = _extremes(xp, node, as_floats), SAFE_INT32 if is_int else np.float32("inf")
     assert rough is not None
-    fits = (rough.least > -limit) & (rough.most < limit)
+    fits = (rough.lower > -limit) & (rough.upper < limit)
     return Bounds(*(xp.where(fits, *pair) for pair in zip(found, unknown(node.dtype), strict=True)))
 
 
 def _extremes(xp: Any, node: Term, arguments: list[Bounds]) -> Bounds | None:
-    """If nothing wraps."""
+    """Bounds of an arithmetic operation if nothing overflows, or ``None`` if it has no rule
+    here."""
     last = node.arguments[-1] if node.arguments else node
     divisor = last.value if last.operation == "constant" and last.dtype == np.int32 else 0
     match node.operation, arguments:
         case "add", [a, b]:
-            return Bounds(a.least + b.least, a.most + b.most)
+            return Bounds(a.lower + b.lower, a.upper + b.upper)
         case "sub", [a, b]:
-            return Bounds(a.least - b.most, a.most - b.least)
+            return Bounds(a.lower - b.upper, a.upper - b.lower)
         case "neg", [a]:
-            return Bounds(-a.most, -a.least)
+            return Bounds(-a.upper, -a.lower)
         case (("abs" | "square"), [a]):
-            nearest = xp.maximum(xp.maximum(a.least, -a.most), xp.zeros_like(a.least))
-            size = Bounds(nearest, xp.maximum(-a.least, a.most))
+            nearest = xp.maximum(xp.maximum(a.lower, -a.upper), xp.zeros_like(a.lower))
+            size = Bounds(nearest, xp.maximum(-a.lower, a.upper))
             return size if node.operation == "abs" else Bounds(*(x * x for x in size))
         case "mul", [a, b]:
             corners = [x * y for x in a for y in b]
@@ -138,7 +143,7 @@ def _extremes(xp: Any, node: Term, arguments: list[Bounds]) -> Bounds | None:
             return Bounds(*((x - xp.fmod(x, divisor)) // divisor for x in a))
         case "rem", [a, _] if divisor > 0:
             low, high = (xp.fmod(x, divisor) for x in a)
-            one_turn, edge = a.least - low == a.most - high, divisor - np.int32(1)
-            least, most = -edge * (a.least < 0), edge * (a.most > 0)
-            return Bounds(xp.where(one_turn, low, least), xp.where(one_turn, high, most))
+            one_turn, edge = a.lower - low == a.upper - high, divisor - np.int32(1)
+            lower, upper = -edge * (a.lower < 0), edge * (a.upper > 0)
+            return Bounds(xp.where(one_turn, low, lower), xp.where(one_turn, high, upper))
     return None

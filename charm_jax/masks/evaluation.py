@@ -1,5 +1,8 @@
-"""Computes terms for many tokens at once. Every value leads with the axes ``[B, N, T, S]``, of
-size 1 where it does not vary, so what depends on one token alone is computed once for it."""
+"""Computes formulas for many tokens at once, in NumPy at trace time or in JAX.
+
+Every value leads with the axes ``[B, N, T, S]``, of size 1 where it does not vary. So a term that
+depends on one token alone is computed once for that token, and not for each pair.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,7 +25,8 @@ _MISSING = Inputs((1, 3), (1, 2), (1, 3), (1, 2), (1, 2, 3), (0, 1, 2, 3), (0, 2
 
 
 class Primitive(NamedTuple):
-    """An equation of a user's function that is none of `OPERATIONS`."""
+    """A JAX primitive in a user's function that is not among `OPERATIONS`, with its parameters.
+    ``result`` picks one of its results, if it has several."""
 
     primitive: Any
     parameters: tuple[tuple[str, Any], ...]
@@ -34,16 +38,16 @@ class Primitive(NamedTuple):
         return found[self.result] if self.primitive.multiple_results else found
 
 
-def known(formulas: Sequence[Term], inputs: Inputs) -> list[np.ndarray | None]:
-    """In NumPy, or ``None`` for a term that needs a traced array. So too for one that needs floats,
-    which a device may round differently."""
+def in_numpy(formulas: Sequence[Term], inputs: Inputs) -> list[np.ndarray | None]:
+    """Each formula's value at trace time, or ``None`` if it needs a JAX array or a `Primitive`. One
+    that needs floats is ``None`` too, since a device may round them differently."""
 
     def visit(node: Term, arguments: list[Any]) -> Any:
         if node.operation == "constant":
             return node.value.reshape((1,) * RANK)
         if node.operation == "input":
             found = node.detail.of(inputs)
-            return _placed(node, found, np) if isinstance(found, np.ndarray) else None
+            return _with_all_axes(node, found, np) if isinstance(found, np.ndarray) else None
         exact = all(part.dtype.kind in "biu" for part in (node, *node.arguments))
         if node.operation == "primitive" or not exact or any(x is None for x in arguments):
             return None
@@ -53,7 +57,8 @@ def known(formulas: Sequence[Term], inputs: Inputs) -> list[np.ndarray | None]:
         return terms.fold(formulas, visit)
 
 
-def traced(formulas: Sequence[Term], inputs: Inputs) -> list[Array]:
+def in_jax(formulas: Sequence[Term], inputs: Inputs) -> list[Array]:
+    """Each formula's value, as a JAX array."""
     evaluation = Evaluation(tuple(formulas))
     if compat.varying_axes(inputs) and evaluation.has_primitives:
         return call_unchecked(evaluation, inputs)
@@ -62,11 +67,14 @@ def traced(formulas: Sequence[Term], inputs: Inputs) -> list[Array]:
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The work of `in_jax`, as the hashable function that `call_unchecked` needs."""
+
     formulas: tuple[Term, ...]
 
     @property
     def has_primitives(self) -> bool:
-        """Those were traced outside the call's ``shard_map``, and fail its checks of types."""
+        """Whether a formula has a `Primitive`. Those were traced outside the call's ``shard_map``,
+        and so fail its checks of types."""
         return any(node.operation == "primitive" for node in terms.parts(self.formulas))
 
     def __call__(self, inputs: Inputs) -> list[Array]:
@@ -74,24 +82,25 @@ class Evaluation:
             if node.operation == "constant":
                 return jnp.full((1,) * RANK, node.value, node.dtype)
             if node.operation == "input":
-                return _placed(node, node.detail.of(inputs), jnp)
+                return _with_all_axes(node, node.detail.of(inputs), jnp)
             if node.operation == "primitive":
-                return _mapped(node.detail, arguments, RANK)
+                return _vmapped(node.detail, arguments, RANK)
             return OPERATIONS[node.operation].traced(*arguments).astype(node.dtype)
 
         return terms.fold(self.formulas, visit)
 
 
-def _placed(node: Term, x: Any, xp: Any) -> Any:
+def _with_all_axes(node: Term, x: Any, xp: Any) -> Any:
     x = xp.expand_dims(x, getattr(_MISSING, node.detail.field))
     return x if x.dtype == node.dtype else x.astype(node.dtype)
 
 
-def _mapped(primitive: Primitive, arguments: Sequence[Array], rank: int) -> Array:
+def _vmapped(primitive: Primitive, arguments: Sequence[Array], rank: int) -> Array:
+    """Applies a primitive that was traced for one pair of tokens over ``rank`` leading axes."""
     if rank == 0:
         return primitive(*arguments)
     axes = [None if len(x) == 1 else 0 for x in arguments]
     arguments = [x[0] if len(x) == 1 else x for x in arguments]
     if 0 not in axes:
-        return _mapped(primitive, arguments, rank - 1)[None]
-    return jax.vmap(lambda xs: _mapped(primitive, xs, rank - 1), (axes,))(arguments)
+        return _vmapped(primitive, arguments, rank - 1)[None]
+    return jax.vmap(lambda xs: _vmapped(primitive, xs, rank - 1), (axes,))(arguments)

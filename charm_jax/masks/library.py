@@ -1,4 +1,8 @@
-"""The functions that make masks. Each rule is written here, and nowhere else."""
+"""The functions that make masks. Each mask's meaning is written here, and nowhere else.
+
+A function builds a formula of `QUERY_POSITION` and `KEY_POSITION`, and gives any arrays to a
+`_MaskBuilder`. Kernels and the planner work from the formula, so a new mask needs nothing of them.
+"""
 
 import functools
 from collections.abc import Callable
@@ -15,32 +19,35 @@ from charm_jax.masks import terms, tracing
 from charm_jax.masks.mask import NAMED, Mask
 from charm_jax.masks.operations import HIGHEST
 from charm_jax.masks.rule import Rule
-from charm_jax.masks.terms import KEY_POSITION, QUERY_POSITION, TRUE, Term, both, either, test
+from charm_jax.masks.terms import KEY_POSITION, QUERY_POSITION, TRUE, Term, both, either, predicate
 
 Ids = ArrayLike | tuple[ArrayLike, ArrayLike]
 
 
-class _Arrays:
-    """Collects a mask's arrays, and gives the terms that read them."""
+class _MaskBuilder:
+    """Collects the arrays of a new mask, and gives the terms that read them."""
 
     def __init__(self) -> None:
         self.arrays: dict[str, list[Any]] = {kind: [] for kind in NAMED}
         self.names: dict[str, list[str]] = {kind: [] for kind in NAMED}
 
     def add(self, kind: str, name: str, x: Any) -> Term:
+        """Adds an array to the field ``kind`` of `Mask`. Errors will call it ``name``."""
         self.arrays[kind].append(x)
         self.names[kind].append(name)
         return terms.read(kind, len(self.arrays[kind]) - 1, x.dtype)
 
     def number(self, name: str, given: ArrayLike, kind: str = "row_data") -> Term:
-        """A Python integer is part of the formula, and so known at trace time. An array is not."""
+        """The term for an integer argument. A Python integer becomes a constant of the formula,
+        which the planner can use. An array is known only when the call runs."""
         if isinstance(given, int) and not isinstance(given, bool):
             return terms.constant(min(max(given, -integers.FAR), integers.FAR))
         x = integers.clipped(integers.checked(name, given))
         return self.add(kind if x.ndim else "row_data", name, x)
 
     def ids(self, name: str, given: Ids, positive: bool = False) -> tuple[list[Term], list[Term]]:
-        """The queries' and the keys' `integers.id_words`. ``positive`` makes negative ids 0."""
+        """The terms for the queries' ids and for the keys', each as one or two int32 words (see
+        `integers.id_words`). ``positive`` turns negative ids into 0."""
         if isinstance(given, list) and all(hasattr(x, "shape") for x in given):
             given = tuple(given)
         if isinstance(given, tuple) and len(given) != 2:
@@ -61,29 +68,31 @@ class _Arrays:
         return Mask(Rule(formula), **arrays, tables=tables, names=names)
 
 
-def _whole(operation: str, *arguments: Term) -> Term:
+def _int32(operation: str, *arguments: Term) -> Term:
     return terms.term(operation, arguments, np.int32)
 
 
-def _between(start: Term | None, stop: Term | None) -> Term:
+def _keys_between(start: Term | None, stop: Term | None) -> Term:
+    """``start <= key position < stop``, where ``None`` is no limit."""
     return both(
-        TRUE if start is None else test("ge", KEY_POSITION, start),
-        TRUE if stop is None else test("lt", KEY_POSITION, stop),
+        TRUE if start is None else predicate("ge", KEY_POSITION, start),
+        TRUE if stop is None else predicate("lt", KEY_POSITION, stop),
     )
 
 
 def _window(left: Term | None, right: Term | None) -> Term:
     def ahead(by: Term) -> Term:
-        return _whole("moved", QUERY_POSITION, by)
+        return _int32("moved", QUERY_POSITION, by)
 
-    return _between(
-        None if left is None else ahead(_whole("neg", left)),
-        None if right is None else ahead(_whole("add", right, terms.constant(1))),
+    return _keys_between(
+        None if left is None else ahead(_int32("neg", left)),
+        None if right is None else ahead(_int32("add", right, terms.constant(1))),
     )
 
 
-def fixed_sides(formula: Term) -> tuple[int | None, int | None]:
-    """``(left, right)`` if the formula is an edge of a `window` of Python integers."""
+def window_edge(formula: Term) -> tuple[int | None, int | None]:
+    """Recognises one edge of a `window` of Python integers: ``(left, None)`` or ``(None, right)``.
+    Any other formula gives ``(None, None)``."""
     if formula.depth > _CAUSAL.depth:
         return None, None
     for number in terms.parts([formula]):
@@ -95,18 +104,20 @@ def fixed_sides(formula: Term) -> tuple[int | None, int | None]:
     return None, None
 
 
-def _chunk(position: Term, size: int) -> Term:
+def _chunk_start(position: Term, size: int) -> Term:
     """The first position of a token's chunk."""
     length = terms.constant(whole_number("size", size, most=integers.FAR))
-    rest = _whole("rem", position, length)
-    before = _whole(
-        "select_n", test("lt", rest, terms.constant(0)), rest, _whole("add", rest, length)
+    rest = _int32("rem", position, length)
+    before = _int32(
+        "select_n", predicate("lt", rest, terms.constant(0)), rest, _int32("add", rest, length)
     )
-    return _whole("moved", position, _whole("neg", before))
+    return _int32("moved", position, _int32("neg", before))
 
 
 def _equal(rows: list[Term], columns: list[Term]) -> Term:
-    return functools.reduce(both, (test("eq", *x) for x in zip(rows, columns, strict=True)), TRUE)
+    return functools.reduce(
+        both, (predicate("eq", *x) for x in zip(rows, columns, strict=True)), TRUE
+    )
 
 
 _CAUSAL = _window(None, terms.constant(0))
@@ -122,47 +133,47 @@ def window(left: ArrayLike | None, right: ArrayLike | None = 0) -> Mask:
 
     A side is a Python integer, or an array, scalar or ``[B]``, which may be traced.
     """
-    arrays = _Arrays()
+    builder = _MaskBuilder()
     sides = (
-        None if side is None else arrays.number(f"window's {name}", side)
+        None if side is None else builder.number(f"window's {name}", side)
         for name, side in (("left", left), ("right", right))
     )
-    return arrays.mask(_window(*sides))
+    return builder.mask(_window(*sides))
 
 
 def key_ranges(start: ArrayLike, stop: ArrayLike) -> Mask:
     """A query sees the keys at ``start <= position < stop``. Each is ``[B, T]``, or a scalar."""
-    arrays = _Arrays()
+    builder = _MaskBuilder()
     ends = (
-        arrays.number(f"key_ranges' {name}", end, "query_data")
+        builder.number(f"key_ranges' {name}", end, "query_data")
         for name, end in (("start", start), ("stop", stop))
     )
-    return arrays.mask(_between(*ends))
+    return builder.mask(_keys_between(*ends))
 
 
 def prefix_lm(lengths: ArrayLike) -> Mask:
     """Causal, and every query sees the first ``lengths`` keys: ``[B]``, or a scalar."""
-    arrays = _Arrays()
-    prefix = _between(None, arrays.number("prefix_lm's lengths", lengths))
-    return arrays.mask(either(_CAUSAL, prefix))
+    builder = _MaskBuilder()
+    prefix = _keys_between(None, builder.number("prefix_lm's lengths", lengths))
+    return builder.mask(either(_CAUSAL, prefix))
 
 
 def chunks(size: int) -> Mask:
     """A query sees the keys of its own chunk of ``size`` positions, later ones too."""
-    start = _chunk(QUERY_POSITION, size)
-    return Mask(Rule(_between(start, _whole("moved", start, terms.constant(size)))))
+    start = _chunk_start(QUERY_POSITION, size)
+    return Mask(Rule(_keys_between(start, _int32("moved", start, terms.constant(size)))))
 
 
 def block_causal(size: int) -> Mask:
     """A query sees all of its own block of ``size`` positions, and every earlier block."""
-    start = _chunk(QUERY_POSITION, size)
-    return Mask(Rule(_between(None, _whole("moved", start, terms.constant(size)))))
+    start = _chunk_start(QUERY_POSITION, size)
+    return Mask(Rule(_keys_between(None, _int32("moved", start, terms.constant(size)))))
 
 
 def segments(ids: Ids) -> Mask:
     """A query sees the keys that have its id: ``[B, T]``, or a (query ids, key ids) pair."""
-    arrays = _Arrays()
-    return arrays.mask(_equal(*arrays.ids("segment_ids", ids)))
+    builder = _MaskBuilder()
+    return builder.mask(_equal(*builder.ids("segment_ids", ids)))
 
 
 def bidirectional_spans(ids: Ids) -> Mask:
@@ -170,16 +181,16 @@ def bidirectional_spans(ids: Ids) -> Mask:
 
     ``ids`` is ``[B, T]``, or a (query ids, key ids) pair, with 0 for a token in no span.
     """
-    arrays, zero = _Arrays(), terms.constant(0)
-    rows, columns = arrays.ids("bidirectional_spans' ids", ids, positive=True)
+    builder, zero = _MaskBuilder(), terms.constant(0)
+    rows, columns = builder.ids("bidirectional_spans' ids", ids, positive=True)
 
     def at_most(a: list[Term], b: list[Term]) -> Term:
         # Equality as two tests, so that the zeros in a block don't widen its range of ids.
-        in_span = functools.reduce(either, (test("ne", word, zero) for word in a))
-        return test("le", _whole("select_n", in_span, terms.constant(HIGHEST), a[0]), b[0])
+        in_span = functools.reduce(either, (predicate("ne", word, zero) for word in a))
+        return predicate("le", _int32("select_n", in_span, terms.constant(HIGHEST), a[0]), b[0])
 
     lower_words = both(at_most(rows, columns), at_most(columns, rows))
-    return arrays.mask(either(_CAUSAL, both(lower_words, _equal(rows[1:], columns[1:]))))
+    return builder.mask(either(_CAUSAL, both(lower_words, _equal(rows[1:], columns[1:]))))
 
 
 def from_function(
@@ -191,7 +202,7 @@ def from_function(
     that are given are passed to ``fn`` too, in that order, a token's element at a time. ``fn`` may
     also close over arrays, traced or not, of which every device then holds the whole.
     """
-    arrays = _Arrays()
+    builder = _MaskBuilder()
 
     def read(kind: str, path: Any, given: Any) -> Term:
         name = f"from_function's {kind}{jax.tree_util.keystr(path)}"
@@ -199,7 +210,7 @@ def from_function(
             given.dtype == np.bool_
         ):
             raise ValueError(f"{name} is a {type(given).__name__}; give an array of numbers")
-        return arrays.add(kind, name, integers.on_device(name, given))
+        return builder.add(kind, name, integers.on_device(name, given))
 
     data = [
         jax.tree.map_with_path(lambda path, x, kind=kind: read(kind, path, x), tree)
@@ -212,10 +223,11 @@ def from_function(
             f"from_function: the function {getattr(fn, '__name__', fn)} gives {formula.dtype};"
             " give a bool, or use bias_from_function for added values"
         )
-    return arrays.mask(formula, tables)
+    return builder.mask(formula, tables)
 
 
 def lengths(position: Term, stop: ArrayLike) -> Mask:
-    """Hides one side's tokens from position ``stop`` on: int32 ``[B]``."""
-    arrays = _Arrays()
-    return arrays.mask(test("lt", position, arrays.add("row_data", "lengths", stop)))
+    """Hides the queries, or the keys, from position ``stop`` on. ``position`` is `QUERY_POSITION`
+    or `KEY_POSITION`, and ``stop`` is int32 ``[B]``."""
+    builder = _MaskBuilder()
+    return builder.mask(predicate("lt", position, builder.add("row_data", "lengths", stop)))

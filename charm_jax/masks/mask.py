@@ -1,4 +1,4 @@
-"""The one type of mask."""
+"""`Mask`: a static formula, and the arrays that it reads."""
 
 import itertools
 from dataclasses import dataclass, field, replace
@@ -15,14 +15,16 @@ from charm_jax.masks import terms
 from charm_jax.masks.rule import EVERYTHING, Rule
 from charm_jax.masks.terms import Inputs, Source
 
+# The fields of a `Mask` whose arrays lead with the batch axis, and have names for errors.
 NAMED = ("query_data", "key_data", "row_data")
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class Mask:
-    """Which keys each query sees. Make one with this module's functions, and join them with ``&``
-    and ``|``. It is a pytree: its arrays may be traced, and new values never recompile."""
+    """Which keys each query sees. Make one with the functions of `charm_jax.masks`, and join them
+    with ``&`` and ``|``. It is a pytree: its arrays may be traced, and new values never recompile.
+    """
 
     rule: Rule = field(default=EVERYTHING, metadata={"static": True})
     # See `Inputs`, whose shapes these have once they are `fitted`.
@@ -73,7 +75,7 @@ class Mask:
 
     @property
     def ndim(self) -> NoReturn:
-        """Flax reads this only to combine a mask with its own."""
+        """Raises. Flax reads this only when it is about to combine a mask with its own."""
         raise ValueError("a Mask can't be combined with Flax's decode mask; pass a dense mask")
 
     def __repr__(self) -> str:
@@ -81,7 +83,8 @@ class Mask:
         return f"Mask({arrays})"
 
     def to_array(self, queries: int, keys: int | None = None) -> Array:
-        """bool ``[B or 1, 1, queries, keys]``, for tokens in natural order: a dense ``mask``."""
+        """The mask as a dense bool array, ``[B or 1, 1, queries, keys]``, for tokens in natural
+        order."""
         rows = whole_number("queries", queries)
         columns = rows if keys is None else whole_number("keys", keys)
         sizes = [len(x) for x in self.query_data + self.key_data if x.ndim == 2]
@@ -97,12 +100,13 @@ def _count_arrays(mask: Mask) -> int:
 
 
 def inputs_of(mask: Mask, query_position: Any, key_position: Any) -> Inputs:
+    """What the mask's formula reads, for tokens at these positions."""
     arrays = mask.query_data, mask.key_data, mask.row_data, mask.tables
     return Inputs(query_position, key_position, *arrays)
 
 
 def fitted(mask: Mask, batch: int, queries: int, keys: int) -> Mask:
-    """With its arrays checked against a call, and given that call's shapes."""
+    """The mask with its arrays checked against a call's sizes, and broadcast to them."""
     terms.check_size("the mask", len(terms.parts([mask.rule.formula])))
     shapes = {"query_data": (batch, queries), "key_data": (batch, keys), "row_data": (batch,)}
     meaning = {"query_data": "[batch, queries]", "key_data": "[batch, keys]", "row_data": "[batch]"}

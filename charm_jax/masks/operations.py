@@ -1,6 +1,7 @@
-"""The elementwise operations that the library understands, under the names of JAX's primitives.
+"""The elementwise operations that formulas are made of, under the names of JAX's primitives.
 
-It can do them in NumPy at trace time, and inside a GPU kernel. Any other is left to XLA.
+These can be done in NumPy at trace time, and inside a GPU kernel. Any other operation of a user's
+function is left to XLA.
 """
 
 from collections.abc import Callable
@@ -14,13 +15,15 @@ LOWEST, HIGHEST = np.int32(-(2**31)), np.int32(2**31 - 1)
 
 
 class Operation(NamedTuple):
+    """One operation, for each of the two array libraries."""
+
     known: Callable[..., Any]  # On NumPy integers and bools, with XLA's results.
     traced: Callable[..., Any]
 
 
 def _moved(xp: Any) -> Callable[[Any, Any], Any]:
     def moved(position: Any, by: Any) -> Any:
-        """Stops at the ends of int32."""
+        """``position + by``, which stops at the ends of int32 rather than wrap."""
         zero = np.int32(0)
         room = LOWEST - xp.minimum(by, zero), HIGHEST - xp.maximum(by, zero)
         return xp.minimum(xp.maximum(position, room[0]), room[1]) + by

@@ -1,4 +1,5 @@
-"""What plans can know of a mask at trace time: which tiles are needed, and roughly their work."""
+"""The part of a mask that is known at trace time, from which the planner learns which tiles are
+needed and about how much work each is."""
 
 import functools
 from collections.abc import Callable
@@ -10,20 +11,27 @@ from charm_jax.masks import library, terms
 from charm_jax.masks.rule import Rule
 from charm_jax.masks.terms import KEY_POSITION, QUERY_POSITION, TRUE, Inputs, Term
 
-MOST_BLOCKS = 1024  # On each side, of all the shards together.
+# The most blocks that the queries, or the keys, of all shards are cut into to judge a mask.
+MOST_BLOCKS = 1024
 
 
 @dataclass(frozen=True)
 class Outline:
-    """A mask of positions alone: a window, and the rest. The queries start at ``offset``."""
+    """A mask that reads nothing but positions, as a sliding window "and" any other formula.
 
-    left: int | None = None  # Of a query that stands at its index among the keys.
+    The query at index i sees the keys from ``i - left`` to ``i + right`` for which ``rest`` is
+    true. ``None`` is no limit, so a causal mask has ``right=0``. The window already includes the
+    call's ``query_offset``, and ``rest`` is evaluated at the query position ``i + offset``.
+    """
+
+    left: int | None = None
     right: int | None = None
     rest: Term = TRUE
     offset: int = 0
 
     @property
     def hides(self) -> bool:
+        """Whether it may hide any pair."""
         return (self.left, self.right, self.rest) != (None, None, TRUE)
 
     @property
@@ -33,15 +41,16 @@ class Outline:
     def narrowed(
         self, start: np.ndarray, stop: np.ndarray, low: np.ndarray, high: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The part of a range of keys that the window leaves to the queries from low to high."""
+        """The part of the keys from ``start`` to ``stop`` that the window shows to some query from
+        ``low`` to ``high``."""
         return (
             start if self.left is None else np.maximum(start, low - self.left),
             stop if self.right is None else np.minimum(stop, high + self.right + 1),
         )
 
     def share(self, queries: np.ndarray, keys: np.ndarray) -> np.ndarray:
-        """``[shards, shards]``, from each side's positions, ``[shards, tokens]``: at least the
-        share of each tile's pairs that are visible."""
+        """``[query shard, key shard]``: an upper bound on the fraction of each tile's pairs that
+        are visible. ``queries`` and ``keys`` are each side's positions, ``[shards, tokens]``."""
         shards = len(queries)
         (rows, height), (columns, width) = (_in_blocks(x) for x in (queries, keys))
         window = library.window(self.left, self.right).rule
@@ -56,10 +65,12 @@ NOTHING_HIDDEN = Outline()
 
 
 def outlines(rule: Rule, offset: int | None) -> tuple[Outline, Outline]:
-    """One that hides no visible pair, and one for costs, which leaves out what arrays decide.
+    """Two static approximations of a rule, the *safe* and the *likely* one.
 
-    A prefix of unknown length may need any tile, but will cost about what a causal mask does.
-    ``offset`` is ``None`` if it is traced.
+    The safe one takes every test that reads an array to be true. It hides no visible pair, so plans
+    may be pruned by it. The likely one leaves those tests out, and is for estimating costs. For
+    example, a prefix of unknown length may need any tile, but will cost about what a causal mask
+    does. ``offset`` is the call's ``query_offset``, or ``None`` if that is traced.
     """
 
     known = KEY_POSITION.fields if offset is None else KEY_POSITION.fields | QUERY_POSITION.fields
@@ -79,9 +90,10 @@ def outlines(rule: Rule, offset: int | None) -> tuple[Outline, Outline]:
 
 
 def _outline(formula: Term, offset: int) -> Outline:
+    """Separates the edges of a window from the rest of a formula of positions."""
     lefts, rights, rest = [], [], TRUE
     for part in terms.conjuncts(formula):
-        left, right = library.fixed_sides(part)
+        left, right = library.window_edge(part)
         if left is not None:
             lefts.append(left - offset)
         elif right is not None:
@@ -93,8 +105,11 @@ def _outline(formula: Term, offset: int) -> Outline:
 
 
 def _in_blocks(positions: np.ndarray) -> tuple[np.ndarray, int]:
-    """``[1, tokens]``, and a block's size. Each half of a shard, which is where zigzag jumps, is
-    filled up to whole blocks with its last position."""
+    """Positions ``[shards, tokens]`` as one row of equal blocks, and the size of a block.
+
+    No block straddles the middle of a shard, where zigzag's positions jump: each half is padded to
+    whole blocks with its last position.
+    """
     shards, tokens = positions.shape
     halves = positions.reshape(shards * (2 - tokens % 2), -1)
     size = -(-halves.shape[1] // max(1, MOST_BLOCKS // len(halves)))

@@ -1,8 +1,13 @@
-"""A mask's formula, and its answers: which pairs are visible, and which blocks are empty or full.
+"""What kernels ask of a mask's formula: which pairs are visible, and which blocks are empty or
+full.
 
-The formula is taken apart at its outermost "and"s. A part that reads one token alone says whether
-that token is valid. In the others, each largest term of one token alone is a *mark*: it is computed
-once for each token, so a kernel is left only what joins a query's marks to a key's.
+The formula is taken apart at its outermost "and"s. The parts that read one token alone say whether
+that token is *valid*. The others, together, are the *pair test*. Within it, each largest subterm
+that reads one token alone is a *per-token term*. XLA computes those once for each token, so a
+kernel is left only the operations that join a query's values to a key's.
+
+For example, in ``k < length and k >= q - 128`` the first part is the keys' validity. The second is
+the pair test, whose per-token terms are ``k`` and ``q - 128``.
 """
 
 import functools
@@ -22,12 +27,15 @@ SIDES = (QUERY, KEY)
 
 
 def side_of(formula: Term) -> str | None:
-    """``None`` for a term of both tokens. One of neither is computed with the query's."""
+    """The token that a term depends on, `QUERY` or `KEY`, or ``None`` if it depends on both. A term
+    that depends on neither counts as the query's."""
     return None if len(formula.sides) == 2 else KEY if KEY in formula.sides else QUERY
 
 
 @dataclass(frozen=True)
 class Rule:
+    """The static part of a mask: its formula, without the arrays. It is hashable."""
+
     formula: Term = TRUE
 
     def _part(self, side: str | None) -> Term:
@@ -41,16 +49,20 @@ class Rule:
 
     @functools.cached_property
     def pairing(self) -> Term:
+        """The parts of the formula that depend on both tokens, joined by "and"."""
         return self._part(None)
 
     @functools.cached_property
     def marks(self) -> tuple[Term, ...]:
+        """The largest subterms of the pair test that depend on one token alone, except constants
+        and whole tables."""
         joining = (node for node in terms.parts([self.pairing]) if side_of(node) is None)
         found = (part for node in joining for part in node.arguments if side_of(part))
         return tuple(dict.fromkeys(x for x in found if x.operation != "constant" and not x.shape))
 
     @property
     def hides(self) -> bool:
+        """Whether it may hide any pair."""
         return self.formula is not TRUE
 
     @property
@@ -62,20 +74,24 @@ class Rule:
         )
 
     def visible(self, inputs: Inputs) -> Array:
-        """bool ``[B or 1, T or 1, S or 1]``."""
-        return evaluation.traced([self.formula], jax.lax.stop_gradient(inputs))[0][:, 0]
+        """The mask of every pair, bool ``[B or 1, T or 1, S or 1]``."""
+        return evaluation.in_jax([self.formula], jax.lax.stop_gradient(inputs))[0][:, 0]
 
     def marked(
         self, inputs: Inputs, valid: tuple[Any, Any] = (None, None), traces: bool = True
     ) -> "Marked":
-        """``valid`` may hide more of each side's tokens. What NumPy can't compute is traced, unless
-        it reads an input that is not at hand. Otherwise, and without ``traces``, it is unknown."""
+        """Computes the per-token terms and the validity of some queries and keys.
+
+        ``valid`` may hide more of each side's tokens, such as padding. A value is computed in NumPy
+        where that is possible, and otherwise in JAX. It is left unknown if it reads an input that
+        is missing, or if it needs JAX and ``traces`` is false.
+        """
         wanted = [*self.marks, *self.validity.values()]
-        found: dict[Term, Any] = dict(zip(wanted, evaluation.known(wanted, inputs), strict=True))
-        at_hand = dict(zip(wanted, _are_at_hand(wanted, inputs), strict=True))
-        traced = [x for x in wanted if found[x] is None and at_hand[x]]
+        found: dict[Term, Any] = dict(zip(wanted, evaluation.in_numpy(wanted, inputs), strict=True))
+        computable = dict(zip(wanted, _have_their_inputs(wanted, inputs), strict=True))
+        traced = [x for x in wanted if found[x] is None and computable[x]]
         if traced and traces:
-            values = evaluation.traced(traced, jax.lax.stop_gradient(inputs))
+            values = evaluation.in_jax(traced, jax.lax.stop_gradient(inputs))
             found.update(zip(traced, values, strict=True))
         tokens = {QUERY: inputs.query_position.shape[1], KEY: inputs.key_position.shape[1]}
 
@@ -83,7 +99,7 @@ class Rule:
             x, side = found[formula], side_of(formula) or QUERY
             if x is None:
                 return None
-            return _library(x).broadcast_to(x.reshape(len(x), -1), (len(x), tokens[side]))
+            return _array_module(x).broadcast_to(x.reshape(len(x), -1), (len(x), tokens[side]))
 
         def all_valid(side: str, given: Any) -> Any:
             own = vector(self.validity[side]) if side in self.validity else None
@@ -102,21 +118,24 @@ EVERYTHING = Rule()
 
 
 class Marked(NamedTuple):
-    """A rule applied to some tokens. Its arrays are ``[B or 1, tokens]``."""
+    """The values of a rule's per-token terms for some queries and keys, and which of those tokens
+    are valid. Each array is ``[B or 1, tokens]``."""
 
     rule: Rule
     marks: dict[Term, Any]  # None where unknown
-    valid: dict[str, Any]  # None where all are
-    tokens: dict[str, int]
-    knows_validity: bool
+    valid: dict[str, Any]  # Of each side. None where all its tokens are valid.
+    tokens: dict[str, int]  # How many each side has.
+    knows_validity: bool  # False if some test of validity lacked an input.
 
     def classify(self, query_block: int, key_block: int) -> tuple[Any, Any]:
-        """``(some, every)``, bool ``[B or 1, T / query_block, S / key_block]``.
+        """Which blocks of pairs a kernel must compute, and in which of them it can ignore the mask.
 
-        Both are judged from each block's extreme marks, and err on the safe side: a block without
-        ``some`` has no visible pair, and a block with ``every`` has no hidden one.
+        Returns ``(some, every)``, each bool ``[B or 1, T / query_block, S / key_block]``. A block
+        without ``some`` has no visible pair, and a block with ``every`` has no hidden one. Both are
+        judged from the smallest and largest per-token values in the block, and err on the safe
+        side.
         """
-        xp = _library(*self.marks.values(), *self.valid.values())
+        xp = _array_module(*self.marks.values(), *self.valid.values())
         size = {QUERY: query_block, KEY: key_block}
 
         def over_blocks(extreme: str, x: Any, side: str) -> Any:
@@ -132,7 +151,7 @@ class Marked(NamedTuple):
                 ends = bounds.unknown(mark.dtype)
                 if jnp.issubdtype(mark.dtype, jnp.floating):
                     ends = Bounds(mark.dtype.type(-np.inf), mark.dtype.type(np.inf))
-                low, high = xp.where(valid, x, ends.most), xp.where(valid, x, ends.least)
+                low, high = xp.where(valid, x, ends.upper), xp.where(valid, x, ends.lower)
             return Bounds(over_blocks("min", low, side), over_blocks("max", high, side))
 
         given = {mark: extremes(mark, x) for mark, x in self.marks.items()}
@@ -147,12 +166,12 @@ class Marked(NamedTuple):
         return xp.broadcast_to(some, shape), xp.broadcast_to(every, shape)
 
 
-def _are_at_hand(formulas: list[Term], inputs: Inputs) -> list[bool]:
+def _have_their_inputs(formulas: list[Term], inputs: Inputs) -> list[bool]:
     def visit(node: Term, arguments: list[bool]) -> bool:
         return node.detail.of(inputs) is not None if node.operation == "input" else all(arguments)
 
     return terms.fold(formulas, visit)
 
 
-def _library(*arrays: Any) -> Any:
+def _array_module(*arrays: Any) -> Any:
     return np if all(x is None or isinstance(x, np.ndarray) for x in arrays) else jnp

@@ -1,4 +1,9 @@
-"""Formulas of one query and one key, as graphs that compare equal when they say the same."""
+"""Formulas of one query and one key, as expression graphs.
+
+A *term* is a node of such a graph: an input, a constant, or an operation on other terms. A
+*formula* is the term at the root. Terms are interned, so two that were built alike are the same
+object, and comparing or hashing even a large formula is cheap.
+"""
 
 import collections
 import functools
@@ -17,19 +22,19 @@ MOST_TERMS = 2**16  # In one formula. Tracing and compiling take time in proport
 
 
 class Inputs(NamedTuple):
-    """What a formula may read. ``None`` stands for an array that is not at hand."""
+    """What a formula may read. ``None`` stands for an array that the caller doesn't have."""
 
     query_position: Any = None  # int32 [B or 1, T]
     key_position: Any = None  # int32 [B or 1, S]
     query_data: tuple[Any, ...] = ()  # each [B or 1, T]
     key_data: tuple[Any, ...] = ()  # each [B or 1, S]
-    row_data: tuple[Any, ...] = ()  # each [B or 1]
+    row_data: tuple[Any, ...] = ()  # each [B or 1]: a number for each sequence of the batch
     tables: tuple[Any, ...] = ()  # of any shape: what a user's function closed over
     head: Any = None  # int32 [N]
 
 
 class Source(NamedTuple):
-    """A field of `Inputs`, and the place in it if it is a tuple."""
+    """Names one array of `Inputs`: a field and, if that is a tuple, a place in it."""
 
     field: str
     place: int | None = None
@@ -43,8 +48,8 @@ class Source(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """Made by `term`, which gives one object for equal terms. ``jit`` therefore knows a mask again,
-    even that of a new ``lambda``."""
+    """A node of a formula. Make it with `term`, which gives one object for equal terms. That is how
+    ``jit`` recognises a mask that it has compiled for, even one made from a new ``lambda``."""
 
     operation: str  # "input", "constant", "primitive", or one of `OPERATIONS`
     arguments: tuple["Term", ...]
@@ -61,11 +66,11 @@ class Term:
 
     @property
     def value(self) -> Any:
-        """Of a constant."""
+        """The value of a constant term."""
         return np.frombuffer(self.detail, self.dtype)[0]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """As a flat list, since pickle recurses."""
+        """Pickles the graph as a flat list, since a deep one would overflow pickle's recursion."""
         number = {node: i for i, node in enumerate(parts([self]))}
         rows = [
             (x.operation, [number[each] for each in x.arguments], x.dtype, x.shape, x.detail)
@@ -80,7 +85,7 @@ class Term:
         return f"Term({self.operation})"
 
 
-_made: "weakref.WeakValueDictionary[Hashable, Term]" = weakref.WeakValueDictionary()
+_interned: "weakref.WeakValueDictionary[Hashable, Term]" = weakref.WeakValueDictionary()
 
 
 def term(
@@ -90,13 +95,14 @@ def term(
     shape: tuple[int, ...] = (),
     detail: Hashable = None,
 ) -> Term:
+    """The one `Term` with these parts, which is made if it does not exist yet."""
     arguments = tuple(arguments)
     fields = frozenset().union(*(argument.fields for argument in arguments))
     if isinstance(detail, Source):
         fields = frozenset([detail.field])
     depth = max((argument.depth + 1 for argument in arguments), default=0)
     key: Any = operation, arguments, dtype if hasattr(dtype, "name") else np.dtype(dtype), shape
-    return _made.setdefault((*key, detail), Term(*key, detail, fields, depth))  # type: ignore[call-arg]
+    return _interned.setdefault((*key, detail), Term(*key, detail, fields, depth))  # type: ignore[call-arg]
 
 
 def _from_rows(rows: Iterable[tuple[Any, ...]]) -> Term:
@@ -109,6 +115,7 @@ def _from_rows(rows: Iterable[tuple[Any, ...]]) -> Term:
 def read(
     field: str, place: int | None = None, dtype: DTypeLike = np.int32, shape: tuple[int, ...] = ()
 ) -> Term:
+    """The term that reads an array of `Inputs`."""
     return term("input", (), dtype, shape, Source(field, place))
 
 
@@ -120,22 +127,25 @@ QUERY_POSITION, KEY_POSITION = read("query_position"), read("key_position")
 TRUE, FALSE = constant(True, bool), constant(False, bool)
 
 
-def test(operation: str, *arguments: Term) -> Term:
+def predicate(operation: str, *arguments: Term) -> Term:
+    """An operation whose result is a bool, such as a comparison."""
     return term(operation, arguments, bool)
 
 
 def both(a: Term, b: Term) -> Term:
+    """``a and b``, simplified where one is a constant or they are the same."""
     return _joined("and", TRUE, FALSE, a, b)
 
 
 def either(a: Term, b: Term) -> Term:
+    """``a or b``, simplified likewise."""
     return _joined("or", FALSE, TRUE, a, b)
 
 
 def _joined(operation: str, neutral: Term, decisive: Term, a: Term, b: Term) -> Term:
     if decisive in (a, b):
         return decisive
-    return a if b in (neutral, a) else b if a is neutral else test(operation, a, b)
+    return a if b in (neutral, a) else b if a is neutral else predicate(operation, a, b)
 
 
 def conjuncts(formula: Term) -> list[Term]:
@@ -150,7 +160,8 @@ def conjuncts(formula: Term) -> list[Term]:
 
 
 def parts(formulas: Iterable[Term], leaves: Iterable[Term] = ()) -> list[Term]:
-    """Every term once, after its arguments. Those of ``leaves`` are not looked into.
+    """Every subterm of the formulas once, each after its arguments. ``leaves`` are listed, but not
+    looked into.
 
     The deepest argument comes first, so that few results wait while a long chain is computed.
     """
@@ -176,7 +187,8 @@ def fold(
     visit: Callable[[Term, list[Value]], Value],
     leaves: Iterable[Term] = (),
 ) -> list[Value]:
-    """``visit(term, its arguments' results)``, once for each term. ``leaves`` get no arguments.
+    """Computes a result for each formula from the bottom up, by calling
+    ``visit(term, its arguments' results)`` once for each subterm. ``leaves`` get no arguments.
 
     A result, which may be a large array, is let go after its last use.
     """
@@ -202,7 +214,7 @@ def check_size(what: str, count: int) -> None:
 
 
 def renumbered(formula: Term, moves: Mapping[Source, Source]) -> Term:
-    """For inputs in which some of the arrays that the formula reads have moved."""
+    """The formula, changed to read each array from the place that ``moves`` gives it."""
 
     def rebuild(node: Term, arguments: list[Term]) -> Term:
         detail = moves.get(node.detail, node.detail) if node.operation == "input" else node.detail

@@ -1,4 +1,8 @@
-"""From a user's function to a term."""
+"""Turns a user's mask or bias function into a formula, by tracing it to a jaxpr.
+
+The function is traced twice: on scalars, which gives the formula, and on arrays, to check that it
+is elementwise.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,9 +31,10 @@ UNCHANGED = frozenset({"pvary", "copy", "copy_p", "name", "reshard", "sharding_c
 def trace(
     function: Callable[..., Any], arguments: Sequence[Any], what: str, widen: bool = False
 ) -> tuple[Term, tuple[Any, ...]]:
-    """``function(*arguments)`` for trees of terms, and the arrays that it closed over.
+    """The formula of ``function(*arguments)``, and the arrays that the function closed over.
 
-    ``widen`` does its 16-bit float arithmetic in float32, in which gradients are summed.
+    ``arguments`` are pytrees of terms, and ``what`` names the caller in errors. With ``widen``,
+    16-bit float arithmetic is done in float32, in which gradients are summed.
     """
     if not callable(function):
         raise ValueError(f"{what} takes a function, not {type(function).__name__}")
@@ -61,17 +66,18 @@ def trace(
         raise ValueError(
             f"{what} is not elementwise: for one pair of tokens it gives {scalar.out_avals}"
         )
-    if mixing := _mixing(jaxpr_at((PROBE,)).jaxpr, (True,) * len(leaves), set()):
+    if mixing := _mixing_primitive(jaxpr_at((PROBE,)).jaxpr, (True,) * len(leaves), set()):
         raise ValueError(
             f"{what} is not elementwise: its {mixing} mixes tokens; compute that beforehand, and"
             " pass it as query_data or key_data"
         )
-    reader = _Reader(widen, what)
+    reader = _JaxprReader(widen, what)
     return reader.results(scalar, leaves)[0], tuple(reader.tables)
 
 
-def _mixing(jaxpr: Any, of_tokens: tuple[bool, ...], searched: set[object]) -> str | None:
-    """The first primitive whose result for one token depends on another token."""
+def _mixing_primitive(jaxpr: Any, of_tokens: tuple[bool, ...], searched: set[object]) -> str | None:
+    """The name of the first primitive whose result for one token depends on another token, if there
+    is one. ``of_tokens`` says which of the jaxpr's inputs have the axis of tokens."""
     if (id(jaxpr), of_tokens) in searched:
         return None
     searched.add((id(jaxpr), of_tokens))
@@ -86,7 +92,7 @@ def _mixing(jaxpr: Any, of_tokens: tuple[bool, ...], searched: set[object]) -> s
             continue
         depends.update(equation.outvars)
         if name == "jit":
-            if found := _mixing(parameters["jaxpr"].jaxpr, tuple(flags), searched):
+            if found := _mixing_primitive(parameters["jaxpr"].jaxpr, tuple(flags), searched):
                 return found
         elif not any(True for _ in jaxprs_in_params(parameters)):
             axes = np.ravel(parameters.get(MIXED_AXES.get(name, ""), ()))
@@ -96,7 +102,7 @@ def _mixing(jaxpr: Any, of_tokens: tuple[bool, ...], searched: set[object]) -> s
     return None
 
 
-class _Reader:
+class _JaxprReader:
     """Turns equations into terms, and collects the arrays that they close over."""
 
     def __init__(self, widen: bool, what: str) -> None:
@@ -107,7 +113,8 @@ class _Reader:
         self._equations = 0
 
     def results(self, closed: Any, arguments: Sequence[Term]) -> list[Term]:
-        """A ``jit`` that is called again with the same arguments is not read again."""
+        """The terms of a closed jaxpr's results. A ``jit`` that is called again with the same
+        arguments is not read again."""
         call = id(closed), *arguments
         if call not in self._calls:
             self._calls[call] = self._read(closed, arguments)
@@ -154,7 +161,7 @@ class _Reader:
             name = "square"
         is_choice = name != "select_n" or (arguments[0].dtype == np.bool_ and len(arguments) == 3)
         if name in OPERATIONS and is_choice and not results[0].shape:
-            return [_folded(terms.term(name, arguments, self._dtype(results[0])))]
+            return [_constant_folded(terms.term(name, arguments, self._dtype(results[0])))]
 
         typed = any(True for _ in jaxprs_in_params(parameters)) or any(
             "type" in key and value is not None for key, value in parameters.items()
@@ -182,12 +189,12 @@ class _Reader:
         ]
 
 
-def _folded(x: Term) -> Term:
+def _constant_folded(x: Term) -> Term:
     """Does integer arithmetic on constants now. ``jnp.remainder`` tests its divisor for zero, and a
     kernel would otherwise load that test's result for each token, and divide by a variable."""
     if any(part.operation != "constant" for part in x.arguments):
         return x
-    [value] = evaluation.known([x], terms.Inputs())
+    [value] = evaluation.in_numpy([x], terms.Inputs())
     return x if value is None else terms.constant(value.item(), x.dtype)
 
 

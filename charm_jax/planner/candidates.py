@@ -1,4 +1,5 @@
-"""Which schedules ``"auto"`` considers. The list shortens as plans grow costly to play."""
+"""Which schedules ``"auto"`` considers. With many devices the list is shorter, since large plans
+take long to simulate."""
 
 import math
 from collections.abc import Sequence
@@ -6,21 +7,26 @@ from collections.abc import Sequence
 from charm_jax.cluster.topology import Topology
 from charm_jax.planner.problem import Problem
 from charm_jax.plans.plan import Side
+from charm_jax.schedules import NAMED
 
-EXHAUSTIVE_DEVICES = 32  # Up to here, every named schedule is tried,
-TASP_DEVICES = 8  # but for TASP, whose plan grows with the square of the device count.
+EXHAUSTIVE_DEVICES = 32  # Up to this many devices, every named schedule is tried.
+TASP_DEVICES = 8  # TASP's own limit, since its plan grows with the square of the device count.
+# Compositions that have a name of their own.
 ALIASES = {"keys/ring": "double_ring", "queries/remerge": "charm", "slices/slices": "all_to_all"}
 
 
 def candidates(problem: Problem, topology: Topology, inside_moves: Sequence[str]) -> list[str]:
-    """In order of preference among equals."""
+    """The names of the schedules to estimate. Of two that cost the same, the earlier is chosen.
+
+    ``inside_moves`` are the second halves to try in compositions, as the ``ring`` of
+    ``"keys/ring"``.
+    """
     devices, inside = problem.devices, topology.group_size
     groups, slices = devices // inside, problem.batch * problem.kv_heads
     names = ["charm", "all_to_all", "all_gather"]
     if devices <= EXHAUSTIVE_DEVICES:
-        names += ["ring", "double_ring", "remerge", "merge"]
-    if devices <= TASP_DEVICES:
-        names += ["tasp"]
+        preferred = ["ring", "double_ring", "remerge", "merge"]
+        names += [*preferred, *(n for n in NAMED if n != "tasp" or devices <= TASP_DEVICES)]
     names += [f"{between}/{move}" for between in ("keys", "queries") for move in inside_moves]
     if math.gcd(groups, slices) > 1:
         names += [f"slices/{move}" for move in inside_moves]
@@ -30,7 +36,8 @@ def candidates(problem: Problem, topology: Topology, inside_moves: Sequence[str]
 
 
 def _blocks(problem: Problem, inside: int) -> list[str]:
-    """The block that sends least in all, and the one that sends least between groups."""
+    """The names of two Mesh-Attention blocks, such as ``"4q8k"``: the one that sends least in all,
+    and the one that sends least between groups of ``inside`` devices."""
     query, key = (problem.tokens(side) * problem.data_bytes(side, False) for side in Side)
     devices, sides = problem.devices, {"q": 2 * query, "k": key}
     traffic = {}

@@ -1,4 +1,4 @@
-"""Costs schedules, and picks the cheapest. It times nothing, so every process picks the same."""
+"""Estimates schedules, and picks the fastest. It times nothing, so every process picks the same."""
 
 import functools
 import math
@@ -10,16 +10,16 @@ import numpy as np
 from charm_jax import layouts
 from charm_jax.cluster.topology import Grouping, Topology
 from charm_jax.masks.outline import NOTHING_HIDDEN
-from charm_jax.planner import cost, work
+from charm_jax.planner import cost, density
 from charm_jax.planner.candidates import EXHAUSTIVE_DEVICES, candidates
 from charm_jax.planner.cost import Cost
-from charm_jax.planner.documents import Mix
+from charm_jax.planner.documents import DocumentMix
 from charm_jax.planner.links import Links
 from charm_jax.planner.plans import backward_plan, forward_plan
 from charm_jax.planner.problem import Problem
 from charm_jax.schedules import Schedule
 
-ALIKE = 1.01  # The model can't tell times apart that are nearer than this.
+TIME_TOLERANCE = 1.01  # The model can't tell times apart that are nearer than this.
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,8 @@ class Estimate:
 
 
 def planned(problem: Problem, schedule: Schedule) -> Problem:
-    """The problem as the schedule's plans see it."""
+    """The problem that the schedule's plans solve: the call's own, or, if the schedule rebalances,
+    the same in the new layout."""
     if not schedule.rebalance:
         return problem
     if not problem.may_rebalance:
@@ -66,12 +67,13 @@ def planned(problem: Problem, schedule: Schedule) -> Problem:
                 f"schedule {str(schedule)!r} has teams that do not divide {problem.devices}"
                 " devices; use a divisor, or plain snake"
             )
-    return replace(problem.evened(), layout=layout)
+    return replace(problem.padded_to_even(), layout=layout)
 
 
 def evaluate(
     schedule: Schedule, problem: Problem, topology: Topology, links: Links | None = None
 ) -> Estimate:
+    """The modelled cost of both passes of one schedule."""
     links = links or Links(Grouping(topology, problem.devices))
     problem = planned(problem, schedule)
     forward = forward_plan(schedule.forward, problem, topology)
@@ -79,16 +81,16 @@ def evaluate(
     rebalance = bool(schedule.rebalance)
     return Estimate(
         schedule,
-        cost.play(forward, problem, links, backward=False, rebalance=rebalance),
-        cost.play(backward, problem, links, backward=True, rebalance=rebalance),
+        cost.simulate(forward, problem, links, backward=False, rebalance=rebalance),
+        cost.simulate(backward, problem, links, backward=True, rebalance=rebalance),
     )
 
 
-def survey(problem: Problem, topology: Topology) -> Iterator[Estimate]:
-    """Estimates of the schedules worth a look."""
+def estimate_candidates(problem: Problem, topology: Topology) -> Iterator[Estimate]:
+    """An estimate of each candidate schedule, with rebalancing too where that may pay."""
     links = Links(Grouping(topology, problem.devices))
     names = candidates(problem, topology, _best_inside(problem, topology))
-    if targets := _worth_rebalancing(problem, topology):
+    if targets := _layouts_to_try(problem, topology):
         rebalanced = [
             evaluate(Schedule(name, name, target), problem, topology, links)
             for target in targets
@@ -100,13 +102,14 @@ def survey(problem: Problem, topology: Topology) -> Iterator[Estimate]:
     yield from (evaluate(Schedule(name, name), problem, topology, links) for name in names)
 
 
-def _worth_rebalancing(problem: Problem, topology: Topology) -> list[str]:
+def _layouts_to_try(problem: Problem, topology: Topology) -> list[str]:
+    """The layouts that may be worth rebalancing to: none if the devices' work is nearly even."""
     if not problem.may_rebalance:
         return []
-    if work.mix_of(problem) is None:
-        pairs = problem.pairs(problem.usual).sum(1) if problem.usual.hides else np.ones(1)
+    if density.mix_of(problem) is None:
+        pairs = problem.visible_pairs(problem.usual).sum(1) if problem.usual.hides else np.ones(1)
         return ["zigzag"] if pairs.max() > 1.2 * pairs.mean() else []
-    tokens = problem.evened().query_tokens
+    tokens = problem.padded_to_even().query_tokens
     run = layouts.run_length("snake", tokens)
     if 2 * run == tokens:  # The two layouts are one.
         return ["zigzag"]
@@ -116,7 +119,8 @@ def _worth_rebalancing(problem: Problem, topology: Topology) -> list[str]:
 
 
 def _best_inside(problem: Problem, topology: Topology) -> list[str]:
-    """What to move inside a group: the best for each pass, judged on one group alone."""
+    """The ways to work inside a group that compositions should try: the fastest for each pass,
+    judged on one group alone with no mask."""
     size = topology.group_size
     group = replace(problem, devices=size, outline=NOTHING_HIDDEN, usual=NOTHING_HIDDEN)
     topology = replace(topology, groups=None)
@@ -131,15 +135,17 @@ def _best_inside(problem: Problem, topology: Topology) -> list[str]:
 
 @functools.lru_cache(maxsize=256)
 def choose(problem: Problem, topology: Topology, memory_limit: float | None = None) -> Schedule:
-    """The cheapest forward and the cheapest backward that fit in memory.
+    """The fastest forward schedule and the fastest backward one that fit in memory, and rebalance
+    alike.
 
-    ``memory_limit`` is strict. Without one, the topology's applies, or else the leanest plan runs.
+    If nothing fits a given ``memory_limit``, it raises. Without one the topology's limit applies,
+    and if nothing fits that, the plan that needs least memory is chosen.
     """
     if problem.devices == 1:
         return Schedule("charm", "charm")
     options = [
         (e.schedule, [(c.seconds, c.peak_bytes) for c in (e.forward, e.backward)])
-        for e in survey(problem, topology)
+        for e in estimate_candidates(problem, topology)
     ]
     leanest = min(max(peak for _, peak in passes) for _, passes in options)
     if memory_limit is not None and memory_limit < leanest:
@@ -161,7 +167,7 @@ def choose(problem: Problem, topology: Topology, memory_limit: float | None = No
     ]
     pairs.sort(key=lambda pair: pair[:2])
     ranked = (Schedule(a.forward, b.backward, a.rebalance) for *_, a, b in pairs)
-    if work.mix_of(problem) is None or problem.documents is not None:
+    if density.mix_of(problem) is None or problem.documents is not None:
         return next(ranked)
     plain = choose(replace(problem, segmented=False), topology, memory_limit)
     return next(filter(_as_fast_on_one_document(plain, problem, topology), ranked), plain)
@@ -170,9 +176,13 @@ def choose(problem: Problem, topology: Topology, memory_limit: float | None = No
 def _as_fast_on_one_document(
     plain: Schedule, problem: Problem, topology: Topology
 ) -> Callable[[Schedule], bool]:
-    """A call is planned for the typical mix, and may yet be given one long document."""
+    """A test of whether a schedule keeps up with ``plain`` on a sequence that is one document.
+
+    A call with segment ids is planned for a typical mix of lengths, but may be given one long
+    document. ``plain`` is what would be chosen without segment ids.
+    """
     length = problem.devices * problem.key_tokens
-    alone = replace(problem, documents=Mix(np.array([length]), length))
+    alone = replace(problem, documents=DocumentMix(np.array([length]), length))
     links = Links(Grouping(topology, problem.devices))
 
     @functools.cache
@@ -185,4 +195,4 @@ def _as_fast_on_one_document(
         )
         return forward.forward_seconds + backward.backward_seconds
 
-    return lambda schedule: seconds(schedule) <= ALIKE * seconds(plain)
+    return lambda schedule: seconds(schedule) <= TIME_TOLERANCE * seconds(plain)

@@ -1,7 +1,7 @@
-"""Plays a plan against a topology. Nothing here knows which schedule made the plan.
+"""The cost model: simulates a plan on a topology. Nothing here knows which schedule made the plan.
 
 Devices move in lockstep. A step takes as long as the slower of its tiles and its transfers, plus
-the share of the faster that overlap fails to hide, plus the copies that packing and merging cost.
+the share of the faster that overlap fails to hide, plus the copies that slicing and merging cost.
 """
 
 import functools
@@ -13,14 +13,19 @@ import numpy as np
 
 from charm_jax import layouts
 from charm_jax.layouts.routes import routes
-from charm_jax.planner import memory, work
+from charm_jax.planner import density, memory
 from charm_jax.planner.links import Links
 from charm_jax.planner.problem import Problem
 from charm_jax.plans.plan import NOBODY, UNCUT, WHOLE, Plan, Side, Step, Tile, invert
 
 
 class StepTime(NamedTuple):
-    """Seconds. Tiles and both tiers of links start together; ``copies`` come after them."""
+    """The timeline of one step, in seconds.
+
+    ``start`` and ``end`` are times since the pass began, and the rest are durations. The ``tiles``,
+    the transfers ``inside`` groups and those ``between`` groups start together, and the ``copies``
+    come after them.
+    """
 
     start: float
     tiles: float
@@ -32,7 +37,7 @@ class StepTime(NamedTuple):
 
 @dataclass(frozen=True)
 class Cost:
-    """One pass, modelled."""
+    """The modelled time, traffic and memory of one pass, forward or backward."""
 
     steps: tuple[StepTime, ...] = field(repr=False)
     uplink_bytes: int  # On the busiest uplink, in its busier direction.
@@ -56,7 +61,8 @@ class Cost:
 
     @functools.cached_property
     def link_bytes(self) -> np.ndarray:
-        """``[sender, receiver]``."""
+        """The bytes that each device sends to each other one in the pass, ``[sender,
+        receiver]``."""
         total = np.zeros((self._devices,) * 2, np.int64)
         for sender, size in self._traffic:
             (receivers,) = np.nonzero(sender != NOBODY)
@@ -65,21 +71,25 @@ class Cost:
         return total
 
 
-class _Work(NamedTuple):
+class _StepDemand(NamedTuple):
+    """What a step asks of the hardware, before any of it is overlapped."""
+
     tile_seconds: float
     traffic: list[tuple[np.ndarray, int]]
     copy_seconds: float
 
 
-def play(plan: Plan, problem: Problem, links: Links, backward: bool, rebalance: bool) -> Cost:
-    model = _Model(problem, links, backward)
-    works = [model.step(step) for step in plan.steps]
+def simulate(plan: Plan, problem: Problem, links: Links, backward: bool, rebalance: bool) -> Cost:
+    """The cost of a plan. With ``rebalance``, the change of layout is a step before the plan, and
+    the change back a step after it."""
+    model = _CostModel(problem, links, backward)
+    demands = [model.step(step) for step in plan.steps]
     if rebalance:
         before, after = model.rebalancing()
-        works = [before, *works, after]
+        demands = [before, *demands, after]
 
     steps, clock, total = [], 0.0, links.load(())
-    for tiles, traffic, copies in works:
+    for tiles, traffic, copies in demands:
         load = links.load(traffic)
         total += load
         inside, between = links.seconds(load)
@@ -87,28 +97,30 @@ def play(plan: Plan, problem: Problem, links: Links, backward: bool, rebalance: 
         end = clock + slower + links.topology.interference * faster + copies
         steps.append(StepTime(clock, tiles, inside, between, copies, end))
         clock = end
-    reordered = sum(size for _, size in works[0].traffic) if rebalance else 0
+    reordered = sum(size for _, size in demands[0].traffic) if rebalance else 0
     return Cost(
         tuple(steps),
         int(total[links.between].max()),
         int(total[links.inside].max()),
         memory.peak_bytes(plan, problem, backward) + reordered,
-        tuple(item for each in works for item in each.traffic),
+        tuple(item for each in demands for item in each.traffic),
         plan.devices,
     )
 
 
-class _Model:
+class _CostModel:
+    """Turns the steps of one pass into seconds of compute and bytes of traffic."""
+
     def __init__(self, problem: Problem, links: Links, backward: bool) -> None:
         self.problem, self.topology, self.backward = problem, links.topology, backward
-        self.work = work.of(problem)
+        self.density = density.of(problem)
         head, value = problem.head_dim, problem.value_dim
         # Two matmuls forward, and five backward.
         flops = 6 * head + 4 * value if backward else 2 * (head + value)
         rate = self.topology.backward_flops if backward else self.topology.forward_flops
         self.pair_seconds = problem.batch * problem.heads * flops / rate
 
-    def step(self, step: Step) -> _Work:
+    def step(self, step: Step) -> _StepDemand:
         traffic, copies = [], 0.0
         for transfer in step.fetches:
             size = self.problem.transfer_bytes(transfer, self.backward, is_return=False)
@@ -122,10 +134,11 @@ class _Model:
             # A running sum is only added. Any other is cast from float32 first.
             wide = size * 4 / self.problem.itemsize
             copies += self._launch(3 * size if transfer.running else 2 * size + 3 * wide)
-        return _Work(sum(map(self._tile, step.tiles)), traffic, copies)
+        return _StepDemand(sum(map(self._tile, step.tiles)), traffic, copies)
 
-    def rebalancing(self) -> Iterator[_Work]:
-        """To the problem's layout before the plan, and back after it."""
+    def rebalancing(self) -> Iterator[_StepDemand]:
+        """Two steps: the reordering of the inputs to the problem's layout, and that of the results
+        back from it."""
         problem = self.problem
         data = {side: problem.data_bytes(side, False) for side in Side}
         output = {Side.QUERY: problem.batch * problem.heads * problem.value_dim * problem.itemsize}
@@ -140,13 +153,14 @@ class _Model:
                 found = routes(problem.layout, problem.devices, problem.tokens(side) // run)
                 for sender, count in zip(found.senders, found.counts, strict=True):
                     traffic.append((turn(sender), count * run * size))
-            yield _Work(0.0, traffic, self._launch(4 * sum(size for _, size in traffic)))
+            yield _StepDemand(0.0, traffic, self._launch(4 * sum(size for _, size in traffic)))
 
     def _launch(self, moved_bytes: float) -> float:
+        """The seconds of a kernel that only moves that many bytes through memory."""
         return self.topology.launch_seconds + moved_bytes / self.topology.memory_rate
 
     def _tile(self, tile: Tile) -> float:
-        """Seconds. A small tile runs below the peak rate: its memory traffic and
+        """The seconds of a tile. A small one runs below the peak rate, since its memory traffic and
         its launch don't shrink as fast as its arithmetic."""
         problem, slices = self.problem, tile.queries[0].cut.slices
         moved, area = 0, 1.0
@@ -156,5 +170,5 @@ class _Model:
             reads = problem.data_bytes(side, self.backward, slices) * (3 if len(pieces) > 1 else 1)
             moved += tokens * (reads + 2 * problem.result_bytes(side, self.backward, slices))
             area *= tokens
-        pairs = area if self.work is None else self.work.busiest(tile)
+        pairs = area if self.density is None else self.density.busiest_pairs(tile)
         return self._launch(moved) + pairs * (self.pair_seconds / slices)

@@ -1,4 +1,4 @@
-"""The planner's entry point."""
+"""`estimate`, the planner's public entry point, and the checks of its arguments."""
 
 import math
 from collections.abc import Sequence
@@ -62,7 +62,7 @@ def estimate(
     )
     Grouping(checked_topology(topology), problem.devices)
     if pinned and pinned.rebalance:  # As the call pads it, however short.
-        problem = problem.evened()
+        problem = problem.padded_to_even()
     if memory_limit is not None:
         memory_limit = positive_number("memory_limit", memory_limit)
     result = evaluate(pinned or choose(problem, topology, memory_limit), problem, topology)
@@ -95,6 +95,7 @@ def describe(
     layout: layouts.Layout,
     document_lengths: Sequence[int] | np.ndarray | None = None,
 ) -> Problem:
+    """Checks the arguments of `estimate`, and gives the `Problem` that they describe."""
     devices = whole_number("devices", devices, most=MOST_DEVICES)
     length = whole_number("length", length, most=LONGEST)
     heads, head_dim = whole_number("heads", heads), whole_number("head_dim", head_dim)

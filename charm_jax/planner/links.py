@@ -11,10 +11,15 @@ Traffic = Iterable[tuple[np.ndarray, int]]  # Each transfer's route, and the byt
 
 
 class Links:
-    """Every link has a direction: each device's link into its group, each bus, and each uplink.
+    """The links of a cluster, and the time that a set of transfers takes on them.
 
-    A load is an array with the bytes on every link, and then with those that each device swaps
-    with a device of another group, for transports on which the two take turns.
+    There are three kinds, each counted once in each direction: a device's link into its group, an
+    uplink out of a group, and a PCIe bus that neighbours share.
+
+    A *load* is an array of the bytes on every link. The slices ``inside``, ``between`` and
+    ``buses`` pick each kind from it. A last one, ``swaps``, has the bytes that each device
+    exchanges both ways with a device of another group, for transports on which the two directions
+    take turns.
     """
 
     def __init__(self, placement: Grouping) -> None:
@@ -29,6 +34,7 @@ class Links:
         self._unit_loads: dict[bytes, np.ndarray] = {}
 
     def load(self, traffic: Traffic) -> np.ndarray:
+        """The bytes that these transfers put on every link."""
         total = np.zeros(self.swaps.stop)
         for sender, size in traffic:
             key = sender.tobytes()
@@ -38,7 +44,7 @@ class Links:
         return total
 
     def seconds(self, load: np.ndarray) -> tuple[float, float]:
-        """Until the busiest link is done: (inside groups, between them)."""
+        """How long the busiest link inside groups takes, and how long the busiest between them."""
         topology = self.topology
         inside = load[self.inside].max() / topology.inside_rate
         if self.has_buses:
@@ -54,6 +60,7 @@ class Links:
         )
 
     def _unit_load(self, sender: np.ndarray) -> np.ndarray:
+        """The load of one byte from each sender of a route."""
         devices = np.arange(self.devices)
         targets = devices[(sender != NOBODY) & (sender != devices)]
         sources = sender[targets]

@@ -7,7 +7,8 @@ from charm_jax.plans.plan import Piece, Plan, Side
 
 
 def peak_bytes(plan: Plan, problem: Problem, backward: bool) -> int:
-    """The inputs, the results, and the most that the plan's buffers hold in any one step."""
+    """The bytes of the inputs and the results, plus the most that any one step holds in fetched
+    pieces, partial results and transfers."""
 
     def data(piece: Piece) -> int:
         return problem.size(piece) * problem.data_bytes(piece.side, backward, piece.cut.slices)

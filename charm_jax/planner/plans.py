@@ -1,4 +1,4 @@
-"""From a schedule's name to the plans that run."""
+"""From a schedule's name to the plans that run: built, pruned by the mask, and given returns."""
 
 import functools
 from dataclasses import dataclass
@@ -12,7 +12,8 @@ from charm_jax.plans.transpose import transpose, with_outputs
 from charm_jax.schedules import Schedule
 from charm_jax.schedules.grid import Grid
 
-# A swap stays on one rail of the network, which is worth a slowdown up to this.
+# Two devices that send to each other between groups stay on one rail of the network. Schedules
+# route around such swaps only where `Topology.swap_slowdown` is above this.
 SLOW_SWAP = 1.2
 
 
@@ -28,7 +29,7 @@ def _fetches_and_tiles(name: str, problem: Problem, topology: Topology) -> Plan:
         slow_swaps=topology.swap_slowdown > SLOW_SWAP,
     )
     plan = schedules.build(name, grid)
-    return prune(plan, problem.pairs(outline) > 0) if outline.hides else plan
+    return prune(plan, problem.visible_pairs(outline) > 0) if outline.hides else plan
 
 
 def forward_plan(name: str, problem: Problem, topology: Topology) -> Plan:
@@ -41,7 +42,8 @@ def backward_plan(name: str, problem: Problem, topology: Topology) -> Plan:
 
 @dataclass(frozen=True)
 class Planned:
-    """A call's two plans, each built when it is asked for. ``problem`` is as they see it."""
+    """The forward and backward plans of a call, each built when it is asked for. If the schedule
+    rebalances, ``problem`` is in the new layout."""
 
     schedule: Schedule
     problem: Problem

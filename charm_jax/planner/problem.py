@@ -1,4 +1,4 @@
-"""The shape of an attention call on one device, and the bytes and work that follow from it."""
+"""What the planner knows of an attention call, and the bytes and work that follow from it."""
 
 import functools
 import math
@@ -8,7 +8,7 @@ import numpy as np
 
 from charm_jax import layouts
 from charm_jax.masks.outline import NOTHING_HIDDEN, Outline
-from charm_jax.planner.documents import Mix
+from charm_jax.planner.documents import DocumentMix
 from charm_jax.plans.plan import Piece, Side, Transfer
 from charm_jax.plans.sizes import Sizes
 
@@ -17,6 +17,9 @@ FLOAT32 = 4
 
 @dataclass(frozen=True)
 class Problem(Sizes):
+    """One device's part of an attention call: its sizes, its layout, and what is known of its mask
+    at trace time. It is hashable, so choices and plans are cached by it."""
+
     heads: int
     kv_heads: int
     head_dim: int
@@ -26,23 +29,23 @@ class Problem(Sizes):
     # What is known of the mask before the call runs: see `outlines`.
     outline: Outline = NOTHING_HIDDEN
     usual: Outline = NOTHING_HIDDEN
-    segmented: bool = False
-    documents: Mix | None = None  # What the segments are like, if that is known.
-    mask_bytes: tuple[int, int] = (0, 0)  # That travel with each query, and with each key.
+    segmented: bool = False  # Whether the mask keeps packed documents apart.
+    documents: DocumentMix | None = None  # The documents' lengths, if they are known.
+    mask_bytes: tuple[int, int] = (0, 0)  # The mask's data for each query, and each key.
 
     @property
     def may_rebalance(self) -> bool:
         sides = all(layouts.halves_or_grows(self.tokens(side), self.devices) for side in Side)
         return self.layout == "contiguous" and self.devices > 1 and sides
 
-    def evened(self) -> "Problem":
-        """With odd shards padded by a token."""
+    def padded_to_even(self) -> "Problem":
+        """The problem with shards of odd length padded by a token, as rebalancing pads them."""
         queries, keys = (self.tokens(side) + self.tokens(side) % 2 for side in Side)
         return replace(self, query_tokens=queries, key_tokens=keys)
 
-    def pairs(self, outline: Outline, margin: int = 0) -> np.ndarray:
-        """At least the visible (query, key) pairs of each tile, with ``margin`` more tokens on each
-        side of the window."""
+    def visible_pairs(self, outline: Outline, margin: int = 0) -> np.ndarray:
+        """``[query shard, key shard]``: an upper bound on the visible (query, key) pairs of each
+        tile. ``margin`` widens the window by that many tokens on each side."""
         margin *= self.devices if self.layout == "striped" else 1
         left, right = (None if x is None else x + margin for x in (outline.left, outline.right))
         sizes = self.layout, self.devices, self.query_tokens, self.key_tokens
@@ -51,15 +54,22 @@ class Problem(Sizes):
 
     @property
     def sum_bytes(self) -> int:
+        """The size of a number in the dtype that results are accumulated in."""
         return max(FLOAT32, self.itemsize)
 
     @property
     def lse_bytes(self) -> int:
-        """Beyond 16 bits, a log-sum-exp travels in two parts."""
+        """The size of a log-sum-exp, which travels as two numbers if the inputs are wider than 16
+        bits."""
         return self.sum_bytes * (2 if self.itemsize > 2 else 1)
 
     def data_bytes(self, side: Side, backward: bool, slices: int = 1) -> int:
-        """What a fetch carries for each token."""
+        """The bytes that a fetch carries for each token of a piece that is one of ``slices``
+        slices.
+
+        A key comes with its value. In the backward pass, a query comes with its output's gradient,
+        its log-sum-exp and its delta.
+        """
         if side is Side.KEY:
             per_row = self.kv_heads * (self.head_dim + self.value_dim) * self.itemsize
         else:
@@ -73,7 +83,8 @@ class Problem(Sizes):
     def result_bytes(
         self, side: Side, backward: bool, slices: int = 1, itemsize: int | None = None
     ) -> int:
-        """A token's partial output, or its gradients. By default, as they are summed."""
+        """The bytes of one token's results: its partial output, or in the backward pass its
+        gradients. ``itemsize`` is by default that of the accumulators."""
         itemsize = itemsize or self.sum_bytes
         if not backward:
             per_row = (
@@ -86,10 +97,11 @@ class Problem(Sizes):
         return self.batch * per_row // slices
 
     def size(self, piece: Piece) -> int:
+        """The tokens in a piece."""
         return piece.cut.chunk.size(self.tokens(piece.side))
 
     def transfer_bytes(self, transfer: Transfer, backward: bool, is_return: bool) -> int:
-        """What each sender sends."""
+        """The bytes that each sender sends in a transfer."""
         side, slices = transfer.source.side, transfer.source.cut.slices
         tokens = transfer.part.size(self.size(transfer.source))
         if not is_return:

@@ -1,6 +1,32 @@
-"""A plan says where each tile is computed and what travels when.
+"""The parts of a plan, and the words that schedules, the planner and the executor use for them.
 
-Every device runs the same steps. What differs between devices is held in arrays indexed by device.
+A sequence is split over n devices. Each device starts with one *shard* of the queries and one of
+the keys (values always go with their keys), and is the *owner*, or *home*, of those tokens.
+Attention needs every query shard against every key shard, so data has to travel.
+
+- A `Plan` is a list of steps that does all of that work, for one pass.
+- A `Step` is some tiles and some transfers that run at the same time. This is how communication is
+  hidden behind compute.
+- A `Tile` is one call of the attention kernel: some pieces of queries against some pieces of keys.
+- A `Piece` is a buffer of queries or of keys: a shard or a part of one, at home or fetched.
+- A `Cut` says which part of a shard a piece holds: a range of its tokens, and a slice of its batch
+  × key heads.
+- A `Span` is a range of tokens as a fraction of a buffer, so that a plan serves any length.
+- A `Transfer` is one ``ppermute``. A *fetch* copies a piece's data to the device that will use it.
+  A *return* sends the results computed there (partial outputs, or gradients) towards home.
+
+Every device runs the same steps, so each of these objects stands for all the devices at once. What
+differs between devices is in NumPy arrays indexed by device. A *route* is such an array: device d
+receives from ``sender[d]``.
+
+For example, ring attention on three devices has one query piece, Q, and three key pieces:
+
+    piece   owner       step 0: tile (Q, K0), fetch K0 -> K1 on the route [2, 0, 1]
+    Q, K0   [0, 1, 2]   step 1: tile (Q, K1), fetch K1 -> K2 on the same route
+    K1      [2, 0, 1]   step 2: tile (Q, K2)
+    K2      [1, 2, 0]
+
+So in step 1, device 0 computes its own queries against the keys of device 2.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,22 +38,26 @@ from typing import NamedTuple
 
 import numpy as np
 
-NOBODY = -1
+NOBODY = -1  # In a route: the sender of a device that receives nothing.
 
 
 class Side(StrEnum):
+    """Which operand a piece holds: queries, or keys with their values."""
+
     QUERY = "query"
     KEY = "key"
 
 
 class Span(NamedTuple):
-    """The tokens from ``start / of`` to ``stop / of`` of the way through a buffer."""
+    """A range of a buffer's tokens, as the fractions ``start / of`` to ``stop / of`` of its length.
+    ``Span(1, 2, 4)`` is the second quarter."""
 
     start: int = 0
     stop: int = 1
     of: int = 1
 
     def bounds(self, tokens: int) -> tuple[int, int]:
+        """The start and the stop of the range in a buffer of that many tokens."""
         return tokens * self.start // self.of, tokens * self.stop // self.of
 
     def size(self, tokens: int) -> int:
@@ -39,11 +69,12 @@ WHOLE = Span()
 
 @dataclass(frozen=True, eq=False)
 class Cut:
-    """A token chunk of a shard, times one of ``slices`` equal slices of batch × key heads."""
+    """A part of a shard: the tokens in ``chunk``, and one of ``slices`` equal slices of batch × key
+    heads. TASP cuts chunks, and Ulysses cuts slices."""
 
     chunk: Span = WHOLE
     slices: int = 1
-    slice_by_owner: np.ndarray | None = None
+    slice_by_owner: np.ndarray | None = None  # Which slice is cut from each device's shard.
 
 
 UNCUT = Cut()
@@ -51,18 +82,22 @@ UNCUT = Cut()
 
 @dataclass(frozen=True, eq=False)
 class Piece:
-    """One buffer on every device: device d holds the ``cut`` of the shard of ``owner[d]``.
+    """A buffer that every device has: device d holds the ``cut`` of the shard of device
+    ``owner[d]``.
 
-    A piece without a ``parent`` is at home, and needs no transfer: it is the device's own shard,
-    or a view of it. Any other is fetched from its parent.
+    A piece without a ``parent`` is at home and needs no transfer: it is the device's own shard, or
+    a view of it. Any other is a copy of its parent that was fetched from another device. Pieces
+    compare by identity, so the executor uses them as the names of its buffers.
     """
 
     side: Side
     owner: np.ndarray
     cut: Cut = UNCUT
     parent: "Piece | None" = None
-    relayed: bool = False  # The parent's running sums follow it here, rather than turn back.
-    pace: int = 1  # How many steps its way back may take.
+    # Whether the parent's results follow its data here as a running sum, as in a ring, rather
+    # than go back the way that the parent came.
+    relayed: bool = False
+    return_steps: int = 1  # How many steps the return of its results may be spread over.
 
     @property
     def at_home(self) -> bool:
@@ -70,43 +105,50 @@ class Piece:
 
     @cached_property
     def holder(self) -> np.ndarray:
-        """The inverse of ``owner``."""
+        """The inverse of ``owner``: the tokens of device d are on device ``holder[d]``."""
         return invert(self.owner)
 
     @property
     def slice(self) -> np.ndarray:
+        """Which slice of batch × key heads each device holds."""
         by_owner = self.cut.slice_by_owner
         return np.zeros_like(self.owner) if by_owner is None else by_owner[self.owner]
 
     def view(self, cut: Cut) -> "Piece":
+        """A part of the device's own shard, as a piece."""
         assert self.at_home and self.cut is UNCUT, "only a whole home shard can be cut"
         return Piece(self.side, self.owner, cut)
 
-    def moved(self, sender: np.ndarray, *, relayed: bool = False, pace: int = 1) -> "Piece":
-        """The copy that each device d gets from ``sender[d]``."""
-        return Piece(self.side, self.owner[sender], self.cut, self, relayed, pace)
+    def fetched_from(
+        self, sender: np.ndarray, *, relayed: bool = False, return_steps: int = 1
+    ) -> "Piece":
+        """A new piece: the copy of this one that each device d gets from device ``sender[d]``.
+        `fetch` gives the transfer that makes it."""
+        return Piece(self.side, self.owner[sender], self.cut, self, relayed, return_steps)
 
 
 Pieces = tuple[Piece, ...]
 
 
 class Transfer(NamedTuple):
-    """Each device d receives ``part`` of ``source`` from ``sender[d]``, which may be `NOBODY`.
+    """One ``ppermute``: device d receives from device ``sender[d]``, or nothing if that is
+    `NOBODY`.
 
-    A fetch carries the source's data, to become ``target``. A return carries the source's
-    results (partial outputs, or gradients), to be merged into the target's.
+    A fetch carries the data of ``source``, which becomes ``target``. A return carries the results
+    of ``source`` (partial outputs, or gradients), which are merged into those of ``target``. Either
+    may be spread over several steps, each of which carries a ``part`` of the tokens.
     """
 
     source: Piece
     target: Piece
     sender: np.ndarray
     part: Span = WHOLE
-    running: bool = False  # A sum that will travel again, and so stays in float32.
+    running: bool = False  # A return of a sum that will travel again, and so stays in float32.
 
 
 @dataclass(frozen=True, eq=False)
 class Tile:
-    """One kernel call: all these queries against all these keys."""
+    """One kernel call: all the ``queries`` pieces, joined, against all the ``keys`` pieces."""
 
     queries: Pieces
     keys: Pieces
@@ -116,7 +158,8 @@ class Tile:
 
 
 class Step(NamedTuple):
-    """Tiles and transfers that run at once. They read only what earlier steps have finished."""
+    """Tiles and transfers that run at the same time. They read only what earlier steps finished, so
+    none of them waits for another."""
 
     tiles: tuple[Tile, ...] = ()
     fetches: tuple[Transfer, ...] = ()
@@ -131,6 +174,9 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Plan:
+    """The steps of one pass of attention. A schedule writes their tiles and fetches, and
+    `charm_jax.plans.transpose` adds the returns."""
+
     devices: int
     steps: tuple[Step, ...]
     # needed[i, j]: whether any query of shard i sees a key of shard j. None means all do.
@@ -138,16 +184,18 @@ class Plan:
 
     @cached_property
     def last_read(self) -> dict[Piece, int]:
+        """The last step that needs each piece's data, after which its buffer can be freed."""
         return {piece: index for index, step in enumerate(self.steps) for piece in step.reads()}
 
     @cached_property
     def routes_behind_tiles(self) -> int:
-        """The most distinct permutations that a step has in flight while it computes."""
+        """The most distinct routes that any step has in flight while it computes a tile."""
         busy = (step.fetches + step.returns for step in self.steps if step.tiles)
         return max((len({t.sender.tobytes() for t in each}) for each in busy), default=0)
 
 
-def home(side: Side, devices: int) -> Piece:
+def home_shard(side: Side, devices: int) -> Piece:
+    """The piece that every plan starts from: each device's own whole shard."""
     return Piece(side, np.arange(devices))
 
 
@@ -158,7 +206,8 @@ def invert(permutation: np.ndarray) -> np.ndarray:
 
 
 def route(source: Piece, target: Piece) -> np.ndarray:
-    """For each device, the one whose ``source`` holds the same tokens as its own ``target``."""
+    """The route that turns ``source`` into ``target``: for each device, the device whose ``source``
+    holds the tokens that its own ``target`` stands for."""
     return source.holder[target.owner]
 
 
@@ -168,6 +217,7 @@ def pairs(sender: np.ndarray) -> list[tuple[int, int]]:
 
 
 def fetch(pieces: Iterable[Piece], part: Span = WHOLE) -> tuple[Transfer, ...]:
+    """The transfers that copy each piece from its parent. Pieces at home need none."""
     return tuple(
         Transfer(piece.parent, piece, route(piece.parent, piece), part)
         for piece in pieces
@@ -175,8 +225,9 @@ def fetch(pieces: Iterable[Piece], part: Span = WHOLE) -> tuple[Transfer, ...]:
     )
 
 
-def shares(steps: Sequence[Step]) -> list[Span]:
-    """Parts of a transfer, one for each step, in proportion to the tiles that will hide them."""
+def split_by_tiles(steps: Sequence[Step]) -> list[Span]:
+    """Splits a transfer into a part for each step, in proportion to the number of tiles that the
+    step has to hide it behind. A step with no tile gets an empty part."""
     weights = [len(step.tiles) for step in steps]
     if not any(weights):
         weights[0] = 1
@@ -184,12 +235,15 @@ def shares(steps: Sequence[Step]) -> list[Span]:
     return [Span(edges[i], edges[i + 1], edges[-1]) for i in range(len(steps))]
 
 
-def fetch_behind(steps: Sequence[Step], pieces: Pieces) -> list[Step]:
-    """Spreads the fetch of ``pieces`` over ``steps``: in XLA, one transfer can't span steps."""
+def prefetch(steps: Sequence[Step], pieces: Pieces) -> list[Step]:
+    """``steps``, with the fetch of ``pieces`` added so that it overlaps their compute.
+
+    In XLA one transfer can't stay in flight across steps, so each step fetches a part.
+    """
     whole = fetch(pieces)
     return [
         Step(step.tiles, step.fetches + tuple(Transfer(*t[:3], part) for t in whole))
         if part.start < part.stop
         else step
-        for step, part in zip(steps, shares(steps), strict=True)
+        for step, part in zip(steps, split_by_tiles(steps), strict=True)
     ]

@@ -1,4 +1,4 @@
-"""The sizes that turn a plan's fractions into tokens."""
+"""The sizes of a call's shards, which turn the fractions in a plan into counts of tokens."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from charm_jax.plans.plan import Side
 class Sizes:
     devices: int
     batch: int
-    query_tokens: int  # In a shard.
+    query_tokens: int  # In one shard, as is `key_tokens`.
     key_tokens: int
 
     def tokens(self, side: Side) -> int:

@@ -1,7 +1,9 @@
-"""Derives the routes that take results home, so that a schedule only says what to fetch.
+"""Adds to a plan the transfers that take results home, so that a schedule only says what to fetch.
 
-The forward pass brings home the outputs of queries that travelled. The backward pass replays the
-same fetches and tiles, and brings home the gradients of both sides.
+The forward pass brings home the outputs of the queries that travelled. The backward pass repeats
+the same fetches and tiles, and brings home the gradients of both sides. Results go back the way
+that their piece came, except along a relay such as a ring. There they follow the piece as a running
+sum, and go home in one hop from its last stop.
 """
 
 from collections import Counter, defaultdict
@@ -10,16 +12,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from charm_jax.plans.plan import NOBODY, Piece, Plan, Side, Step, Transfer, route, shares
+from charm_jax.plans.plan import NOBODY, Piece, Plan, Side, Step, Transfer, route, split_by_tiles
 
 
 def with_outputs(plan: Plan) -> Plan:
-    """The forward plan."""
+    """The forward plan: ``plan``, with returns for the partial outputs of queries."""
     return _with_returns(plan, {Side.QUERY})
 
 
 def transpose(plan: Plan) -> Plan:
-    """The backward plan."""
+    """The backward plan: ``plan``, with returns for dQ, dK and dV."""
     return _with_returns(plan, set(Side))
 
 
@@ -42,14 +44,16 @@ def _with_returns(plan: Plan, sides: Collection[Side]) -> Plan:
     ready = [piece for piece in holding if not awaited[piece]]
     while ready:
         piece = ready.pop()
-        target, pace = destinations[piece]
+        target, return_steps = destinations[piece]
         sender = route(piece, target)
         if plan.needed is not None:
             sender = np.where(holding[piece][sender], sender, NOBODY)
         running = relays.get(piece) is target
         if piece in finished:  # Else it only passed data on, and has no results.
             first = finished[piece] + 1
-            for index, part in enumerate(shares(steps[first : first + pace] or [Step()]), first):
+            for index, part in enumerate(
+                split_by_tiles(steps[first : first + return_steps] or [Step()]), first
+            ):
                 if part.start < part.stop:
                     returns[index].append(Transfer(piece, target, sender, part, running))
                     finished[target] = max(finished.get(target, 0), index)
@@ -73,4 +77,4 @@ def _destination(piece: Piece, relays: dict[Piece, Piece]) -> tuple[Piece, int]:
     while piece.relayed and piece.parent is not None and piece.parent.parent is not None:
         piece = piece.parent
     assert piece.parent is not None
-    return piece.parent, piece.pace
+    return piece.parent, piece.return_steps

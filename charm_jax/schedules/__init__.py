@@ -1,30 +1,42 @@
-"""Schedules by name. A schedule is a pure function from a grid to a plan."""
+"""Context parallelism schedules: ring attention, Ulysses, CHARM+ and the rest.
+
+A schedule says on which device each tile of attention is computed, and what is fetched when. It is
+a pure function from a `Grid` of devices to a plan (see `charm_jax.plans.plan` for the words), and
+knows nothing of JAX, masks or kernels.
+
+Start with `ring.py`, the simplest, and `grid.py`, which defines stages and levels. Every other file
+has one stage. This one has the table `NAMED`, which nests stages into the named schedules, and the
+parser of a ``schedule=`` string. To add a schedule, write its stage in a new file and enter it in
+`NAMED`.
+"""
 
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from charm_jax.plans.plan import Plan, Side, home
+from charm_jax.plans.plan import Plan, Side, home_shard
 from charm_jax.schedules.all_gather import all_gather
-from charm_jax.schedules.block import block
-from charm_jax.schedules.deal import deal
-from charm_jax.schedules.grid import Grid, Level, Stage, local
+from charm_jax.schedules.grid import Grid, Level, Stage, single_tile
 from charm_jax.schedules.merge import merge
+from charm_jax.schedules.mesh_attention import mesh_attention
 from charm_jax.schedules.remerge import remerge
 from charm_jax.schedules.ring import ring
+from charm_jax.schedules.stream import stream
 from charm_jax.schedules.tasp import tasp
-from charm_jax.schedules.visit import visit
+from charm_jax.schedules.ulysses import ulysses
 
+# A line here gives a schedule its name in `schedule=`, and enters it in the candidates of "auto",
+# in the commands `plan` and `doctor`, and in the tests.
 NAMED: dict[str, Callable[[Grid], Stage]] = {
     "ring": lambda grid: ring(grid.whole),
     "merge": lambda grid: merge(grid.whole),
     "remerge": lambda grid: remerge(grid.whole),
-    "charm": lambda grid: visit(grid.across, Side.QUERY, remerge(grid.inside)),
-    "all_gather": lambda grid: all_gather(grid.across, grid.inside),
-    "double_ring": lambda grid: visit(grid.across, Side.KEY, ring(grid.inside)),
+    "charm": lambda grid: stream(grid.between_skewed, Side.QUERY, remerge(grid.inside)),
+    "all_gather": lambda grid: all_gather(grid.between_skewed, grid.inside),
+    "double_ring": lambda grid: stream(grid.between_skewed, Side.KEY, ring(grid.inside)),
     "tasp": lambda grid: tasp(grid.whole, grid.key_tokens),
-    "all_to_all": lambda grid: deal(grid.turned(grid.whole), grid.slices),
+    "all_to_all": lambda grid: ulysses(grid.rotated(grid.whole), grid.slices),
 }
 
 # A composition "BETWEEN/INSIDE" says what moves between groups and what inside them.
@@ -38,11 +50,13 @@ REBALANCED = re.compile(r"zigzag|snake(/[1-9]\d*)?")
 
 @dataclass(frozen=True)
 class Schedule:
-    """A pinned choice: a schedule's name for each pass, and whether to rebalance.
+    """A fixed choice in place of ``"auto"``: a schedule's name for each pass, and whether to
+    rebalance.
 
-    Rebalancing reorders contiguous input inside the call: to zigzag, or with ``rebalance="snake"``
-    to snake. ``"snake/8"`` also sends consecutive runs to different teams of 8 neighbours.
-    ``str(schedule)`` can stand for the schedule wherever one is taken.
+    Rebalancing reorders contiguous input inside the call, so that a causal mask leaves every device
+    the same work: to the zigzag layout, or with ``rebalance="snake"`` to snake. ``"snake/8"`` also
+    sends consecutive runs of tokens to different teams of 8 neighbouring devices. ``str(schedule)``
+    can stand for the schedule wherever one is taken.
     """
 
     forward: str
@@ -74,7 +88,8 @@ class Schedule:
 ScheduleName = Literal[
     "auto", "ring", "merge", "remerge", "charm", "all_gather", "double_ring", "tasp", "all_to_all"
 ]
-ScheduleLike = ScheduleName | str | Schedule  # Compositions and blocks are too many to list.
+# `ScheduleName` only lets an editor offer names. Compositions and blocks are too many to list.
+ScheduleLike = ScheduleName | str | Schedule
 
 
 def parse(schedule: ScheduleLike) -> Schedule | None:
@@ -91,12 +106,14 @@ def parse(schedule: ScheduleLike) -> Schedule | None:
 
 
 def build(name: str, grid: Grid) -> Plan:
-    """The schedule's fetches and tiles. `plans.transpose` adds the returns."""
-    queries, keys = (home(side, grid.devices) for side in Side)
+    """The named schedule's plan, with tiles and fetches only. `plans.transpose` adds the
+    returns."""
+    queries, keys = (home_shard(side, grid.devices) for side in Side)
     return Plan(grid.devices, tuple(_stage(name, grid)((queries,), (keys,))))
 
 
 def _stage(name: str, grid: Grid) -> Stage:
+    """The outermost stage of a named schedule, a block or a composition."""
     if name in NAMED:
         return NAMED[name](grid)
     if match := BLOCK.fullmatch(name):
@@ -106,19 +123,24 @@ def _stage(name: str, grid: Grid) -> Stage:
                 f" choose a block whose sides multiply to {grid.devices}"
             )
         far, near = grid.whole.split(int(match[3]))
-        return block(far, near) if match[2] == "q" else block(near, far)
+        return mesh_attention(far, near) if match[2] == "q" else mesh_attention(near, far)
     between, inside = name.split("/")
     if between == inside == "slices":
         return NAMED["all_to_all"](grid)
     if inside == "slices":
-        return deal(grid.inside, grid.slices, _move(between, grid.between, local, grid))
-    outer = grid.turned(grid.between) if between == "slices" else grid.across
-    return _move(between, outer, _move(inside, grid.inside, local, grid), grid)
+        return ulysses(
+            grid.inside, grid.slices, _stage_that_moves(between, grid.between, single_tile, grid)
+        )
+    outer = grid.rotated(grid.between) if between == "slices" else grid.between_skewed
+    return _stage_that_moves(
+        between, outer, _stage_that_moves(inside, grid.inside, single_tile, grid), grid
+    )
 
 
-def _move(what: str, level: Level, inner: Stage, grid: Grid) -> Stage:
+def _stage_that_moves(what: str, level: Level, inner: Stage, grid: Grid) -> Stage:
+    """The stage for one word of a composition, such as the ``keys`` of ``"keys/ring"``."""
     if what == "slices":
-        return deal(level, grid.slices, inner)
+        return ulysses(level, grid.slices, inner)
     if what in ("keys", "queries"):
-        return visit(level, Side.KEY if what == "keys" else Side.QUERY, inner)
+        return stream(level, Side.KEY if what == "keys" else Side.QUERY, inner)
     return ring(level) if what == "ring" else remerge(level)

@@ -1,4 +1,4 @@
-"""RM+ (Re-Merge Multistream)."""
+"""RM+ (Re-Merge Multistream), of the CHARM+ paper: both keys and queries travel."""
 
 from collections import defaultdict
 
@@ -7,10 +7,12 @@ from charm_jax.schedules.grid import Level, Stage
 
 
 def remerge(level: Level) -> Stage:
-    """Half of the peers send their keys and the other half their queries, a pair at a time.
+    """Half of a device's peers send it their keys, and the other half their queries. One piece of
+    each kind is fetched at a time.
 
-    Tiles alternate between the two streams and end on keys, so that every output returns behind
-    a tile. A step has one tile: with two, the backward pass needs a third more memory.
+    Tiles alternate between fetched queries and fetched keys. The last is on fetched keys, so that
+    every output returns while a tile is computed. A step has one tile: with two, the backward pass
+    needs a third more memory.
     """
 
     def sends_queries(number: int) -> bool:
@@ -26,15 +28,17 @@ def remerge(level: Level) -> Stage:
 
     def stage(queries: Pieces, keys: Pieces) -> list[Step]:
         tiles = [Tile(queries, keys)]
-        coming: dict[int, Pieces] = defaultdict(tuple)
+        coming: dict[int, Pieces] = defaultdict(tuple)  # What each step fetches.
         for index, peer in enumerate(key_peers):
             if index >= unpaired:
-                visitor = tuple(query.moved(query_peers[index - unpaired]) for query in queries)
-                coming[max(len(tiles) - 2, 0)] += visitor  # With the keys of the tile before.
-                tiles.append(Tile(visitor, keys))
-            lent = tuple(key.moved(peer) for key in keys)
-            coming[len(tiles) - 1 if index else 0] += lent
-            tiles.append(Tile(queries, lent))
+                peer_queries = tuple(
+                    query.fetched_from(query_peers[index - unpaired]) for query in queries
+                )
+                coming[max(len(tiles) - 2, 0)] += peer_queries  # With the previous keys.
+                tiles.append(Tile(peer_queries, keys))
+            peer_keys = tuple(key.fetched_from(peer) for key in keys)
+            coming[len(tiles) - 1 if index else 0] += peer_keys
+            tiles.append(Tile(queries, peer_keys))
         return [Step((tile,), fetch(coming[index])) for index, tile in enumerate(tiles)]
 
     return stage

@@ -1,4 +1,8 @@
-"""TASP: rings on arc-disjoint Hamiltonian cycles, each with its own chunk of the keys."""
+"""TASP: several rings at once, each of which carries its own chunk of the keys.
+
+One ring uses only one of the links out of each device. These rings are Hamiltonian cycles that
+share no arc (no directed link), so together they use them all.
+"""
 
 import functools
 import random
@@ -16,7 +20,10 @@ Cycle = list[int]
 
 
 def tasp(level: Level, key_tokens: int) -> Stage:
-    """This must be the outermost stage."""
+    """Cuts each key shard into a chunk for each cycle, and sends every chunk round its own.
+
+    This must be the outermost stage, since only a shard at home can be cut.
+    """
     routes = []
     for cycle in cycles(level.size)[:key_tokens]:
         previous = np.empty(level.size, int)
@@ -29,7 +36,7 @@ def tasp(level: Level, key_tokens: int) -> Stage:
         steps = []
         for _ in range(level.size - 1):
             chunks = tuple(
-                chunk.moved(route, relayed=True)
+                chunk.fetched_from(route, relayed=True)
                 for chunk, route in zip(chunks, routes, strict=True)
             )
             steps.append(Step((Tile(queries, keys),), fetch(chunks)))
@@ -65,11 +72,13 @@ def cycles(size: int) -> list[Cycle]:
 
 
 def _walecki(size: int) -> list[Cycle]:
-    """For an odd size: a hub, and a zigzag across a circle of the rest, turned and reversed."""
+    """Walecki's cycles, for an odd size. One vertex is a hub, and the rest lie on a circle. A cycle
+    leaves the hub and zigzags across the circle; the others are its rotations and their reverses.
+    """
     rim = size - 1
     zigzag = [(i + 1) // 2 * (1 if i % 2 else -1) for i in range(rim)]
-    turned = [[rim] + [(vertex + turn) % rim for vertex in zigzag] for turn in range(rim // 2)]
-    return [way for cycle in turned for way in (cycle, cycle[::-1])]
+    rotated = [[rim] + [(vertex + turn) % rim for vertex in zigzag] for turn in range(rim // 2)]
+    return [way for cycle in rotated for way in (cycle, cycle[::-1])]
 
 
 def _path_through_every_cycle(cycle_of: dict[tuple[int, int], int], vertices: int) -> list[int]:

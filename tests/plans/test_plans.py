@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.verify_plan import PlanError, verify
 
 from charm_jax import layouts, schedules
 from charm_jax.plans.plan import Side, Span, Step, Tile
 from charm_jax.plans.prune import prune
 from charm_jax.plans.transpose import transpose, with_outputs
-from charm_jax.plans.verify import PlanError, verify
 from charm_jax.schedules.grid import Grid
 from charm_jax.schedules.tasp import cycles
 

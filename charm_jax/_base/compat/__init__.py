@@ -1,6 +1,12 @@
 """Every private JAX API that the project uses, and every difference between JAX versions.
 
-Those of meshes and processes are here; `mosaic` and `unchecked` have those of Pallas.
+Look here first when a new JAX breaks something. Other code never compares versions, but reads a
+named fact such as `GROUPS_OVERLAP`. This file has what concerns meshes, collectives and processes.
+
+- `mosaic.py` and `cudnn.py` reach the kernels' back ends.
+- `unchecked.py` hides a function from ``shard_map``'s checks of types.
+- `vmaps.py` and `spmd_vmap.py` make ``shard_map`` work under a sharded ``vmap``.
+- `equations.py` reads and rewrites jaxprs.
 """
 
 import itertools

@@ -88,7 +88,7 @@ def gpu_store_swizzled(ref: Ref, matrix: jax.Array, layout: Any = None) -> None:
 
 
 def gpu_store_transposed(ref: Ref, matrix: jax.Array, layout: Any) -> None:
-    """Likewise, but the matrix's transpose, to untiled shared memory."""
+    """As `gpu_store_swizzled`, but writes the matrix's transpose, to untiled shared memory."""
     from jax.experimental.mosaic.gpu import memref_transpose
 
     gpu = _mosaic_gpu()
@@ -137,8 +137,8 @@ def gpu_mma(total: jax.Array, left: jax.Array | Ref, right: Ref, interpret: bool
 
 
 def _as_left_operand(x: jax.Array, layout: Any) -> jax.Array:
-    """An accumulator's layout and a left operand's give each thread the same elements in the same
-    order, but Mosaic GPU has no conversion between them."""
+    """Relabels an accumulator as an ``mma``'s left operand. The two layouts give each thread the
+    same elements in the same order, but Mosaic GPU has no conversion between them."""
     from jax.experimental.mosaic.gpu import FragmentedArray
 
     gpu, target = _mosaic_gpu(), layout.to_mgpu()
@@ -203,7 +203,7 @@ def gpu_proxy_fence() -> None:
 
 
 def gpu_wait_for_tensor_memory(access: Literal["load", "store"]) -> None:
-    """Waits for the warp's loads, or its stores."""
+    """Waits for the warp's loads from tensor memory, or for its stores to it."""
     from jaxlib.mlir.dialects import nvvm
 
     _emit(lambda: nvvm.tcgen05_wait(nvvm.Tcgen05WaitKind[access.upper()]))

@@ -1,7 +1,8 @@
-"""Two things that JAX mistypes in a ``shard_map`` under ``vmap(spmd_axis_name=...)``.
+"""A custom VJP and an optimisation barrier that work in a ``shard_map`` under
+``vmap(spmd_axis_name=...)``.
 
 Such a ``vmap`` types the arrays that it maps as varying over its mesh axis, and leaves the others,
-such as shared weights, as they are.
+such as shared weights, as they are. JAX's own forms of the two can't take that mixture.
 """
 
 import functools
@@ -22,8 +23,11 @@ Result = TypeVar("Result")
 
 
 def call_custom_vjp(function: Callable[..., Result], *operands: Any) -> Result:
-    """JAX would not sum a shared operand's gradient over the ``vmap``'s devices, and raises. So
-    while differentiating, each example gets its own copy of every operand."""
+    """Calls a function that has a custom VJP.
+
+    Under such a ``vmap``, JAX would not sum a shared operand's gradient over the devices, and
+    raises. So while differentiating, each example gets its own copy of every operand.
+    """
     if not private_core.get_axis_env().spmd_axis_names:
         return function(*operands)
     call = jax.custom_vjp(lambda shared, copies: function(*shared))
@@ -41,7 +45,8 @@ def _all_mapped(tree: Tree) -> Tree:
 
 
 def optimization_barrier(tree: Tree) -> Tree:
-    """That of jax 0.10 refuses mapped arrays beside others."""
+    """``lax.optimization_barrier``, which on jax 0.10 refuses mapped arrays beside unmapped
+    ones."""
     if JAX_VERSION >= (0, 11):
         return lax.optimization_barrier(tree)
     leaves, structure = jax.tree.flatten(tree)

@@ -1,4 +1,7 @@
-"""Runs under ``shard_map`` what fails its checks of types."""
+"""Runs a function inside ``shard_map`` that would fail its check of varying axes (``check_vma``).
+
+The function is wrapped in a primitive of its own, so that it is traced only with the check off.
+"""
 
 import contextlib
 import functools

@@ -30,10 +30,10 @@ def measure(mesh: Mesh, topology: Topology) -> Topology:
     grid = Grid(tuple(order.tolist()), topology.group_size)
     slowest = None
     if grid.inside.size > 1:
-        slowest = "inside_rate", grid.inside.behind(1)
+        slowest = "inside_rate", grid.inside.rotation(1)
         found["inside_rate"], found["inside_latency"] = probe.link(slowest[1])
     if grid.between.size > 1:
-        whole_group = np.where(grid.between.rank == 1, grid.between.behind(1), NOBODY)
+        whole_group = np.where(grid.between.rank == 1, grid.between.rotation(1), NOBODY)
         one_device = np.where(grid.inside.rank == 0, whole_group, NOBODY)
         swap, (target,) = one_device.copy(), np.flatnonzero(one_device != NOBODY)
         swap[one_device[target]] = target
@@ -44,7 +44,7 @@ def measure(mesh: Mesh, topology: Topology) -> Topology:
         divisors = (n for n in range(1, grid.group_size + 1) if grid.group_size % n == 0)
         found["devices_per_uplink"] = min(divisors, key=lambda n: abs(np.log(n / slowdown)))
     if slowest is not None:
-        launch = probe.launch(grid.whole.behind(1))
+        launch = probe.launch(grid.whole.rotation(1))
         found["launch_seconds"] = max(topology.launch_seconds, launch)
         found["interference"] = probe.interference(slowest[1], found[slowest[0]])
     return replace(topology, **found)
