@@ -126,7 +126,7 @@ def test_only_the_ids_that_occur_must_be_the_models(settle, tmp_path):
 
 
 def test_a_chat_template_serves_bytes_and_is_refused_without_chats(settle, tmp_path):
-    (path := tmp_path / "chat.jinja").write_text(small_templates.MISTRAL, "utf-16")
+    (path := tmp_path / "chat.jinja").write_text(small_templates.MISTRAL + "\n\n \n", "utf-16")
     corpus = settle(model="tiny", chat_template=path).loop.corpus
     assert corpus.read(0, 10)[0].tolist() == [*b"[Q]?[/Q]a", 256]
     with pytest.raises(Mistake, match="does nothing without conversations"):

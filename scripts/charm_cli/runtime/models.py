@@ -104,7 +104,7 @@ def with_chat_template(tokenizer: "Tokenizer", path: Path | None) -> "Tokenizer"
 
     if path is None:
         return tokenizer
-    source = read_text(path.expanduser())
+    source = read_text(path.expanduser()).rstrip()  # An editor's blank lines would be tokens.
     try:
         return tokenizer.with_chat_template(source)
     except ValueError as error:
