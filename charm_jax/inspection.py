@@ -1,4 +1,5 @@
-"""Seeing what a program's attention calls do, and compiling it for GPUs that are not here."""
+"""`explain`, which shows what a program's attention calls do, and `compile_for`, which compiles a
+program for GPUs that are not here."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -58,7 +59,7 @@ class Record:
 
 
 class Explanation(tuple[Record, ...]):
-    """A tuple that prints as its records do."""
+    """The records of `explain`: a tuple that prints as a report."""
 
     def __repr__(self) -> str:
         return "\n\n".join(map(str, self)) or "no attention call"
@@ -102,7 +103,7 @@ def _record(seen: marker.Sighting) -> Record:
             2 * problem.batch * partial * (job.shards - 1) // job.shards
         )
     plans = [job.plans.forward(), *([job.plans.backward()] if seen.backward else [])]
-    exposed = job.why_exposed(max(plans, key=lambda plan: plan.routes_behind_tiles))
+    exposed = job.why_exposed(max(plans, key=lambda plan: plan.most_overlapped_routes))
     keys = problem.batch, problem.key_tokens, problem.kv_heads
     return Record(
         (problem.batch, problem.query_tokens, problem.heads, problem.head_dim),

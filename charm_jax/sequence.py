@@ -16,7 +16,7 @@ from charm_jax._base.overlap import AxisName
 from charm_jax._base.promotion import standard_promotion, wide
 from charm_jax.kernels.interface import finite_base
 from charm_jax.layouts import Layout
-from charm_jax.layouts.cache import Write
+from charm_jax.layouts.cache import CacheWrite
 from charm_jax.layouts.shift import Shift
 from charm_jax.sharding import meshes, tokens
 from charm_jax.sharding.meshes import AnyMesh
@@ -119,7 +119,7 @@ def write_cache(
     # Only the routes of a sharded update gain from a position that is compiled in.
     known = int(position) if isinstance(position, int | np.integer) and not replicated else None
     return sharding.run(
-        Write(layout, axis, sharding.names, replicated, known), specs[: len(arrays)], arrays
+        CacheWrite(layout, axis, sharding.names, replicated, known), specs[: len(arrays)], arrays
     )
 
 

@@ -23,7 +23,7 @@ from charm_jax.kernels.interface import KernelConfig
 from charm_jax.layouts import Layout
 from charm_jax.masks import Bias, Mask
 from charm_jax.masks.bias import widened
-from charm_jax.masks.mask import fitted
+from charm_jax.masks.mask import broadcast_to_call
 from charm_jax.schedules import Schedule, ScheduleLike
 from charm_jax.sharding.meshes import AnyMesh
 
@@ -258,7 +258,7 @@ def _visibility(given: Arguments, batch: int, queries: int, keys: int) -> Mask:
         mask &= masks.segments(given.segment_ids)
     if isinstance(given.mask, Mask):
         mask &= given.mask
-    return fitted(mask, batch, queries, keys)
+    return broadcast_to_call(mask, batch, queries, keys)
 
 
 def _dropout_seeds(rate: float, rng: Array | None) -> Array | None:

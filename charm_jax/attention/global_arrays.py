@@ -48,7 +48,7 @@ def length_multiples(
     rebalancing = static.schedule is not None and static.schedule.rebalance
 
     def multiple(x: Array) -> int:
-        too_short = not layouts.halves_or_grows(math.ceil(x.shape[1] / shards), shards)
+        too_short = not layouts.can_rebalance(math.ceil(x.shape[1] / shards), shards)
         return 2 * shards if rebalancing and static.layout == "contiguous" and too_short else shards
 
     return 1 if placement.decoding else multiple(operands.query), multiple(operands.key)

@@ -25,10 +25,10 @@ from charm_jax.kernels.interface import (
     normalised,
     per_token,
 )
-from charm_jax.masks.outline import outlines
 from charm_jax.masks.rule import EVERYTHING
-from charm_jax.planner.choose import choose, planned
-from charm_jax.planner.plans import Planned
+from charm_jax.masks.static_mask import static_masks
+from charm_jax.planner.choose import after_rebalancing, choose
+from charm_jax.planner.plans import CallPlans
 from charm_jax.planner.problem import Problem
 from charm_jax.schedules import Schedule
 from charm_jax.sharding.meshes import Axes
@@ -51,7 +51,7 @@ class Placement:
 class CallRecord:
     """What `explain` learns of a call."""
 
-    plans: Planned
+    plans: CallPlans
     job: Job
     placement: Placement
     dtype: str
@@ -91,7 +91,7 @@ def attend_shards(
 
 def _plans(
     operands: Operands, context: Context, static: StaticArguments, placement: Placement
-) -> Planned:
+) -> CallPlans:
     query, key, value = operands[:3]
     mask, axis_name = context.visibility, placement.axes.seq
     shards = lax.axis_size(axis_name) if axis_name else 1
@@ -106,15 +106,15 @@ def _plans(
         value.shape[3],
         query.dtype.itemsize,
         static.layout,
-        *outlines(EVERYTHING if placement.decoding else mask.rule, static.offset),
-        segmented=mask.rule.parts_documents,
+        *static_masks(EVERYTHING if placement.decoding else mask.rule, static.offset),
+        segmented=mask.rule.separates_documents,
         mask_bytes=(_bytes_a_token(mask.query_data), _bytes_a_token(mask.key_data)),
     )
     topology, schedule = placement.topology, static.schedule
     if problem.devices == 1:  # There is one tile, whatever the schedule.
         topology, schedule = Topology(1), Schedule("ring", "ring")
     schedule = schedule or choose(problem, topology)
-    return Planned(schedule, planned(problem, schedule), topology)
+    return CallPlans(schedule, after_rebalancing(problem, schedule), topology)
 
 
 def _bytes_a_token(data: tuple[Array, ...]) -> int:
@@ -122,7 +122,7 @@ def _bytes_a_token(data: tuple[Array, ...]) -> int:
 
 
 def _job(
-    plans: Planned,
+    plans: CallPlans,
     operands: Operands,
     context: Context,
     static: StaticArguments,

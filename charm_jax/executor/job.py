@@ -82,4 +82,4 @@ class Job:
 
     def why_exposed(self, plan: Plan) -> str | None:
         """Why this set-up won't hide the plan's transfers behind its tiles, with the fix."""
-        return exposure.why_exposed(self.chip, 0 if self.vmapped else plan.routes_behind_tiles)
+        return exposure.why_exposed(self.chip, 0 if self.vmapped else plan.most_overlapped_routes)

@@ -41,7 +41,7 @@ class Liveness:
                     self._steps_in_place[whole_store(tile.pieces(side))].append(index)
             for transfer in step.returns:
                 self._last_tile[store_of(transfer.target)] = None
-                if transfer.running:
+                if transfer.is_running_sum:
                     self._last_tile[transfer.source] = None
 
     def has_tile_soon(self, piece: Piece, index: int) -> bool:

@@ -38,7 +38,7 @@ from charm_jax.plans.plan import (
     Step,
     Tile,
     Transfer,
-    pairs,
+    ppermute_pairs,
     route,
 )
 
@@ -149,7 +149,7 @@ class PlanRunner(ABC, Generic[Results]):
         if outbox:
             live, put_back = self._live_buffers([send.payload for send in outbox])
             payloads = put_back(overlap.fence(live))
-            routes = [pairs(send.sender) for send in outbox]
+            routes = [ppermute_pairs(send.sender) for send in outbox]
             arrive = packing.start_permutes(payloads, routes, self.job.axis_name)
         for tile in step.tiles:
             self._compute_tile(tile)
@@ -204,7 +204,7 @@ class PlanRunner(ABC, Generic[Results]):
 
     def _results_to_return(self, transfer: Transfer) -> Results:
         results = self.results.pop(transfer.source)
-        return results if transfer.running else self._rounded(results)
+        return results if transfer.is_running_sum else self._rounded(results)
 
     def _rounded(self, results: Results) -> Results:
         dtype = self.operands.query.dtype

@@ -54,12 +54,12 @@ def slots_in_use(job: Job, context: Context) -> tuple[Array | None, Array | None
     rows, columns = (positions(job, side, shard, WHOLE)[None] for side in Side)
     offset = 0 if context.offset is None else context.offset[:, None]
     own = inputs_of(mask, rows + offset, columns)
-    queries, keys = mask.rule.marked(own).valid.values()
-    if mask.rule.pairing is not TRUE and (queries is not None or not aligned):
+    queries, keys = mask.rule.token_values(own).valid.values()
+    if mask.rule.pair_test is not TRUE and (queries is not None or not aligned):
         # Against all the queries, whose data is on other devices.
         everywhere = jnp.arange(count, dtype=jnp.int32)[None] + offset
-        marked = mask.rule.marked(own._replace(query_position=everywhere, query_data=()))
-        keys = marked.classify(count, 1)[0][:, 0]
+        per_token = mask.rule.token_values(own._replace(query_position=everywhere, query_data=()))
+        keys = per_token.classify(count, 1)[0][:, 0]
     return queries, keys
 
 

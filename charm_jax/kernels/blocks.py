@@ -3,7 +3,7 @@
 from jax import Array
 
 from charm_jax.kernels.interface import KernelConfig, TileArrays
-from charm_jax.masks.rule import Marked
+from charm_jax.masks.rule import TokenValues
 from charm_jax.masks.terms import Inputs
 
 
@@ -22,8 +22,8 @@ def visible(tile: TileArrays, config: KernelConfig) -> Array:
     return seen
 
 
-def marked(tile: TileArrays, config: KernelConfig) -> Marked:
-    return config.mask.marked(_inputs(tile), (tile.queries.valid, tile.keys.valid))
+def token_values(tile: TileArrays, config: KernelConfig) -> TokenValues:
+    return config.mask.token_values(_inputs(tile), (tile.queries.valid, tile.keys.valid))
 
 
 def _inputs(tile: TileArrays) -> Inputs:

@@ -118,7 +118,7 @@ def _logits(tile: TileArrays, config: KernelConfig) -> tuple[Array, Array | None
 
 def _bias_inputs(tile: TileArrays, config: KernelConfig) -> tuple[Inputs, bias_functions.Validity]:
     positions = tile.queries.positions, tile.keys.positions
-    valid = tuple(blocks.marked(tile, config).valid.values())
+    valid = tuple(blocks.token_values(tile, config).valid.values())
     return Inputs(*positions, tables=tile.bias_tables, head=tile.heads), valid
 
 

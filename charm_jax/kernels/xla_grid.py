@@ -88,7 +88,7 @@ class BlockGrid:
         return [-(-tokens // size) for tokens, size in zip(self.tokens, self.block, strict=True)]
 
     def _kinds(self, tile: TileArrays, config: KernelConfig) -> tuple[Array, Array]:
-        some, every = blocks.marked(tile, config).classify(*self.block)
+        some, every = blocks.token_values(tile, config).classify(*self.block)
         return jnp.any(some, 0), jnp.all(every, 0)
 
     def _loop(

@@ -1,4 +1,5 @@
-"""Inside ``shard_map``: writes tokens into the slots that hold their positions."""
+"""The part of `charm_jax.write_cache` that runs inside ``shard_map``: writes new tokens into the
+slots of a sharded KV cache that hold their positions."""
 
 from dataclasses import dataclass
 
@@ -8,11 +9,11 @@ from jax import Array, lax
 
 from charm_jax._base import overlap
 from charm_jax._base.overlap import shard_coordinates
-from charm_jax.layouts.order import held_before, holder_of, position_at, positions
+from charm_jax.layouts.order import holder_of, position_at, positions, tokens_before
 
 
 @dataclass(frozen=True)
-class Write:
+class CacheWrite:
     layout: str
     axis: int  # Of the update's tokens.
     names: tuple[str, ...]
@@ -20,7 +21,7 @@ class Write:
     known_position: int | None
 
     def __call__(self, cache: Array, update: Array, position: Array, *layer: Array) -> Array:
-        shards, me = shard_coordinates(self.names)
+        shards, shard = shard_coordinates(self.names)
         count, slots = update.shape[self.axis], cache.shape[self.axis + len(layer)]
         if self.whole_update or shards == 1:
             order = positions(count, self.layout, shards) if count > 1 else [0]
@@ -33,20 +34,22 @@ class Write:
                     if distance
                     else [update]
                 )
-                source, slot = (me - distance) % shards, jnp.arange(count, dtype=jnp.int32)
+                source, slot = (shard - distance) % shards, jnp.arange(count, dtype=jnp.int32)
                 arrivals.append((part, position_at(self.layout, source, shards, count, slot)))
         first = position.clip(-shards * count, shards * slots)[..., None]
-        for part, ahead in arrivals:
-            where = first + lax.expand_dims(ahead, range(position.ndim))
+        for part, offsets in arrivals:
+            where = first + lax.expand_dims(offsets, range(position.ndim))
             slot, after = (
-                held_before(self.layout, me, shards, slots, p) for p in (where, where + 1)
+                tokens_before(self.layout, shard, shards, slots, p) for p in (where, where + 1)
             )
-            nowhere = slots + lax.broadcasted_iota(jnp.int32, where.shape, position.ndim)
-            cache = self._scatter(cache, part, jnp.where(after > slot, slot, nowhere), layer)
+            past_the_end = slots + lax.broadcasted_iota(jnp.int32, where.shape, position.ndim)
+            cache = self._scatter(cache, part, jnp.where(after > slot, slot, past_the_end), layer)
         return cache
 
     def _routes(self, shards: int, count: int, slots: int) -> list[tuple[int, overlap.Pairs]]:
-        """Each distance round the ring, and the shards of the update that have tokens for it."""
+        """The permutes that bring each device its tokens of a sharded update, as (distance round
+        the ring, pairs). If the position is known, only the shards that have tokens to send take
+        part."""
         wanted = np.ones((shards, shards), bool)
         if self.known_position is not None:
             source = np.arange(shards)[:, None]
@@ -66,7 +69,8 @@ class Write:
     def _scatter(
         self, cache: Array, update: Array, slots: Array, layer: tuple[Array, ...]
     ) -> Array:
-        """``slots`` is ``[tokens]`` or ``[B, tokens]``. Those past the end are dropped."""
+        """Writes the update's tokens to ``slots``, ``[tokens]`` or ``[B, tokens]``. A token whose
+        slot is past the end is dropped."""
         by_row = (0,) * (slots.ndim - 1)
         indexed = (0,) * len(layer) + (self.axis + len(layer),)
         numbers = lax.ScatterDimensionNumbers(

@@ -24,7 +24,7 @@ LAYOUTS: tuple[Layout, ...] = get_args(Layout)
 SNAKE_RUN = 128  # The length of run that snake aims for: one block of the kernels.
 
 
-class Spread(str):
+class SpreadSnake(str):
     """A layout named like ``"snake/8"``: snake, but consecutive runs go to different teams of 8
     neighbouring devices.
 
@@ -66,7 +66,7 @@ def position_at(layout: str, shard: Any, shards: int, tokens: int, slot: Any) ->
     )
 
 
-def held_before(layout: str, shard: Any, shards: int, tokens: int, position: Any) -> Any:
+def tokens_before(layout: str, shard: Any, shards: int, tokens: int, position: Any) -> Any:
     """How many of a shard's tokens lie before a position. If the shard holds that position, this is
     its slot."""
     run = run_length(layout, tokens)
@@ -83,12 +83,16 @@ def holder_of(layout: str, shards: int, tokens: int, position: Any) -> Any:
     """The shard that holds a position."""
     round_index, place = divmod(position // run_length(layout, tokens), shards)
     rank = _reversed_if_odd(layout, place, shards, round_index)
-    return _transposed(rank, shards // layout.team, shards) if isinstance(layout, Spread) else rank
+    return (
+        _transposed(rank, shards // layout.team, shards)
+        if isinstance(layout, SpreadSnake)
+        else rank
+    )
 
 
 def _place_in_round(layout: str, shard: Any, shards: int, round_index: Any) -> Any:
     """Which of a round's runs a shard gets."""
-    rank = _transposed(shard, layout.team, shards) if isinstance(layout, Spread) else shard
+    rank = _transposed(shard, layout.team, shards) if isinstance(layout, SpreadSnake) else shard
     return _reversed_if_odd(layout, rank, shards, round_index)
 
 
@@ -104,7 +108,7 @@ def _transposed(index: Any, width: int, count: int) -> Any:
 
 def check_layout(layout: str, length: int, shards: int, what: str = "length") -> None:
     """Raises unless the layout exists and can split ``length`` tokens among the shards."""
-    if layout not in LAYOUTS and not isinstance(layout, Spread):
+    if layout not in LAYOUTS and not isinstance(layout, SpreadSnake):
         raise ValueError(f"unknown layout {layout!r}; use one of {', '.join(LAYOUTS)}")
     whole_number("shards", shards)
     chunks = 1 if layout == "contiguous" else shards * (2 if reverses(layout) else 1)
@@ -125,7 +129,7 @@ def positions(length: int, layout: str, shards: int) -> np.ndarray:
     return found.astype(np.int32).ravel()
 
 
-def halves_or_grows(tokens: int, shards: int) -> bool:
+def can_rebalance(tokens: int, shards: int) -> bool:
     """Whether contiguous shards of that length can be reordered to zigzag or snake.
 
     Those layouts need an even length. Odd shards are first lengthened by a token, which moves up to

@@ -11,7 +11,7 @@ with `library.py`, where each mask is a few lines. A new mask is a function ther
 - `mask.py` joins a formula to its arrays, and `bias.py` does so for a bias.
 - `rule.py` tells the kernels which pairs are visible, and which blocks to skip. For the blocks it
   uses the interval arithmetic of `bounds.py`.
-- `outline.py` tells the planner which tiles are needed.
+- `static_mask.py` tells the planner which tiles are needed.
 """
 
 from charm_jax.masks.bias import Bias, bias_from_function

@@ -75,7 +75,7 @@ class Evaluation:
     def has_primitives(self) -> bool:
         """Whether a formula has a `Primitive`. Those were traced outside the call's ``shard_map``,
         and so fail its checks of types."""
-        return any(node.operation == "primitive" for node in terms.parts(self.formulas))
+        return any(node.operation == "primitive" for node in terms.subterms(self.formulas))
 
     def __call__(self, inputs: Inputs) -> list[Array]:
         def visit(node: Term, arguments: list[Array]) -> Array:

@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 from charm_jax._base import integers
 from charm_jax._base.checks import whole_number
 from charm_jax.masks import terms, tracing
-from charm_jax.masks.mask import NAMED, Mask
+from charm_jax.masks.mask import DATA_FIELDS, Mask
 from charm_jax.masks.operations import HIGHEST
 from charm_jax.masks.rule import Rule
 from charm_jax.masks.terms import KEY_POSITION, QUERY_POSITION, TRUE, Term, both, either, predicate
@@ -28,8 +28,8 @@ class _MaskBuilder:
     """Collects the arrays of a new mask, and gives the terms that read them."""
 
     def __init__(self) -> None:
-        self.arrays: dict[str, list[Any]] = {kind: [] for kind in NAMED}
-        self.names: dict[str, list[str]] = {kind: [] for kind in NAMED}
+        self.arrays: dict[str, list[Any]] = {kind: [] for kind in DATA_FIELDS}
+        self.names: dict[str, list[str]] = {kind: [] for kind in DATA_FIELDS}
 
     def add(self, kind: str, name: str, x: Any) -> Term:
         """Adds an array to the field ``kind`` of `Mask`. Errors will call it ``name``."""
@@ -95,7 +95,7 @@ def window_edge(formula: Term) -> tuple[int | None, int | None]:
     Any other formula gives ``(None, None)``."""
     if formula.depth > _CAUSAL.depth:
         return None, None
-    for number in terms.parts([formula]):
+    for number in terms.subterms([formula]):
         if number.operation == "constant" and number.dtype == np.int32:
             if formula is _window(number, None):
                 return int(number.value), None

@@ -16,7 +16,7 @@ from charm_jax.masks.rule import EVERYTHING, Rule
 from charm_jax.masks.terms import Inputs, Source
 
 # The fields of a `Mask` whose arrays lead with the batch axis, and have names for errors.
-NAMED = ("query_data", "key_data", "row_data")
+DATA_FIELDS = ("query_data", "key_data", "row_data")
 
 
 @jax.tree_util.register_dataclass
@@ -27,12 +27,12 @@ class Mask:
     """
 
     rule: Rule = field(default=EVERYTHING, metadata={"static": True})
-    # See `Inputs`, whose shapes these have once they are `fitted`.
+    # See `Inputs`, whose shapes these have once they are `broadcast_to_call`.
     query_data: tuple[Any, ...] = ()
     key_data: tuple[Any, ...] = ()
     row_data: tuple[Any, ...] = ()
     tables: tuple[Any, ...] = ()
-    # What errors call each array of the `NAMED` fields.
+    # What errors call each array of the `DATA_FIELDS` fields.
     names: tuple[tuple[str, ...], ...] = field(default=((), (), ()), metadata={"static": True})
 
     __array_ufunc__ = None  # So that NumPy leaves `array & mask` to us.
@@ -53,8 +53,10 @@ class Mask:
             )
         # The mask with more arrays keeps their places, so that a long formula is not rebuilt.
         base, added = sorted((self, other), key=lambda mask: -_count_arrays(mask))
-        arrays: dict[str, Any] = {kind: getattr(base, kind) for kind in (*NAMED, "tables")}
-        names, added_names = (dict(zip(NAMED, mask.names, strict=True)) for mask in (base, added))
+        arrays: dict[str, Any] = {kind: getattr(base, kind) for kind in (*DATA_FIELDS, "tables")}
+        names, added_names = (
+            dict(zip(DATA_FIELDS, mask.names, strict=True)) for mask in (base, added)
+        )
         moves = {}
         for kind in arrays:
             # An array that both read is kept once, or a mask that uses itself would double them.
@@ -62,7 +64,7 @@ class Mask:
             for old, x in enumerate(getattr(added, kind)):
                 if (new := places.get(id(x))) is None:
                     new, arrays[kind] = len(arrays[kind]), (*arrays[kind], x)
-                    if kind in NAMED:
+                    if kind in DATA_FIELDS:
                         names[kind] += (added_names[kind][old],)
                 if new != old:
                     moves[Source(kind, old)] = Source(kind, new)
@@ -91,7 +93,9 @@ class Mask:
         batch = max([1, *sizes, *(x.size for x in self.row_data)])
         positions = (np.arange(n, dtype=np.int32)[None] for n in (rows, columns))
         with standard_promotion():
-            seen = self.rule.visible(inputs_of(fitted(self, batch, rows, columns), *positions))
+            seen = self.rule.visible(
+                inputs_of(broadcast_to_call(self, batch, rows, columns), *positions)
+            )
         return jnp.broadcast_to(seen[:, None], (batch, 1, rows, columns))
 
 
@@ -105,9 +109,9 @@ def inputs_of(mask: Mask, query_position: Any, key_position: Any) -> Inputs:
     return Inputs(query_position, key_position, *arrays)
 
 
-def fitted(mask: Mask, batch: int, queries: int, keys: int) -> Mask:
+def broadcast_to_call(mask: Mask, batch: int, queries: int, keys: int) -> Mask:
     """The mask with its arrays checked against a call's sizes, and broadcast to them."""
-    terms.check_size("the mask", len(terms.parts([mask.rule.formula])))
+    terms.check_size("the mask", len(terms.subterms([mask.rule.formula])))
     shapes = {"query_data": (batch, queries), "key_data": (batch, keys), "row_data": (batch,)}
     meaning = {"query_data": "[batch, queries]", "key_data": "[batch, keys]", "row_data": "[batch]"}
 
@@ -119,6 +123,6 @@ def fitted(mask: Mask, batch: int, queries: int, keys: int) -> Mask:
 
     arrays: dict[str, Any] = {
         kind: tuple(fit(kind, *pair) for pair in zip(names, getattr(mask, kind), strict=True))
-        for kind, names in zip(NAMED, mask.names, strict=True)
+        for kind, names in zip(DATA_FIELDS, mask.names, strict=True)
     }
     return replace(mask, **arrays, tables=tuple(map(jnp.asarray, mask.tables)))

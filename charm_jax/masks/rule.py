@@ -48,15 +48,15 @@ class Rule:
         return {side: part for side in SIDES if (part := self._part(side)) is not TRUE}
 
     @functools.cached_property
-    def pairing(self) -> Term:
+    def pair_test(self) -> Term:
         """The parts of the formula that depend on both tokens, joined by "and"."""
         return self._part(None)
 
     @functools.cached_property
-    def marks(self) -> tuple[Term, ...]:
+    def token_terms(self) -> tuple[Term, ...]:
         """The largest subterms of the pair test that depend on one token alone, except constants
         and whole tables."""
-        joining = (node for node in terms.parts([self.pairing]) if side_of(node) is None)
+        joining = (node for node in terms.subterms([self.pair_test]) if side_of(node) is None)
         found = (part for node in joining for part in node.arguments if side_of(part))
         return tuple(dict.fromkeys(x for x in found if x.operation != "constant" and not x.shape))
 
@@ -66,27 +66,27 @@ class Rule:
         return self.formula is not TRUE
 
     @property
-    def parts_documents(self) -> bool:
+    def separates_documents(self) -> bool:
         """Whether a query sees only keys whose data equals its own, as under segment ids."""
         return any(
             part.operation == "eq" and {"query_data", "key_data"} <= part.fields
-            for part in terms.conjuncts(self.pairing)
+            for part in terms.conjuncts(self.pair_test)
         )
 
     def visible(self, inputs: Inputs) -> Array:
         """The mask of every pair, bool ``[B or 1, T or 1, S or 1]``."""
         return evaluation.in_jax([self.formula], jax.lax.stop_gradient(inputs))[0][:, 0]
 
-    def marked(
+    def token_values(
         self, inputs: Inputs, valid: tuple[Any, Any] = (None, None), traces: bool = True
-    ) -> "Marked":
+    ) -> "TokenValues":
         """Computes the per-token terms and the validity of some queries and keys.
 
         ``valid`` may hide more of each side's tokens, such as padding. A value is computed in NumPy
         where that is possible, and otherwise in JAX. It is left unknown if it reads an input that
         is missing, or if it needs JAX and ``traces`` is false.
         """
-        wanted = [*self.marks, *self.validity.values()]
+        wanted = [*self.token_terms, *self.validity.values()]
         found: dict[Term, Any] = dict(zip(wanted, evaluation.in_numpy(wanted, inputs), strict=True))
         computable = dict(zip(wanted, _have_their_inputs(wanted, inputs), strict=True))
         traced = [x for x in wanted if found[x] is None and computable[x]]
@@ -105,9 +105,9 @@ class Rule:
             own = vector(self.validity[side]) if side in self.validity else None
             return given if own is None else own if given is None else own & given
 
-        return Marked(
+        return TokenValues(
             self,
-            {mark: vector(mark) for mark in self.marks},
+            {token_term: vector(token_term) for token_term in self.token_terms},
             dict(zip(SIDES, map(all_valid, SIDES, valid), strict=True)),
             tokens,
             all(found[part] is not None for part in self.validity.values()),
@@ -117,12 +117,12 @@ class Rule:
 EVERYTHING = Rule()
 
 
-class Marked(NamedTuple):
+class TokenValues(NamedTuple):
     """The values of a rule's per-token terms for some queries and keys, and which of those tokens
     are valid. Each array is ``[B or 1, tokens]``."""
 
     rule: Rule
-    marks: dict[Term, Any]  # None where unknown
+    by_term: dict[Term, Any]  # None where unknown
     valid: dict[str, Any]  # Of each side. None where all its tokens are valid.
     tokens: dict[str, int]  # How many each side has.
     knows_validity: bool  # False if some test of validity lacked an input.
@@ -135,27 +135,27 @@ class Marked(NamedTuple):
         judged from the smallest and largest per-token values in the block, and err on the safe
         side.
         """
-        xp = _array_module(*self.marks.values(), *self.valid.values())
+        xp = _array_module(*self.by_term.values(), *self.valid.values())
         size = {QUERY: query_block, KEY: key_block}
 
         def over_blocks(extreme: str, x: Any, side: str) -> Any:
             found = getattr(x.reshape(len(x), -1, size[side]), extreme)(-1)
             return found[:, :, None] if side == QUERY else found[:, None, :]
 
-        def extremes(mark: Term, x: Any) -> Bounds:
+        def extremes(token_term: Term, x: Any) -> Bounds:
             if x is None:
-                return bounds.unknown(mark.dtype)
-            side = side_of(mark) or QUERY
+                return bounds.unknown(token_term.dtype)
+            side = side_of(token_term) or QUERY
             low = high = x
             if (valid := self.valid[side]) is not None:  # A block with none is settled below.
-                ends = bounds.unknown(mark.dtype)
-                if jnp.issubdtype(mark.dtype, jnp.floating):
-                    ends = Bounds(mark.dtype.type(-np.inf), mark.dtype.type(np.inf))
+                ends = bounds.unknown(token_term.dtype)
+                if jnp.issubdtype(token_term.dtype, jnp.floating):
+                    ends = Bounds(token_term.dtype.type(-np.inf), token_term.dtype.type(np.inf))
                 low, high = xp.where(valid, x, ends.upper), xp.where(valid, x, ends.lower)
             return Bounds(over_blocks("min", low, side), over_blocks("max", high, side))
 
-        given = {mark: extremes(mark, x) for mark, x in self.marks.items()}
-        every, some = bounds.of(self.rule.pairing, given, xp)
+        given = {token_term: extremes(token_term, x) for token_term, x in self.by_term.items()}
+        every, some = bounds.of(self.rule.pair_test, given, xp)
         for side, valid in self.valid.items():
             if valid is not None:
                 some = some & over_blocks("any", valid, side)

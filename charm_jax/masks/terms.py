@@ -71,7 +71,7 @@ class Term:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles the graph as a flat list, since a deep one would overflow pickle's recursion."""
-        number = {node: i for i, node in enumerate(parts([self]))}
+        number = {node: i for i, node in enumerate(subterms([self]))}
         rows = [
             (x.operation, [number[each] for each in x.arguments], x.dtype, x.shape, x.detail)
             for x in number
@@ -159,7 +159,7 @@ def conjuncts(formula: Term) -> list[Term]:
     return [node for node in seen if node.operation != "and" and node is not TRUE]
 
 
-def parts(formulas: Iterable[Term], leaves: Iterable[Term] = ()) -> list[Term]:
+def subterms(formulas: Iterable[Term], leaves: Iterable[Term] = ()) -> list[Term]:
     """Every subterm of the formulas once, each after its arguments. ``leaves`` are listed, but not
     looked into.
 
@@ -193,7 +193,7 @@ def fold(
     A result, which may be a large array, is let go after its last use.
     """
     formulas, leaves = list(formulas), set(leaves)
-    reads = {node: () if node in leaves else node.arguments for node in parts(formulas, leaves)}
+    reads = {node: () if node in leaves else node.arguments for node in subterms(formulas, leaves)}
     uses = collections.Counter([*formulas, *(x for each in reads.values() for x in each)])
     found: dict[Term, Value] = {}
     for node, arguments in reads.items():

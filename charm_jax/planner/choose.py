@@ -9,7 +9,7 @@ import numpy as np
 
 from charm_jax import layouts
 from charm_jax.cluster.topology import Grouping, Topology
-from charm_jax.masks.outline import NOTHING_HIDDEN
+from charm_jax.masks.static_mask import NOTHING_HIDDEN
 from charm_jax.planner import cost, density
 from charm_jax.planner.candidates import EXHAUSTIVE_DEVICES, candidates
 from charm_jax.planner.cost import Cost
@@ -47,7 +47,7 @@ class Estimate:
         return max(self.forward.peak_bytes, self.backward.peak_bytes)
 
 
-def planned(problem: Problem, schedule: Schedule) -> Problem:
+def after_rebalancing(problem: Problem, schedule: Schedule) -> Problem:
     """The problem that the schedule's plans solve: the call's own, or, if the schedule rebalances,
     the same in the new layout."""
     if not schedule.rebalance:
@@ -61,7 +61,7 @@ def planned(problem: Problem, schedule: Schedule) -> Problem:
         )
     layout = schedule.rebalance if isinstance(schedule.rebalance, str) else "zigzag"
     if "/" in layout:
-        layout = layouts.Spread(layout)
+        layout = layouts.SpreadSnake(layout)
         if problem.devices % layout.team:
             raise ValueError(
                 f"schedule {str(schedule)!r} has teams that do not divide {problem.devices}"
@@ -75,7 +75,7 @@ def evaluate(
 ) -> Estimate:
     """The modelled cost of both passes of one schedule."""
     links = links or Links(Grouping(topology, problem.devices))
-    problem = planned(problem, schedule)
+    problem = after_rebalancing(problem, schedule)
     forward = forward_plan(schedule.forward, problem, topology)
     backward = backward_plan(schedule.backward, problem, topology)
     rebalance = bool(schedule.rebalance)
@@ -107,7 +107,11 @@ def _layouts_to_try(problem: Problem, topology: Topology) -> list[str]:
     if not problem.may_rebalance:
         return []
     if density.mix_of(problem) is None:
-        pairs = problem.visible_pairs(problem.usual).sum(1) if problem.usual.hides else np.ones(1)
+        pairs = (
+            problem.visible_pairs(problem.likely_mask).sum(1)
+            if problem.likely_mask.hides
+            else np.ones(1)
+        )
         return ["zigzag"] if pairs.max() > 1.2 * pairs.mean() else []
     tokens = problem.padded_to_even().query_tokens
     run = layouts.run_length("snake", tokens)
@@ -122,7 +126,7 @@ def _best_inside(problem: Problem, topology: Topology) -> list[str]:
     """The ways to work inside a group that compositions should try: the fastest for each pass,
     judged on one group alone with no mask."""
     size = topology.group_size
-    group = replace(problem, devices=size, outline=NOTHING_HIDDEN, usual=NOTHING_HIDDEN)
+    group = replace(problem, devices=size, safe_mask=NOTHING_HIDDEN, likely_mask=NOTHING_HIDDEN)
     topology = replace(topology, groups=None)
     links = Links(Grouping(topology, group.devices))
     moves = ("keys", "queries", "ring")

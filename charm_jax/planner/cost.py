@@ -133,7 +133,7 @@ class _CostModel:
             traffic.append((transfer.sender, size))
             # A running sum is only added. Any other is cast from float32 first.
             wide = size * 4 / self.problem.itemsize
-            copies += self._launch(3 * size if transfer.running else 2 * size + 3 * wide)
+            copies += self._launch(3 * size if transfer.is_running_sum else 2 * size + 3 * wide)
         return _StepDemand(sum(map(self._tile, step.tiles)), traffic, copies)
 
     def rebalancing(self) -> Iterator[_StepDemand]:

@@ -70,7 +70,7 @@ def mix_of(problem: Problem) -> DocumentMix | None:
 @functools.lru_cache(maxsize=4)
 def of(problem: Problem) -> TileDensity | None:
     """The density of a problem's tiles, or ``None`` if every tile is computed whole."""
-    length, usual = problem.devices * problem.key_tokens, problem.usual
+    length, likely = problem.devices * problem.key_tokens, problem.likely_mask
     area = problem.query_tokens * problem.key_tokens
     if (mix := mix_of(problem)) is not None:
         counted = problem.devices**2 * math.ceil(problem.query_tokens / BLOCK)
@@ -78,20 +78,20 @@ def of(problem: Problem) -> TileDensity | None:
         if mix.row is not None:
             count = min(count, int(mix.lengths.sum()) // mix.row)
         fractions = np.stack([_live_fractions(problem, x) for x in mix.packed(count, length)])
-    elif not usual.hides:
+    elif not likely.hides:
         return None
     elif problem.layout == "snake":  # Its blocks may be whole runs, or straddle distant ones.
         everything = np.array([0, max(length, problem.devices * problem.query_tokens)])
         fractions = _live_fractions(problem, everything)[None]
     else:
         fractions = (
-            np.where(problem.visible_pairs(usual) > 0, problem.visible_pairs(usual, BLOCK // 2), 0)[
-                None
-            ]
+            np.where(
+                problem.visible_pairs(likely) > 0, problem.visible_pairs(likely, BLOCK // 2), 0
+            )[None]
             / area
         )
-    if not usual.is_window:
-        fractions = np.minimum(fractions, problem.visible_pairs(usual, BLOCK // 2) / area)
+    if not likely.is_window:
+        fractions = np.minimum(fractions, problem.visible_pairs(likely, BLOCK // 2) / area)
     return TileDensity(problem, fractions)
 
 
@@ -115,9 +115,9 @@ def _live_fractions(problem: Problem, edges: np.ndarray) -> np.ndarray:
         )
         start = edges[np.searchsorted(edges, low, "right") - 1]
         stop = edges[np.searchsorted(edges, high, "right")]
-        start, stop = problem.usual.narrowed(start, stop, low, high)
+        start, stop = problem.likely_mask.clip_to_window(start, stop, low, high)
         first, last = (
-            layouts.held_before(layout, shard, shards, keys, x[..., None]) for x in (start, stop)
+            layouts.tokens_before(layout, shard, shards, keys, x[..., None]) for x in (start, stop)
         )
         slots = np.minimum(-(-last // BLOCK) * BLOCK, keys) - first // BLOCK * BLOCK
         found += np.where((first < keys) & (start < stop)[..., None], slots, 0).sum(1)

@@ -13,7 +13,7 @@ from charm_jax import layouts, masks, schedules
 from charm_jax._base.checks import positive_number, whole_number
 from charm_jax._base.options import check_head_groups, checked_dtype, window
 from charm_jax.cluster.topology import MOST_DEVICES, Grouping, Topology, checked_topology
-from charm_jax.masks.outline import outlines
+from charm_jax.masks.static_mask import static_masks
 from charm_jax.planner.choose import Estimate, choose, evaluate
 from charm_jax.planner.documents import checked_mix
 from charm_jax.planner.problem import Problem
@@ -47,7 +47,7 @@ def estimate(
     to ``batch * length``, are the documents in order. Any others are a sample of a corpus.
     """
     pinned = schedules.parse(schedule)
-    problem = describe(
+    problem = checked_problem(
         devices,
         batch,
         length,
@@ -77,12 +77,13 @@ def estimate(
 def chosen_for_segments(
     topology: Topology, memory_limit: float | None = None, **call: Any
 ) -> schedules.Schedule:
-    """What ``"auto"`` runs in a call with ``segment_ids``. ``call`` is as `describe` takes it."""
-    packed = describe(**call, document_lengths=[call["length"]])
+    """What ``"auto"`` runs in a call with ``segment_ids``. ``call`` is as `checked_problem` takes
+    it."""
+    packed = checked_problem(**call, document_lengths=[call["length"]])
     return choose(replace(packed, documents=None), topology, memory_limit)
 
 
-def describe(
+def checked_problem(
     devices: int,
     batch: int,
     length: int,
@@ -116,7 +117,7 @@ def describe(
         head_dim,
         checked_dtype("dtype", dtype).itemsize,
         layout,
-        *outlines(masks.window(*window(is_causal, local_window_size)).rule, offset=0),
+        *static_masks(masks.window(*window(is_causal, local_window_size)).rule, offset=0),
         segmented=document_lengths is not None,
         mask_bytes=(0, 0) if document_lengths is None else (4, 4),
         documents=mix,

@@ -19,17 +19,17 @@ SLOW_SWAP = 1.2
 
 @functools.lru_cache(maxsize=2)  # For the two passes; a large cluster's plans are large.
 def _fetches_and_tiles(name: str, problem: Problem, topology: Topology) -> Plan:
-    order, outline = Grouping(topology, problem.devices).order, problem.outline
+    order, mask = Grouping(topology, problem.devices).order, problem.safe_mask
     grid = Grid(
         tuple(order.tolist()),
         topology.group_size,
         slices=problem.batch * problem.kv_heads,
         key_tokens=problem.key_tokens,
-        may_swap=(outline.left is None and outline.is_window) or problem.layout != "contiguous",
+        may_swap=(mask.left is None and mask.is_window) or problem.layout != "contiguous",
         slow_swaps=topology.swap_slowdown > SLOW_SWAP,
     )
     plan = schedules.build(name, grid)
-    return prune(plan, problem.visible_pairs(outline) > 0) if outline.hides else plan
+    return prune(plan, problem.visible_pairs(mask) > 0) if mask.hides else plan
 
 
 def forward_plan(name: str, problem: Problem, topology: Topology) -> Plan:
@@ -41,7 +41,7 @@ def backward_plan(name: str, problem: Problem, topology: Topology) -> Plan:
 
 
 @dataclass(frozen=True)
-class Planned:
+class CallPlans:
     """The forward and backward plans of a call, each built when it is asked for. If the schedule
     rebalances, ``problem`` is in the new layout."""
 

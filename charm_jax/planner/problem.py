@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from charm_jax import layouts
-from charm_jax.masks.outline import NOTHING_HIDDEN, Outline
+from charm_jax.masks.static_mask import NOTHING_HIDDEN, StaticMask
 from charm_jax.planner.documents import DocumentMix
 from charm_jax.plans.plan import Piece, Side, Transfer
 from charm_jax.plans.sizes import Sizes
@@ -26,16 +26,16 @@ class Problem(Sizes):
     value_dim: int
     itemsize: int
     layout: str = "contiguous"
-    # What is known of the mask before the call runs: see `outlines`.
-    outline: Outline = NOTHING_HIDDEN
-    usual: Outline = NOTHING_HIDDEN
+    # What is known of the mask before the call runs: see `static_masks`.
+    safe_mask: StaticMask = NOTHING_HIDDEN
+    likely_mask: StaticMask = NOTHING_HIDDEN
     segmented: bool = False  # Whether the mask keeps packed documents apart.
     documents: DocumentMix | None = None  # The documents' lengths, if they are known.
     mask_bytes: tuple[int, int] = (0, 0)  # The mask's data for each query, and each key.
 
     @property
     def may_rebalance(self) -> bool:
-        sides = all(layouts.halves_or_grows(self.tokens(side), self.devices) for side in Side)
+        sides = all(layouts.can_rebalance(self.tokens(side), self.devices) for side in Side)
         return self.layout == "contiguous" and self.devices > 1 and sides
 
     def padded_to_even(self) -> "Problem":
@@ -43,14 +43,14 @@ class Problem(Sizes):
         queries, keys = (self.tokens(side) + self.tokens(side) % 2 for side in Side)
         return replace(self, query_tokens=queries, key_tokens=keys)
 
-    def visible_pairs(self, outline: Outline, margin: int = 0) -> np.ndarray:
+    def visible_pairs(self, mask: StaticMask, margin: int = 0) -> np.ndarray:
         """``[query shard, key shard]``: an upper bound on the visible (query, key) pairs of each
         tile. ``margin`` widens the window by that many tokens on each side."""
         margin *= self.devices if self.layout == "striped" else 1
-        left, right = (None if x is None else x + margin for x in (outline.left, outline.right))
+        left, right = (None if x is None else x + margin for x in (mask.left, mask.right))
         sizes = self.layout, self.devices, self.query_tokens, self.key_tokens
         found = _pairs(*sizes, left, right)
-        return found if outline.is_window else np.minimum(found, _block_pairs(*sizes, outline))
+        return found if mask.is_window else np.minimum(found, _block_pairs(*sizes, mask))
 
     @property
     def sum_bytes(self) -> int:
@@ -106,7 +106,7 @@ class Problem(Sizes):
         tokens = transfer.part.size(self.size(transfer.source))
         if not is_return:
             return tokens * self.data_bytes(side, backward, slices)
-        itemsize = self.sum_bytes if transfer.running else self.itemsize
+        itemsize = self.sum_bytes if transfer.is_running_sum else self.itemsize
         return tokens * self.result_bytes(side, backward, slices, itemsize)
 
 
@@ -114,8 +114,8 @@ _pairs = functools.lru_cache(maxsize=8)(layouts.visible_pairs)
 
 
 @functools.lru_cache(maxsize=8)
-def _block_pairs(layout: str, shards: int, queries: int, keys: int, outline: Outline) -> np.ndarray:
+def _block_pairs(layout: str, shards: int, queries: int, keys: int, mask: StaticMask) -> np.ndarray:
     sides = (
         layouts.positions(shards * n, layout, shards).reshape(shards, n) for n in (queries, keys)
     )
-    return outline.share(*sides) * (queries * keys)
+    return mask.visible_fraction(*sides) * (queries * keys)

@@ -143,7 +143,8 @@ class Transfer(NamedTuple):
     target: Piece
     sender: np.ndarray
     part: Span = WHOLE
-    running: bool = False  # A return of a sum that will travel again, and so stays in float32.
+    # Whether it returns a sum that will travel again, and so stays in float32.
+    is_running_sum: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -188,7 +189,7 @@ class Plan:
         return {piece: index for index, step in enumerate(self.steps) for piece in step.reads()}
 
     @cached_property
-    def routes_behind_tiles(self) -> int:
+    def most_overlapped_routes(self) -> int:
         """The most distinct routes that any step has in flight while it computes a tile."""
         busy = (step.fetches + step.returns for step in self.steps if step.tiles)
         return max((len({t.sender.tobytes() for t in each}) for each in busy), default=0)
@@ -211,7 +212,7 @@ def route(source: Piece, target: Piece) -> np.ndarray:
     return source.holder[target.owner]
 
 
-def pairs(sender: np.ndarray) -> list[tuple[int, int]]:
+def ppermute_pairs(sender: np.ndarray) -> list[tuple[int, int]]:
     """A route as ``ppermute``'s (source, target) pairs."""
     return [(source, target) for target, source in enumerate(sender.tolist()) if source != NOBODY]
 

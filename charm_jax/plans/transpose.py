@@ -48,14 +48,14 @@ def _with_returns(plan: Plan, sides: Collection[Side]) -> Plan:
         sender = route(piece, target)
         if plan.needed is not None:
             sender = np.where(holding[piece][sender], sender, NOBODY)
-        running = relays.get(piece) is target
+        is_running_sum = relays.get(piece) is target
         if piece in finished:  # Else it only passed data on, and has no results.
             first = finished[piece] + 1
             for index, part in enumerate(
                 split_by_tiles(steps[first : first + return_steps] or [Step()]), first
             ):
                 if part.start < part.stop:
-                    returns[index].append(Transfer(piece, target, sender, part, running))
+                    returns[index].append(Transfer(piece, target, sender, part, is_running_sum))
                     finished[target] = max(finished.get(target, 0), index)
         if not target.at_home:
             holding[target] = holding[target] | (sender != NOBODY)

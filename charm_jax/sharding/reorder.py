@@ -15,7 +15,7 @@ from charm_jax._base.overlap import AxisName
 from charm_jax.layouts import Layout
 from charm_jax.layouts.order import reverses
 from charm_jax.layouts.routes import routes
-from charm_jax.plans.plan import invert, pairs
+from charm_jax.plans.plan import invert, ppermute_pairs
 from charm_jax.sharding import mapping, meshes
 
 AnyArray = TypeVar("AnyArray", Array, np.ndarray)
@@ -61,7 +61,7 @@ def reorder_shards(
             if (sender != np.arange(shards)).any():
                 route = tuple(invert(sender) if back else sender)
                 mail.setdefault(route, {})[index, place] = parts[index][place]
-    sent = [pairs(np.array(route)) for route in mail]
+    sent = [ppermute_pairs(np.array(route)) for route in mail]
     for arrived in overlap.permute_together(list(mail.values()), sent, axis_name):
         for (index, place), part in arrived.items():
             parts[index][place] = part
@@ -95,7 +95,7 @@ def _stripe_shard(x: Array, axis: int, axis_name: AxisName, back: bool) -> Array
         lax.dynamic_index_in_dim(dealt, (me + shift) % shards, by_target, keepdims=False)
         for shift in range(shards)
     )
-    rings = [pairs(np.roll(np.arange(shards), shift)) for shift in range(1, shards)]
+    rings = [ppermute_pairs(np.roll(np.arange(shards), shift)) for shift in range(1, shards)]
     by_shift = jnp.stack([own, *overlap.permute_together(leaving, rings, axis_name)], by_source)
     shifts = (me - jnp.arange(shards, dtype=me.dtype)) % shards
     return by_shift.take(shifts, by_source, mode="clip").reshape(x.shape)

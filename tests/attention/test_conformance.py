@@ -182,9 +182,9 @@ def test_drawn_features_on_the_compiled_kernels(gpu, schedule, shards, layout, s
     features = draw_features(pick, rng, batch, heads, queries, keys)
     arguments |= {n: x for n, x in features.items() if n not in ("bias", "mask", "alibi_slopes")}
     where = drawn_masks.natural(batch, queries, keys, features.get("query_offset", 0))
-    # The kernels take 8 marks of a token, and the other features may need 3.
+    # The kernels take 8 per-token terms a side, and the other features may need 3.
     masks = (drawn_masks.draw(rng, *where) for _ in itertools.count())
-    arguments["mask"] = next(x for x in masks if len(x.mask.rule.marks) <= 7)
+    arguments["mask"] = next(x for x in masks if len(x.mask.rule.token_terms) <= 7)
     how = {"schedule": schedule, "topology": Topology(2 if shards == 4 else shards)}
     if pick.random() < 0.4:
         how |= {"dropout_rate": 0.3, "dropout_rng": jax.random.key(seed)}

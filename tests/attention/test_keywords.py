@@ -11,7 +11,7 @@ from charm_jax.attention import dimensions, dispatch, keywords
 from charm_jax.attention.arguments import Arguments
 from charm_jax.executor.job import Context, Operands
 from charm_jax.kernels import table
-from charm_jax.masks.mask import NAMED
+from charm_jax.masks.mask import DATA_FIELDS
 
 
 @pytest.mark.parametrize(
@@ -42,5 +42,5 @@ def test_an_unknown_keyword_is_named(name):
 def test_the_literals_and_the_axes_follow_their_tables():
     assert set(get_args(keywords.KernelName)) == set(table.NAMES)
     assert set(get_args(schedules.ScheduleName)) <= {"auto", *schedules.NAMED}
-    trees, of_masks = {"visibility", "bias_function"}, {*NAMED, "tables"}
+    trees, of_masks = {"visibility", "bias_function"}, {*DATA_FIELDS, "tables"}
     assert set(dimensions.TABLE) == {*Operands._fields, *Context._fields, *of_masks} - trees

@@ -18,7 +18,7 @@ from charm_jax.attention.one_device import on_one_device
 from charm_jax.kernels import table
 from charm_jax.kernels.cudnn import CudnnKernel, patches
 from charm_jax.kernels.interface import KernelConfig
-from charm_jax.masks.outline import Outline
+from charm_jax.masks.static_mask import StaticMask
 
 PLAIN = CudnnKernel(plain_cudnn)
 ARRAYS = cases.qkv(16, dtype=jnp.bfloat16)
@@ -28,7 +28,7 @@ POSITIONS = st.lists(st.integers(0, 15), min_size=1, unique=True).map(np.int32)
 @settings(derandomize=True, database=None, deadline=None)
 @given(POSITIONS, POSITIONS)
 def test_patches_cover_each_visible_pair_once(queries, keys):
-    cover = patches.cover(queries, keys, Outline(right=0))
+    cover = patches.cover(queries, keys, StaticMask(right=0))
     rows, columns = (
         np.concatenate([x[slice(*run)] for run in order])
         for x, order in ((queries, cover.query_order), (keys, cover.key_order))

@@ -31,7 +31,7 @@ def test_zigzag_is_the_case_of_two_rounds():
 @pytest.mark.parametrize("layout", layouts.LAYOUTS)
 def test_held_before_counts_a_shards_tokens(layout):
     held, where = positions(3 * 520, layout, 3).reshape(3, -1), np.arange(-2, 3 * 520 + 3)
-    found = layouts.held_before(layout, np.arange(3)[:, None], 3, 520, where)
+    found = layouts.tokens_before(layout, np.arange(3)[:, None], 3, 520, where)
     np.testing.assert_array_equal(found, [np.searchsorted(shard, where) for shard in held])
 
 
@@ -46,7 +46,7 @@ def test_visible_pairs_equal_a_count(queries, keys, left, right):
 
 
 def test_few_permutes_take_every_run_to_its_slot():
-    spread = [(layouts.Spread("snake/2"), 6), (layouts.Spread("snake/4"), 8)]
+    spread = [(layouts.SpreadSnake("snake/2"), 6), (layouts.SpreadSnake("snake/4"), 8)]
     for layout, shards in [("snake", shards) for shards in range(1, 13)] + spread:
         for rounds in range(2, 54, 2):
             found = routes(layout, shards, rounds)

@@ -14,7 +14,7 @@ from line_counts import lines_run
 from charm_jax import dot_product_attention, masks
 from charm_jax.masks import terms
 from charm_jax.masks.mask import inputs_of
-from charm_jax.masks.outline import outlines
+from charm_jax.masks.static_mask import static_masks
 
 ARRAYS = cases.qkv(8, batch=1)
 
@@ -74,16 +74,16 @@ def test_a_thousand_terms_are_traced_planned_and_copied():
     mask, where = many_ranges(1024), np.arange(2046, 2050, dtype=np.int32)[None]
     assert pickle.loads(pickle.dumps(mask)).rule == mask.rule
     jax.eval_shape(lambda: dot_product_attention(**ARRAYS, mask=mask))
-    some, _ = mask.rule.marked(inputs_of(mask, where[:, :1], where)).classify(1, 1)
+    some, _ = mask.rule.token_values(inputs_of(mask, where[:, :1], where)).classify(1, 1)
     assert some.tolist() == [[[True, False, False, False]]]
 
 
 @pytest.mark.parametrize("join", [operator.or_, lambda a, b: b | a], ids=["left", "right"])
 def test_plans_hold_the_blocks_of_a_few_terms_at_a_time(join):
     mask = functools.reduce(join, (masks.window(i + 9, -i) for i in range(100)))
-    outline, where = outlines(mask.rule, 0)[0], np.arange(512, dtype=np.int32).reshape(2, -1)
+    safe, where = static_masks(mask.rule, 0)[0], np.arange(512, dtype=np.int32).reshape(2, -1)
     tracemalloc.start()
-    outline.share(where, where)
+    safe.visible_fraction(where, where)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 40 * where.size**2

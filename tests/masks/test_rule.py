@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from charm_jax import masks, positions
 from charm_jax.layouts import LAYOUTS
-from charm_jax.masks.mask import fitted, inputs_of
-from charm_jax.masks.outline import Outline, outlines
+from charm_jax.masks.mask import broadcast_to_call, inputs_of
+from charm_jax.masks.static_mask import StaticMask, static_masks
 
 DRAWS = int(os.environ.get("CHARM_DRAWS", "2"))
 CONSTANTS = st.sampled_from([-(2**31), -70_000, -3, -1, 0, 1, 2, 5, 16, 46_341, 2**30, 2**31 - 1])
@@ -76,7 +76,7 @@ def test_no_block_or_tile_with_a_visible_pair_is_skipped(function, layout, offse
 
     @jax.jit
     def answers(tokens, traced):
-        blocks = mask.rule.marked(inputs, valid).classify(4, 4)
+        blocks = mask.rule.token_values(inputs, valid).classify(4, 4)
         return function(*jnp.broadcast_arrays(*tokens)), mask.rule.visible(traced), *blocks
 
     seen, visible, some, every = jax.device_get(answers(tokens, inputs))
@@ -84,8 +84,8 @@ def test_no_block_or_tile_with_a_visible_pair_is_skipped(function, layout, offse
     assert (some >= has_pair).all() and (every <= is_full).all()
     np.testing.assert_array_equal(np.broadcast_to(visible, seen.shape), seen)
 
-    safe, _ = outlines(mask.rule, offset)
-    share = safe.share(*[where.reshape(3, 8)] * 2)
+    safe, _ = static_masks(mask.rule, offset)
+    share = safe.visible_fraction(*[where.reshape(3, 8)] * 2)
     assert (share >= seen.reshape(3, 8, 3, 8).mean((1, 3))).all()
 
 
@@ -95,8 +95,8 @@ def test_each_kind_is_its_dense_array_and_is_classified_safely():
     kinds = drawn_masks.every_kind(rng, *where)
 
     def answers(mask, where):
-        inputs = inputs_of(fitted(mask, 2, 64, 64), *where)
-        return mask.to_array(64), *mask.rule.marked(inputs).classify(4, 4)
+        inputs = inputs_of(broadcast_to_call(mask, 2, 64, 64), *where)
+        return mask.to_array(64), *mask.rule.token_values(inputs).classify(4, 4)
 
     every_answer = jax.jit(lambda all, where: {name: answers(all[name], where) for name in all})
     found = jax.device_get(every_answer({name: x.mask for name, x in kinds.items()}, where))
@@ -105,7 +105,7 @@ def test_each_kind_is_its_dense_array_and_is_classified_safely():
         assert (array == dense).all(), name
         has_pair, is_full = blocks(dense[:, 0], 4)
         assert (some >= has_pair).all() and (every <= is_full).all(), name
-        share = outlines(mask.rule, 0)[0].share(*[np.arange(64).reshape(4, 16)] * 2)
+        share = static_masks(mask.rule, 0)[0].visible_fraction(*[np.arange(64).reshape(4, 16)] * 2)
         assert ((share > 0) >= blocks(dense[:, 0], 16)[0]).all(), name
 
 
@@ -124,8 +124,8 @@ def test_the_usual_masks_skip_every_empty_block():
 
         @jax.jit
         def some_twice(mask):
-            inputs = inputs_of(fitted(mask, 1, 4096, 4096), where, where)
-            some, _ = mask.rule.marked(inputs).classify(128, 128)
+            inputs = inputs_of(broadcast_to_call(mask, 1, 4096, 4096), where, where)
+            some, _ = mask.rule.token_values(inputs).classify(128, 128)
             return some, blocks(mask.to_array(4096)[:, 0], 128)[0]
 
         np.testing.assert_array_equal(*some_twice(mask))
@@ -140,10 +140,10 @@ def test_a_chunk_before_position_zero_is_whole():
 def test_plans_see_a_window_as_two_numbers_and_guess_past_what_is_traced():
     lengths = np.array([5])
     banded = masks.window(9, 2) & masks.causal() & masks.segments(np.zeros((1, 8), int))
-    assert outlines(banded.rule, 3) == (Outline(6, 3), Outline(6, 3))
-    assert outlines(banded.rule, None) == (Outline(), Outline())
-    assert outlines(masks.prefix_lm(lengths).rule, 0) == (Outline(), Outline(right=0))
-    assert outlines(masks.window(lengths).rule, 0) == (Outline(right=0), Outline(right=0))
+    assert static_masks(banded.rule, 3) == (StaticMask(6, 3), StaticMask(6, 3))
+    assert static_masks(banded.rule, None) == (StaticMask(), StaticMask())
+    assert static_masks(masks.prefix_lm(lengths).rule, 0) == (StaticMask(), StaticMask(right=0))
+    assert static_masks(masks.window(lengths).rule, 0) == (StaticMask(right=0), StaticMask(right=0))
 
 
 def test_a_copy_is_the_same_mask():

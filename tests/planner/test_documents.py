@@ -15,7 +15,7 @@ from charm_jax.kernels.interface import empty_partial
 from charm_jax.kernels.xla import XlaKernel
 from charm_jax.layouts import LAYOUTS
 from charm_jax.planner import density, documents
-from charm_jax.planner.estimate import chosen_for_segments, describe
+from charm_jax.planner.estimate import checked_problem, chosen_for_segments
 
 H100 = Topology.preset("h100")
 LONG_TAILED = documents.log_normal(1000, 1.4)
@@ -44,7 +44,7 @@ def test_the_model_counts_each_tiles_blocks(layout, window):
     where = charm_jax.positions(3072, layout, 3).reshape(3, -1)
     shards = np.stack([where, np.arange(5).repeat(lengths)[where]], 1)
     expected = [[blocks(rows, columns, window or np.inf) for columns in shards] for rows in shards]
-    (shares,) = density.of(describe(**shape, document_lengths=lengths)).fractions
+    (shares,) = density.of(checked_problem(**shape, document_lengths=lengths)).fractions
     np.testing.assert_allclose(64 * shares, expected)
 
 

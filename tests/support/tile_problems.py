@@ -18,7 +18,7 @@ from charm_jax.kernels.interface import (
     TileArrays,
     Tokens,
 )
-from charm_jax.masks.mask import fitted
+from charm_jax.masks.mask import broadcast_to_call
 
 # Weights are rounded to the inputs' dtype before their second product: 2^-9 or 2^-12 each.
 TOLERANCE = {"bfloat16": 6e-3, "float16": 8e-4}
@@ -90,7 +90,9 @@ class Problem:
             random.uniform(0.01, 0.1, self.heads).astype(np.float32) if self.alibi else None,
         )
         if self.mask:
-            mask = jax.device_get(fitted(self.drawn.mask, self.batch, self.queries, self.keys))
+            mask = jax.device_get(
+                broadcast_to_call(self.drawn.mask, self.batch, self.queries, self.keys)
+            )
             tile = tile._replace(
                 queries=tile.queries._replace(data=tile.queries.data + mask.query_data),
                 keys=tile.keys._replace(data=tile.keys.data + mask.key_data),

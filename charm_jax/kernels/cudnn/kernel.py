@@ -31,7 +31,7 @@ from charm_jax.kernels.interface import (
     merge,
     per_token,
 )
-from charm_jax.masks.outline import outlines
+from charm_jax.masks.static_mask import static_masks
 
 LARGEST_HEAD = 128  # What every GPU and every version of cuDNN takes in both passes.
 
@@ -51,10 +51,10 @@ class CudnnKernel:
                 f"it takes one head size, a multiple of 8 up to {LARGEST_HEAD}, not {size} for keys"
                 f" and {value_size} for values"
             )
-        window, _ = outlines(config.mask, 0)
+        window, _ = static_masks(config.mask, 0)
         asked = {
             "bias": tile.bias is not None or config.bias is not None,
-            "segment_ids": config.mask.parts_documents,
+            "segment_ids": config.mask.separates_documents,
             "lengths, nor a length that has to be padded": config.mask.validity,
             "local_window_size": window.left is not None or window.right not in (None, 0),
             "mask": tile.mask is not None
@@ -107,7 +107,7 @@ class CudnnKernel:
             assert config.static_positions is not None, (
                 "the executor lists a causal tile's positions"
             )
-            causal, _ = outlines(config.mask, 0)
+            causal, _ = static_masks(config.mask, 0)
             covers = [patches.cover(*sides, causal) for sides in config.static_positions()]
         distinct = list(dict.fromkeys(covers))
         calls = _Calls(self.library, config.scale, config.residual_has_gradient)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from charm_jax.masks.operations import HIGHEST
-from charm_jax.masks.outline import Outline
+from charm_jax.masks.static_mask import StaticMask
 
 Run = tuple[int, int]  # A start and a stop.
 
@@ -30,11 +30,11 @@ def whole(queries: int, keys: int) -> Cover:
     return Cover((rows,), (columns,), ((rows, (Patch(columns, causal=False),)),))
 
 
-def cover(queries: np.ndarray, keys: np.ndarray, causal: Outline) -> Cover:
+def cover(queries: np.ndarray, keys: np.ndarray, causal: StaticMask) -> Cover:
     """From each side's positions."""
     query_order, key_order = (np.argsort(x, kind="stable") for x in (queries, keys))
     queries, keys = queries[query_order], keys[key_order]
-    _, stop = causal.narrowed(queries, np.full_like(queries, HIGHEST), queries, queries)
+    _, stop = causal.clip_to_window(queries, np.full_like(queries, HIGHEST), queries, queries)
     seen = np.searchsorted(keys, stop)
     # Each row on a diagonal sees one key more than the row before.
     diagonal = np.searchsorted(keys, stop - 1) < seen

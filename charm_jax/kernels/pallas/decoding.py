@@ -13,7 +13,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from charm_jax._base.compat.mosaic import Ref, gpu_load
-from charm_jax.kernels.blocks import marked
+from charm_jax.kernels.blocks import token_values
 from charm_jax.kernels.interface import (
     KernelConfig,
     Partial,
@@ -91,7 +91,7 @@ def _work_lists(
     tile: TileArrays, config: KernelConfig, columns: int, splits: int, row_blocks: int
 ) -> Array:
     """Key blocks go to the splits round-robin, so a KV cache that is mostly empty splits evenly."""
-    some, every = marked(tile, config).classify(tile.query.shape[1], columns)
+    some, every = token_values(tile, config).classify(tile.query.shape[1], columns)
     split = jnp.arange(splits * row_blocks)[:, None] // row_blocks
     return work_lists.from_block_mask(
         some & (jnp.arange(some.shape[2]) % splits == split), every, by_length=False

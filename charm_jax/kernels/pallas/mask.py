@@ -26,7 +26,7 @@ from charm_jax.masks.operations import COMPARISONS, HIGHEST, LOWEST, OPERATIONS
 from charm_jax.masks.rule import Rule, side_of
 from charm_jax.masks.terms import KEY, KEY_POSITION, QUERY, QUERY_POSITION, Term
 
-MOST_MARKS = 8  # On each side. Each takes shared memory, and registers.
+MOST_TOKEN_TERMS = 8  # On each side. Each takes shared memory, and registers.
 
 _NUMBERS = {"add", "sub", "mul", "neg", "abs", "square", "min", "max", "select_n"}
 _BITS = {"and", "or", "xor", "not"}
@@ -41,32 +41,34 @@ LOWERED = {
 
 def why_unsupported(rule: Rule) -> str | None:
     """Why a kernel can't evaluate this mask, or None."""
-    for node in terms.parts([rule.pairing], leaves=rule.marks):
+    for node in terms.subterms([rule.pair_test], leaves=rule.token_terms):
         if side_of(node) is None and node.operation not in LOWERED.get(node.dtype.name, ()):
             name = node.detail.primitive.name if node.operation == "primitive" else node.operation
             return f"it can't lower the mask's {node.dtype} {name} of a query and a key together"
-    for mark in rule.marks:
-        if mark.dtype.itemsize > 4:
-            return f"it can't lower the mask's {mark.dtype} values"
+    for term in rule.token_terms:
+        if term.dtype.itemsize > 4:
+            return f"it can't lower the mask's {term.dtype} values"
     for side in (QUERY, KEY):
-        if (count := sum(side_of(mark) == side for mark in rule.marks)) > MOST_MARKS:
-            return f"it can't lower a mask of {count} values for each {side}, only {MOST_MARKS}"
+        if (count := sum(side_of(term) == side for term in rule.token_terms)) > MOST_TOKEN_TERMS:
+            return (
+                f"it can't lower a mask of {count} values for each {side}, only {MOST_TOKEN_TERMS}"
+            )
     return None
 
 
 def vectors(tile: TileArrays, config: KernelConfig) -> tuple[dict[str, Array], dict[str, Array]]:
     """The vectors that `visible` reads: the queries' and the keys', each ``[B or 1, tokens]`` of 32
     bits."""
-    marked, names = blocks.marked(tile, config), _names(config.mask)
+    per_token, names = blocks.token_values(tile, config), _names(config.mask)
     found: dict[Any, dict[str, Array]] = {QUERY: {}, KEY: {}}
-    for mark, x in marked.marks.items():
-        found[side_of(mark)][names[mark]] = jnp.asarray(x, _register_type(mark.dtype))
-    if any(valid is not None for valid in marked.valid.values()):
+    for term, x in per_token.by_term.items():
+        found[side_of(term)][names[term]] = jnp.asarray(x, _register_type(term.dtype))
+    if any(valid is not None for valid in per_token.valid.values()):
         found[QUERY].setdefault("stop", jnp.full_like(tile.queries.positions, HIGHEST))
         found[KEY].setdefault("key_position", tile.keys.positions)
         for side, name, hidden in ((QUERY, "stop", LOWEST), (KEY, "key_position", HIGHEST)):
-            if marked.valid[side] is not None:
-                found[side][name] = jnp.where(marked.valid[side], found[side][name], hidden)
+            if per_token.valid[side] is not None:
+                found[side][name] = jnp.where(per_token.valid[side], found[side][name], hidden)
     return found[QUERY], found[KEY]
 
 
@@ -82,7 +84,7 @@ def visible(rule: Rule, given: Container[str], broadcast: Callable[[str], Array]
             return node.value.astype(bool if node.dtype == bool else _register_type(node.dtype))
         return _operate(node, arguments)
 
-    tests = terms.fold(terms.conjuncts(rule.pairing), visit, leaves=names)
+    tests = terms.fold(terms.conjuncts(rule.pair_test), visit, leaves=names)
     if "stop" in given and "stop" not in names.values():
         tests.append(broadcast("key_position") < broadcast("stop"))
     return functools.reduce(lax.bitwise_and, tests)
@@ -104,13 +106,13 @@ def _names(rule: Rule) -> dict[Term, str]:
     """Names each per-token term's vector. Positions get the names under which ALiBi reads them
     too, so they are loaded once."""
     names = {QUERY_POSITION: "query_position", KEY_POSITION: "key_position"}
-    for part in terms.conjuncts(rule.pairing):
+    for part in terms.conjuncts(rule.pair_test):
         if part.operation == "lt" and part.arguments[0] is KEY_POSITION:
             stop = part.arguments[1]
             if side_of(stop) == QUERY and stop not in names:
                 names[stop] = "stop"
                 break
-    return {mark: names.get(mark, f"mark_{i}") for i, mark in enumerate(rule.marks)}
+    return {term: names.get(term, f"mask_term_{i}") for i, term in enumerate(rule.token_terms)}
 
 
 def _register_type(dtype: np.dtype) -> np.dtype:

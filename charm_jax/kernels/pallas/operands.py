@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from charm_jax.kernels.blocks import marked, visible
+from charm_jax.kernels.blocks import token_values, visible
 from charm_jax.kernels.interface import Cotangent, KernelConfig, Partial, TileArrays, Tokens
 from charm_jax.kernels.pallas.tuning import padded_head_size
 from charm_jax.masks.terms import QUERY
@@ -86,7 +86,7 @@ def with_unseen_keys_invalid(tile: TileArrays, config: KernelConfig) -> TileArra
     tile = _mask_as_validity(tile)
     seen = visible(tile, config).any(1)
     seen = jnp.broadcast_to(seen, (len(seen), tile.key.shape[1]))
-    valid = marked(tile, config).valid[QUERY]
+    valid = token_values(tile, config).valid[QUERY]
     return tile._replace(
         queries=tile.queries._replace(valid=valid), keys=tile.keys._replace(valid=seen)
     )
@@ -118,7 +118,7 @@ def _mask_as_validity(tile: TileArrays) -> TileArrays:
 
 
 def confine_forward(tile: TileArrays, config: KernelConfig) -> TileArrays:
-    if not config.mask.parts_documents:
+    if not config.mask.separates_documents:
         return tile
     value, faulty = _made_finite(tile.value)
     return tile._replace(key=jnp.where(faulty[..., None], jnp.nan, tile.key), value=value)
@@ -127,7 +127,7 @@ def confine_forward(tile: TileArrays, config: KernelConfig) -> TileArrays:
 def confine_backward(
     tile: TileArrays, config: KernelConfig, cotangent: Cotangent
 ) -> tuple[TileArrays, Cotangent]:
-    if not config.mask.parts_documents:
+    if not config.mask.separates_documents:
         return tile, cotangent
     query, faulty_query = _made_finite(tile.query)
     key, faulty_key = _made_finite(tile.key)

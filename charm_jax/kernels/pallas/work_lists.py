@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from charm_jax.kernels.blocks import is_masked, marked
+from charm_jax.kernels.blocks import is_masked, token_values
 from charm_jax.kernels.interface import KernelConfig, TileArrays
 from charm_jax.kernels.pallas.tuning import Blocks
 
@@ -29,10 +29,10 @@ def build(
     if not is_masked(tile, config):
         return None
     if rows_are_keys:
-        kinds = marked(tile, config).classify(blocks.columns, blocks.rows)
+        kinds = token_values(tile, config).classify(blocks.columns, blocks.rows)
         some, every = (x.swapaxes(1, 2) for x in kinds)
     else:
-        some, every = marked(tile, config).classify(blocks.rows, blocks.columns)
+        some, every = token_values(tile, config).classify(blocks.rows, blocks.columns)
     return from_block_mask(some, every, by_length=True)
 
 

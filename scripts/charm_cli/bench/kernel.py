@@ -31,7 +31,7 @@ from charm_jax.kernels.interface import (
     TileArrays,
     Tokens,
 )
-from charm_jax.planner.estimate import describe
+from charm_jax.planner.estimate import checked_problem
 
 BASELINES = ("cudnn", "jax.nn", "torch")
 CONTENDERS = (*BASELINES, "xla", "pallas")  # By default.
@@ -55,7 +55,7 @@ def sweep(
     with mistakes():
         for shape in found:
             limits.check_memory(shape.label(), shape.least_bytes(decoding), mesh)
-            describe(1, **shape._asdict())
+            checked_problem(1, **shape._asdict())
     return found
 
 

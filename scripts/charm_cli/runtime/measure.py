@@ -15,7 +15,7 @@ from charm_cli.runtime import timing
 from charm_jax import Topology, shard_attention
 from charm_jax._base import overlap
 from charm_jax.cluster.topology import Grouping
-from charm_jax.plans.plan import NOBODY, pairs
+from charm_jax.plans.plan import NOBODY, ppermute_pairs
 from charm_jax.schedules.grid import Grid
 
 ENOUGH_SECONDS = 0.1  # Sizes grow until a transfer takes this long, or reach their limit.
@@ -90,7 +90,7 @@ class _Probe:
 
     @staticmethod
     def send(x: jax.Array, route: np.ndarray) -> jax.Array:
-        return overlap.permute_together([x], [pairs(route)], "seq")[0]
+        return overlap.permute_together([x], [ppermute_pairs(route)], "seq")[0]
 
     def kernel(self) -> dict[str, float]:
         x = self.noise(self.tile, self.dtype)
@@ -122,7 +122,9 @@ class _Probe:
 
         def seconds(count: int) -> float:
             def send(x: jax.Array) -> list[jax.Array]:
-                return overlap.permute_together(jnp.split(x, count), [pairs(route)] * count, "seq")
+                return overlap.permute_together(
+                    jnp.split(x, count), [ppermute_pairs(route)] * count, "seq"
+                )
 
             return self.seconds(send, self.bytes(4 * count))
 

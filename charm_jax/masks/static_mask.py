@@ -16,7 +16,7 @@ MOST_BLOCKS = 1024
 
 
 @dataclass(frozen=True)
-class Outline:
+class StaticMask:
     """A mask that reads nothing but positions, as a sliding window "and" any other formula.
 
     The query at index i sees the keys from ``i - left`` to ``i + right`` for which ``rest`` is
@@ -38,7 +38,7 @@ class Outline:
     def is_window(self) -> bool:
         return self.rest is TRUE
 
-    def narrowed(
+    def clip_to_window(
         self, start: np.ndarray, stop: np.ndarray, low: np.ndarray, high: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """The part of the keys from ``start`` to ``stop`` that the window shows to some query from
@@ -48,7 +48,7 @@ class Outline:
             stop if self.right is None else np.minimum(stop, high + self.right + 1),
         )
 
-    def share(self, queries: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    def visible_fraction(self, queries: np.ndarray, keys: np.ndarray) -> np.ndarray:
         """``[query shard, key shard]``: an upper bound on the fraction of each tile's pairs that
         are visible. ``queries`` and ``keys`` are each side's positions, ``[shards, tokens]``."""
         shards = len(queries)
@@ -56,15 +56,15 @@ class Outline:
         window = library.window(self.left, self.right).rule
         some = np.ones((1, 1, 1), bool)
         for rule, offset in ((window, 0), (Rule(self.rest), self.offset)):
-            marked = rule.marked(Inputs(rows + np.int32(offset), columns), traces=False)
-            some = some & marked.classify(height, width)[0]
+            values = rule.token_values(Inputs(rows + np.int32(offset), columns), traces=False)
+            some = some & values.classify(height, width)[0]
         return some.reshape(shards, -1, shards, some.shape[2] // shards).mean((1, 3))
 
 
-NOTHING_HIDDEN = Outline()
+NOTHING_HIDDEN = StaticMask()
 
 
-def outlines(rule: Rule, offset: int | None) -> tuple[Outline, Outline]:
+def static_masks(rule: Rule, offset: int | None) -> tuple[StaticMask, StaticMask]:
     """Two static approximations of a rule, the *safe* and the *likely* one.
 
     The safe one takes every test that reads an array to be true. It hides no visible pair, so plans
@@ -82,14 +82,14 @@ def outlines(rule: Rule, offset: int | None) -> tuple[Outline, Outline]:
         join: Callable[[Term, Term], Term] = terms.both if node.operation == "and" else terms.either
         return functools.reduce(join, found) if found else None
 
-    safe, usual = (
+    safe, likely = (
         terms.fold([rule.formula], functools.partial(settled, otherwise))[0] or TRUE
         for otherwise in (TRUE, None)
     )
-    return _outline(safe, offset or 0), _outline(usual, offset or 0)
+    return _split_off_window(safe, offset or 0), _split_off_window(likely, offset or 0)
 
 
-def _outline(formula: Term, offset: int) -> Outline:
+def _split_off_window(formula: Term, offset: int) -> StaticMask:
     """Separates the edges of a window from the rest of a formula of positions."""
     lefts, rights, rest = [], [], TRUE
     for part in terms.conjuncts(formula):
@@ -101,7 +101,7 @@ def _outline(formula: Term, offset: int) -> Outline:
         else:
             rest = terms.both(rest, part)
     sides = min(lefts, default=None), min(rights, default=None)
-    return Outline(*sides, rest, 0 if rest is TRUE else offset)
+    return StaticMask(*sides, rest, 0 if rest is TRUE else offset)
 
 
 def _in_blocks(positions: np.ndarray) -> tuple[np.ndarray, int]:
