@@ -1,8 +1,10 @@
-"""The int32 operations of a mask that would mean something else in Mosaic GPU than in XLA.
+"""The int32 operations of a mask that would mean something else in Mosaic GPU than in JAX.
 
-XLA defines every result: a quotient by zero is -1, its remainder is the dividend, and a shift by 32
-or more, or by a negative amount, shifts every bit out. Mosaic GPU hands these to LLVM, where they
-are undefined. An operand is a block of registers, or a NumPy scalar where the mask has a constant.
+JAX defines every result: a quotient by zero is -1, its remainder is the dividend, a shift by 32 or
+more, or by a negative amount, shifts every bit out, and a cast from float saturates. Mosaic GPU
+hands these to LLVM, where they are undefined. An operand is a block of registers, or a NumPy scalar
+where
+the mask has a constant.
 """
 
 from collections.abc import Callable
@@ -11,6 +13,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+
+from charm_jax.masks.operations import HIGHEST, LOWEST
 
 ZERO, ONE, LAST_BIT = np.int32(0), np.int32(1), np.int32(31)
 
@@ -50,8 +54,21 @@ def _within_word(bits: Any) -> Any:
     return (bits & LAST_BIT) == bits
 
 
+def absolute(x: Array) -> Array:
+    """That of the lowest integer wraps to itself, where LLVM would take it to be positive."""
+    return lax.max(x, lax.neg(x))
+
+
+def from_float(x: Array) -> Array:
+    """NaN gives zero."""
+    limit = np.float32(2**31)
+    within = jnp.where(abs(x) < limit, x, np.float32(0)).astype(np.int32)
+    return select(x >= limit, select(x <= -limit, within, LOWEST), HIGHEST)
+
+
 INT32_OPERATIONS: dict[str, Callable[..., Array]] = {
     "select_n": select,
+    "abs": absolute,
     "div": quotient,
     "rem": remainder,
     "shift_left": shift_left,

@@ -20,7 +20,7 @@ from jax import Array, lax
 
 from charm_jax.kernels import blocks
 from charm_jax.kernels.interface import KernelConfig, TileArrays
-from charm_jax.kernels.pallas.integer_ops import INT32_OPERATIONS
+from charm_jax.kernels.pallas.integer_ops import INT32_OPERATIONS, from_float
 from charm_jax.masks import terms
 from charm_jax.masks.operations import COMPARISONS, HIGHEST, LOWEST, OPERATIONS
 from charm_jax.masks.rule import Rule, side_of
@@ -92,6 +92,8 @@ def visible(rule: Rule, given: Container[str], broadcast: Callable[[str], Array]
 
 def _operate(node: Term, arguments: list[Any]) -> Array:
     if node.operation == "convert_element_type":
+        if node.dtype == np.int32 and arguments[0].dtype == np.float32:
+            return from_float(arguments[0])
         return _converted(arguments[0], node.dtype == np.bool_).astype(node.dtype)
     if node.dtype == np.int32 and node.operation in INT32_OPERATIONS:
         return INT32_OPERATIONS[node.operation](*arguments)

@@ -36,8 +36,9 @@ def tokens(rng):
 
 
 def by_jax(function, q, k, x, y):
-    rows, columns = jax.tree.map(np.transpose, (q, x)), (k, y)
-    return np.asarray(jax.jit(function)(rows[0], columns[0], rows[1], columns[1]))
+    """An operation at a time: under jit, XLA takes a cast of False times infinity to be zero."""
+    rows, columns = jax.tree.map(jnp.transpose, (q, x)), jax.tree.map(jnp.asarray, (k, y))
+    return np.asarray(function(rows[0], columns[0], rows[1], columns[1]))
 
 
 def by_kernel(gpu, backward, function, q, k, x, y):
@@ -88,16 +89,20 @@ def test_drawn_formulas_mean_what_they_mean_in_jax(gpu, seed):
         assert misread(gpu, chosen, tokens(rng), backward=seed % 2) is None
 
 
-REPORTED = [
+ONCE_MISREAD = [
     Formula("a constant for the future", lambda q, k, *_: jnp.where(k > q, -1, q - k) >= 0),
     Formula("sinks and a window", lambda q, k, *_: abs(jnp.where(k < 4, 0, q - k)) <= 8),
     Formula("a remainder of two pair values", lambda q, k, *_: (q + k) % (q - k) < -1),
+    Formula(
+        "a cast of infinity", lambda q, k, x, y: jnp.float32(jnp.int32(z := x.real - y.real)) >= z
+    ),
+    Formula("abs of the lowest integer", lambda q, k, *_: abs((q - k) << 31) <= (q - k) & 31),
 ]
 
 
 @pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
-def test_a_constant_branch_keeps_the_sign_of_the_other(gpu, backward):
-    assert misread(gpu, REPORTED, tokens(np.random.default_rng(0)), backward) is None
+def test_formulas_that_mosaic_gpu_would_misread(gpu, backward):
+    assert misread(gpu, ONCE_MISREAD, tokens(np.random.default_rng(0)), backward) is None
 
 
 def test_the_drawn_formulas_expose_mosaics_own_select(gpu, monkeypatch):
