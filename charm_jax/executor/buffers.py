@@ -26,14 +26,14 @@ def token_axis(x: Array) -> int:
     return 2 if x.ndim == 3 else 1
 
 
-def tokens(tree: object) -> int:
+def length(tree: object) -> int:
     first = jax.tree.leaves(tree)[0]
     return first.shape[token_axis(first)]
 
 
 def part(tree: Tree, span: Span) -> Tree:
-    start, stop = span.bounds(tokens(tree))
-    if stop - start == tokens(tree):
+    start, stop = span.bounds(length(tree))
+    if stop - start == length(tree):
         return tree
     return jax.tree.map(lambda x: lax.slice_in_dim(x, start, stop, axis=token_axis(x)), tree)
 
@@ -60,21 +60,23 @@ def pick(table: np.ndarray, device: Index) -> Index:
 
 @dataclass(frozen=True)
 class ShardSlice:
-    """The part of a shard that a piece's `Cut` means on this device: a chunk of the tokens, block
-    ``row`` of ``rows`` of the batch, and block ``column`` of ``columns`` of the heads."""
+    """The part of a shard that a piece's `Cut` means on this device: a chunk of the tokens, a block
+    of the batch, and a block of the heads."""
 
     chunk: Span
-    row: Index = 0
-    rows: int = 1
-    column: Index = 0
-    columns: int = 1
+    batch_block: Index = 0
+    batch_blocks: int = 1
+    head_block: Index = 0
+    head_blocks: int = 1
 
     @classmethod
     def of(cls, cut: Cut, slice_by_device: np.ndarray, device: Index, batch: int) -> "ShardSlice":
-        rows = math.gcd(cut.slices, batch)
-        columns = cut.slices // rows
-        row, column = (pick(table, device) for table in np.divmod(slice_by_device, columns))
-        return cls(cut.chunk, row, rows, column, columns)
+        batch_blocks = math.gcd(cut.slices, batch)
+        head_blocks = cut.slices // batch_blocks
+        batch_block, head_block = (
+            pick(table, device) for table in np.divmod(slice_by_device, head_blocks)
+        )
+        return cls(cut.chunk, batch_block, batch_blocks, head_block, head_blocks)
 
     def box(
         self, x: Array, batch: int | None, heads: int | None, tokens: int | None
@@ -84,8 +86,8 @@ class ShardSlice:
         starts: list[Index] = [0] * x.ndim
         sizes = list(x.shape)
         for axis, index, count in (
-            (batch, self.row, self.rows),
-            (heads, self.column, self.columns),
+            (batch, self.batch_block, self.batch_blocks),
+            (heads, self.head_block, self.head_blocks),
         ):
             if axis is not None and x.shape[axis] > 1:
                 sizes[axis] //= count

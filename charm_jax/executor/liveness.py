@@ -31,6 +31,9 @@ def whole_store(pieces: Pieces) -> Store | None:
 
 
 class Liveness:
+    """For each buffer of results: in which steps a kernel adds to it, and which tile does so
+    last."""
+
     def __init__(self, plan: Plan) -> None:
         self._steps_in_place: dict[Store | None, list[int]] = defaultdict(list)
         self._last_tile: dict[Store | None, Tile | None] = {}  # None where an arrival comes later

@@ -50,7 +50,7 @@ class ForwardRunner(PlanRunner[Partial]):
         empty = interface.empty_partial(self.operands.query, self.operands.value, biased)
         return compat.vary(empty, compat.varying_axes(self.operands))
 
-    def received(self, results: Partial, transfer: Transfer) -> Partial:
+    def mend_unreceived(self, results: Partial, transfer: Transfer) -> Partial:
         # A device that no one sends to gets zeros, and a log-sum-exp of zero is not empty.
         is_receiver = self.is_receiver(transfer)
         if is_receiver is True:

@@ -2,9 +2,10 @@
 
 1. Queue the step's sends. A *fetch* sends a piece's inputs to the device that will need them, and a
    *return* sends a piece's results (a partial output, or gradients) back towards their owner.
-2. Start all those ``ppermute``s together.
+2. Pass every live buffer through an optimization barrier, and start all those ``ppermute``s
+   together.
 3. Call the kernel on the step's tiles, which read only what arrived in earlier steps.
-4. Wait for the permutes, behind a barrier that every live buffer passes through, and file what
+4. Wait for the permutes, behind a second such barrier, and file what
    came.
 
 So the transfers overlap the tiles, and XLA can't run ahead and hold more buffers than the plan
@@ -81,7 +82,7 @@ class PlanRunner(ABC, Generic[Results]):
     ) -> None:
         self.job, self.plan, self.operands, self.context = job, plan, operands, context
         self.device: Index = lax.axis_index(job.axis_name) if plan.devices > 1 else 0
-        in_order = job.shards == 1 and context.offset is None
+        in_order = job.shards == 1 and context.offset is None  # Positions are then 0, 1, 2, ...
         self.config = replace(job.config, in_order=in_order, runs=tokens.short_runs(job))
         self.scales = None
         if operands.scale is not None:
@@ -105,7 +106,9 @@ class PlanRunner(ABC, Generic[Results]):
         self.unmerged: dict[Store, Results] = {}  # Returned results, left for the next kernel.
         self.liveness = Liveness(plan)
         self.leaving: dict[Piece, Results] = {}  # Results that are being returned in parts.
-        self.arrived: dict[Hashable, list[Any]] = {}  # Parts of unfinished transfers; dense strips.
+        self.received_parts: dict[
+            Hashable, list[Any]
+        ] = {}  # Parts of unfinished transfers; dense strips.
         self.parameter_gradients: dict[str, Any] = {}  # Of a bias or ALiBi's slopes, by name.
         self.outbox: list[Send] = []  # What the next step will send.
 
@@ -124,7 +127,7 @@ class PlanRunner(ABC, Generic[Results]):
         """The results of this device's own shard before any tile: no keys seen, or zero
         gradients."""
 
-    def received(self, results: Results, transfer: Transfer) -> Results:
+    def mend_unreceived(self, results: Results, transfer: Transfer) -> Results:
         """Mends returned results on the devices that nobody sent to, which get zeros."""
         return results
 
@@ -150,14 +153,14 @@ class PlanRunner(ABC, Generic[Results]):
             live, put_back = self._live_buffers([send.payload for send in outbox])
             payloads = put_back(overlap.fence(live))
             routes = [ppermute_pairs(send.sender) for send in outbox]
-            arrive = packing.start_permutes(payloads, routes, self.job.axis_name)
+            finish_permutes = packing.start_permutes(payloads, routes, self.job.axis_name)
         for tile in step.tiles:
             self._compute_tile(tile)
         for key in dead:
             del self.data[key]
         if outbox:
             live, put_back = self._live_buffers([])
-            payloads, live = arrive(live)
+            payloads, live = finish_permutes(live)
             put_back(live)
             for send, payload in zip(outbox, payloads, strict=True):
                 send.deliver(payload)
@@ -169,7 +172,7 @@ class PlanRunner(ABC, Generic[Results]):
         gives a function that takes the barrier's results, stores each in its array's place, and
         returns the payloads."""
         stores: list[dict[Any, Any]] = [self.data, self.results, self.view_results, self.unmerged]
-        stores += [self.leaving, self.arrived, self.parameter_gradients]
+        stores += [self.leaving, self.received_parts, self.parameter_gradients]
         leaves, tree = jax.tree.flatten((payloads, [list(store.values()) for store in stores]))
         distinct = {id(leaf): leaf for leaf in leaves}
 
@@ -186,11 +189,11 @@ class PlanRunner(ABC, Generic[Results]):
         """The step's fetches and returns, and the rows of a dense array that the next step
         needs."""
         for transfer in step.fetches:
-            self._send(transfer, self._read(transfer.source), self._fetched)
+            self._send(transfer, self._read(transfer.source), self._on_fetch)
         for transfer in step.returns:
             if transfer.part.start == 0:
                 self.leaving[transfer.source] = self._results_to_return(transfer)
-            self._send(transfer, self.leaving[transfer.source], partial(self._returned, index))
+            self._send(transfer, self.leaving[transfer.source], partial(self._on_return, index))
             if transfer.part.stop == transfer.part.of:
                 del self.leaving[transfer.source]
         for tile in next_tiles:
@@ -207,16 +210,18 @@ class PlanRunner(ABC, Generic[Results]):
         return results if transfer.is_running_sum else self._rounded(results)
 
     def _rounded(self, results: Results) -> Results:
+        """Outputs and gradients go to the inputs' dtype. A log-sum-exp, of rank 3, stays
+        float32."""
         dtype = self.operands.query.dtype
         return jax.tree.map(lambda x: x.astype(dtype) if x.ndim == 4 else x, results)
 
     def _send(
         self, transfer: Transfer, whole: Tree, finish: Callable[[Transfer, Tree], None]
     ) -> None:
-        """Queues the transfer's part of ``whole``. A transfer over a slow link is cut into parts,
-        one for each of several steps; ``finish`` is called on the whole once the last has
-        arrived."""
-        size = buffers.tokens(whole)
+        """Queues the transfer's part of ``whole``. XLA can't keep a transfer in flight across
+        steps, so a long one is cut into a part for each; ``finish`` is called on the whole once the
+        last has arrived."""
+        size = buffers.length(whole)
         start, stop = transfer.part.bounds(size)
         if start == stop:
             return
@@ -225,7 +230,7 @@ class PlanRunner(ABC, Generic[Results]):
         def deliver(part: Tree) -> None:
             self._collect(key, part)
             if stop == size:
-                finish(transfer, buffers.join(self.arrived.pop(key)))
+                finish(transfer, buffers.join(self.received_parts.pop(key)))
 
         sender = transfer.sender
         if not overlap.is_mesh_axis(self.job.axis_name):  # vmap takes only whole permutations.
@@ -233,13 +238,13 @@ class PlanRunner(ABC, Generic[Results]):
         self.outbox.append(Send(buffers.part(whole, transfer.part), sender, deliver))
 
     def _collect(self, key: Hashable, part: object) -> None:
-        self.arrived.setdefault(key, []).append(part)
+        self.received_parts.setdefault(key, []).append(part)
 
-    def _fetched(self, transfer: Transfer, data: PieceData) -> None:
+    def _on_fetch(self, transfer: Transfer, data: PieceData) -> None:
         self.data[transfer.target] = data
 
-    def _returned(self, index: int, transfer: Transfer, results: Results) -> None:
-        piece, results = transfer.target, self.received(results, transfer)
+    def _on_return(self, index: int, transfer: Transfer, results: Results) -> None:
+        piece, results = transfer.target, self.mend_unreceived(results, transfer)
         may_wait = piece.side is self.merged_by_kernels and store_of(piece) not in self.unmerged
         if may_wait and self.liveness.has_tile_soon(piece, index):
             self.unmerged[store_of(piece)] = results
@@ -277,10 +282,11 @@ class PlanRunner(ABC, Generic[Results]):
         self.compute(tile, arrays, config, queries)
 
     def _dense_block(self, name: str, tile: Tile) -> Array:
-        dense, arrived = self.dense[name], iter(self.arrived.pop((name, tile), ()))
+        dense, received_parts = self.dense[name], iter(self.received_parts.pop((name, tile), ()))
         strips = dense.strips(tile)
         return jnp.concatenate(
-            [next(arrived) if strip.piece else strip.read(dense.array) for strip in strips], axis=2
+            [next(received_parts) if strip.piece else strip.read(dense.array) for strip in strips],
+            axis=2,
         )
 
     def shard_slice(self, piece: Piece) -> ShardSlice:

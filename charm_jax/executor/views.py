@@ -40,18 +40,20 @@ def _join_slices(results: Mapping[Piece, Tree], empty: Tree, device: Index) -> T
     """Which slice a view holds differs between devices, so a gather puts them in order."""
     first, parts = next(iter(results)), list(results.values())
     devices, slices = len(first.owner), first.cut.slices
-    rows = math.gcd(slices, jax.tree.leaves(empty)[0].shape[0])
+    batch_blocks = math.gcd(slices, jax.tree.leaves(empty)[0].shape[0])
     part_of_slice = np.full((devices, slices), len(parts), np.uint32)
     for number, view in enumerate(results):
         part_of_slice[np.arange(devices), view.slice] = number
     if len(parts) < slices:
-        empty = ShardSlice(first.cut.chunk, rows=rows, columns=slices // rows).read(empty)
+        empty = ShardSlice(
+            first.cut.chunk, batch_blocks=batch_blocks, head_blocks=slices // batch_blocks
+        ).read(empty)
         parts.append(jax.tree.map(lambda x, like: x.astype(like.dtype), empty, parts[0]))
     order = lax.dynamic_index_in_dim(jnp.asarray(part_of_slice), device, keepdims=False)
 
     def in_order(stack: Array) -> Array:
-        """``[parts, B / rows, ...] -> [B, ...]``, with the columns' heads side by side."""
-        grid = stack.at[order.reshape(rows, -1)].get(mode="promise_in_bounds")
+        """``[parts, B / batch_blocks, ...] -> [B, ...]``, with the blocks of heads side by side."""
+        grid = stack.at[order.reshape(batch_blocks, -1)].get(mode="promise_in_bounds")
         heads = buffers.HEAD_AXIS[stack.ndim - 1] + 1
         grid = lax.collapse(jnp.moveaxis(grid, 1, heads), heads, heads + 2)
         return lax.collapse(grid, 0, 2)

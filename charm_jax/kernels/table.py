@@ -1,7 +1,5 @@
 """The table of tile kernels, and the choice among them. Nothing else knows which kernels exist."""
 
-import os
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -10,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from charm_jax._base import performance
+from charm_jax._base import performance, xla_flags
 from charm_jax.cluster.chips import H100, Chip
 from charm_jax.kernels.cudnn import CudnnKernel
 from charm_jax.kernels.interface import Kernel, KernelConfig, Refusal, TileArrays, Tokens
@@ -193,6 +191,5 @@ def _no_kernel_for(chip: Chip) -> Refusal:
 
 
 def _wants_same_bits() -> bool:
-    pattern = r"--xla_gpu_(deterministic_ops|exclude_nondeterministic_ops)(?:=(\S*))?(?!\S)"
-    flags = dict(re.findall(pattern, os.environ.get("XLA_FLAGS", "")))  # The last of each counts.
-    return any(value.strip("\"'").lower() in ("", "true", "1") for value in flags.values())
+    flags = ("xla_gpu_deterministic_ops", "xla_gpu_exclude_nondeterministic_ops")
+    return any(xla_flags.value(flag) in ("true", "1") for flag in flags)

@@ -6,6 +6,10 @@ these are its *rows*. Blocks of the other side's tokens, the *columns*, stream p
 In the forward pass rows are queries and columns are keys; the backward pass has kernels of both
 kinds.
 
+Two words differ from a plan's. A plan's *tile* is one whole launch, and a *work tile* is one thread
+block's part of it. A plan's steps are made of launches, and the steps here are turns of a main
+loop.
+
 Start with `kernel.py`, which pads a tile and picks the kernels to launch. Then:
 
 - `forward.py`, `backward.py` and `decoding.py` have each pass's arithmetic, the same on every GPU.

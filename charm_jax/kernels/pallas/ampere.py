@@ -66,7 +66,7 @@ class AmpereKernel(FlashKernel):
     given."""
 
     @abc.abstractmethod
-    def compute(self, part: WarpgroupTile, loop: Loop) -> None: ...
+    def compute(self, warpgroup_tile: WarpgroupTile, loop: Loop) -> None: ...
 
     @property
     def consumer_warpgroups(self) -> int:
@@ -87,10 +87,12 @@ class AmpereKernel(FlashKernel):
         )
 
     def run(self, get_work: Callable[[], WorkTile], warpgroup: Array, scratch: Scratch) -> None:
-        get_work().run_warpgroup(0, lambda part, rows: self._begin(part, rows, scratch))
+        get_work().run_warpgroup(
+            0, lambda warpgroup_tile, rows: self._begin(warpgroup_tile, rows, scratch)
+        )
 
-    def _begin(self, part: WarpgroupTile, rows: Arrays, scratch: Scratch) -> None:
-        work = part.work
+    def _begin(self, warpgroup_tile: WarpgroupTile, rows: Arrays, scratch: Scratch) -> None:
+        work = warpgroup_tile.work
         matrices, vectors = _columns(work.inputs)
 
         def slot(index: Index) -> dict[str, Ref]:
@@ -106,14 +108,16 @@ class AmpereKernel(FlashKernel):
                 pl.when(index + 1 < work.steps)(lambda: fetch(index + 1))
                 columns = slot(index) | work.columns(vectors, index)
                 return body(
-                    part.score_block(index, slot_of(scratch.rows, 0), columns), state, masked
+                    warpgroup_tile.score_block(index, slot_of(scratch.rows, 0), columns),
+                    state,
+                    masked,
                 )
 
             return work.loop(step, 0, state)
 
         self._copy(rows, slot_of(scratch.rows, 0))
         fetch(0)
-        self.compute(part, loop)
+        self.compute(warpgroup_tile, loop)
 
     def _copy(self, sources: Arrays, destinations: Arrays) -> None:
         for name, source in sources.items():
@@ -148,8 +152,8 @@ class Forward(forward.ForwardPass, AmpereKernel):
     def prepare_masked_block(self, block: ScoreBlock) -> None:
         """Runs in each masked step, before the weights multiply the values."""
 
-    def compute(self, part: WarpgroupTile, loop: Loop) -> None:
-        dtype = part.work.inputs.rows["query"].dtype
+    def compute(self, warpgroup_tile: WarpgroupTile, loop: Loop) -> None:
+        dtype = warpgroup_tile.work.inputs.rows["query"].dtype
 
         def step(
             block: ScoreBlock, state: tuple[Array, forward.SoftmaxState], masked: bool
@@ -162,7 +166,7 @@ class Forward(forward.ForwardPass, AmpereKernel):
                 self.prepare_masked_block(block)
             return self.accumulate(out, weights.astype(dtype), block.columns["value"]), softmax
 
-        forward.epilogue(part, *loop(step, forward.initial_state(part)))
+        forward.epilogue(warpgroup_tile, *loop(step, forward.initial_state(warpgroup_tile)))
 
 
 class Decoding(Forward):
@@ -171,7 +175,7 @@ class Decoding(Forward):
 
 
 class Backward(backward.BackwardPass, AmpereKernel):
-    def compute(self, part: WarpgroupTile, loop: Loop) -> None:
+    def compute(self, warpgroup_tile: WarpgroupTile, loop: Loop) -> None:
         def step(block: ScoreBlock, sums: dict[str, Array], masked: bool) -> dict[str, Array]:
             factors = backward.factors(
                 block,
@@ -185,4 +189,4 @@ class Backward(backward.BackwardPass, AmpereKernel):
                 if name in sums
             }
 
-        backward.epilogue(part, loop(step, backward.initial_state(part)))
+        backward.epilogue(warpgroup_tile, loop(step, backward.initial_state(warpgroup_tile)))

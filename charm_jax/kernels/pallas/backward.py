@@ -111,13 +111,16 @@ class BackwardPass(FlashKernel):
 
     epilogue_reuses: ClassVar = OPERAND_OF
 
-    def write_without_steps(self, part: WarpgroupTile) -> None:
-        epilogue(part, initial_state(part))
+    def write_without_steps(self, warpgroup_tile: WarpgroupTile) -> None:
+        epilogue(warpgroup_tile, initial_state(warpgroup_tile))
 
 
-def initial_state(part: WarpgroupTile) -> dict[str, Array]:
+def initial_state(warpgroup_tile: WarpgroupTile) -> dict[str, Array]:
     """An accumulator of zeros for each gradient."""
-    return {name: filled(x.shape, 0.0, part.work.kernel.layout) for name, x in part.results.items()}
+    return {
+        name: filled(x.shape, 0.0, warpgroup_tile.work.kernel.layout)
+        for name, x in warpgroup_tile.results.items()
+    }
 
 
 class Weights(NamedTuple):
@@ -180,8 +183,11 @@ def factors(
     return {operand: rounded(block, factor) for operand, factor in found.items()}
 
 
-def epilogue(part: WarpgroupTile, sums: Mapping[str, Array]) -> None:
+def epilogue(warpgroup_tile: WarpgroupTile, sums: Mapping[str, Array]) -> None:
     """Applies the softmax scale to dQ and dK, and dropout's to dV, and stores them."""
-    dropout_scale = 1 / (1 - part.work.kernel.config.dropout_rate)
+    dropout_scale = 1 / (1 - warpgroup_tile.work.kernel.config.dropout_rate)
     for name, total in sums.items():
-        part.add(name, total * (dropout_scale if name == "value" else part.work.gradient_scale()))
+        warpgroup_tile.add(
+            name,
+            total * (dropout_scale if name == "value" else warpgroup_tile.work.gradient_scale()),
+        )

@@ -73,7 +73,7 @@ class FlashKernel(abc.ABC):
         branch, since values that are computed before a branch get spilled."""
 
     @abc.abstractmethod
-    def write_without_steps(self, part: WarpgroupTile) -> None:
+    def write_without_steps(self, warpgroup_tile: WarpgroupTile) -> None:
         """Writes the results of rows from which the mask hides every column."""
 
     def __call__(
@@ -84,7 +84,7 @@ class FlashKernel(abc.ABC):
         batch, length = any_matrix(inputs.rows).shape[:2]
         first, *rest = earlier or [{}]
         carry = {name: x for name, x in first.items() if x.dtype == self.results[name].dtype}
-        read = {name: x for name, x in first.items() if name not in carry}
+        read_only = {name: x for name, x in first.items() if name not in carry}
 
         def body(
             index: TileIndex, warpgroup: Array, refs: KernelInputs, out: Arrays, scratch: Any
@@ -110,7 +110,7 @@ class FlashKernel(abc.ABC):
             self.scratch(inputs),
             self.interpret,
         )
-        return launch(inputs._replace(earlier=(read, *rest)), carry)
+        return launch(inputs._replace(earlier=(read_only, *rest)), carry)
 
     def read(self, ref: Ref) -> Array:
         """Loads some rows' vector or matrix from global memory. A matrix becomes float32."""
@@ -134,7 +134,8 @@ class FlashKernel(abc.ABC):
         self, index: TileIndex, inputs: KernelInputs, out: Arrays, in_place: frozenset[str]
     ) -> WorkTile:
         columns, column_heads, _ = any_matrix(inputs.columns[0]).shape
-        visits, rank = max(1, column_heads // self.heads), index.rank
+        visits = max(1, column_heads // self.heads)
+        rank = index.rank  # Picks a work list, or with no mask the row block itself.
         if inputs.work_list is None:
             row_block, masked_steps, steps = rank, None, columns // self.blocks.columns * visits
         else:

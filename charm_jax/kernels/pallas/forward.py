@@ -72,29 +72,29 @@ class ForwardPass(FlashKernel):
 
     epilogue_reuses: ClassVar = {"out": "query"}
 
-    def write_without_steps(self, part: WarpgroupTile) -> None:
-        epilogue(part, *initial_state(part))
+    def write_without_steps(self, warpgroup_tile: WarpgroupTile) -> None:
+        epilogue(warpgroup_tile, *initial_state(warpgroup_tile))
 
 
-def initial_state(part: WarpgroupTile) -> tuple[Array, SoftmaxState]:
+def initial_state(warpgroup_tile: WarpgroupTile) -> tuple[Array, SoftmaxState]:
     """The output accumulator and the softmax before the first step. Earlier tiles' partials are
     taken up as a softmax already under way, so merging them costs only their loads."""
-    rows, shape = (part.height,), part.results["out"].shape
-    read, layout = part.work.kernel.read, part.work.kernel.layout
-    if not part.earlier:
+    rows, shape = (warpgroup_tile.height,), warpgroup_tile.results["out"].shape
+    read, layout = warpgroup_tile.work.kernel.read, warpgroup_tile.work.kernel.layout
+    if not warpgroup_tile.earlier:
         empty = SoftmaxState(filled(rows, -jnp.inf, layout), filled(rows, 0.0, layout))
         return filled(shape, 0.0, layout), empty
-    lses = [read(partial["lse"]) * LOG2_E for partial in part.earlier]
+    lses = [read(partial["lse"]) * LOG2_E for partial in warpgroup_tile.earlier]
     largest = functools.reduce(jnp.maximum, lses)
-    headroom = HEADROOM[part.work.inputs.rows["query"].dtype]
-    keep_rate = 1 - part.work.kernel.config.dropout_rate  # The epilogue divides by it.
+    headroom = HEADROOM[warpgroup_tile.work.inputs.rows["query"].dtype]
+    keep_rate = 1 - warpgroup_tile.work.kernel.config.dropout_rate  # The epilogue divides by it.
     if len(lses) == 1:
-        out = read(part.earlier[0]["out"]) * (2**headroom * keep_rate)
+        out = read(warpgroup_tile.earlier[0]["out"]) * (2**headroom * keep_rate)
         return out, SoftmaxState(largest - headroom, filled(rows, 2**headroom, layout))
     sums = [jnp.exp2(lse - keep_where(largest != -jnp.inf, largest)) * 2**headroom for lse in lses]
     outs = (
         read(partial["out"]) * broadcast(row_sum * keep_rate, shape, 0, layout)
-        for partial, row_sum in zip(part.earlier, sums, strict=True)
+        for partial, row_sum in zip(warpgroup_tile.earlier, sums, strict=True)
     )
     row_sum = functools.reduce(jnp.add, sums)
     return functools.reduce(jnp.add, outs), SoftmaxState(largest - headroom, row_sum)
@@ -108,7 +108,7 @@ def online_softmax(
     With ``slack``, a row keeps its old maximum, and its correction is exactly 1, until a logit
     passes that by more than ``slack``. This spares most rescalings of the output.
     """
-    logits, factor, _ = block.logits(products)
+    logits, factor, _ = block.logits(products)  # The true logits are ``logits * factor``.
     if masked:
         logits = keep_where(block.visible(), logits, -jnp.inf)
     block_max = logits.max(axis=1) * factor - HEADROOM[block.columns["key"].dtype]
@@ -122,10 +122,12 @@ def online_softmax(
     return SoftmaxState(row_max, row_sum), correction, keep_where(block.dropout_mask(), weights)
 
 
-def epilogue(part: WarpgroupTile, out: Array, softmax: SoftmaxState) -> None:
+def epilogue(warpgroup_tile: WarpgroupTile, out: Array, softmax: SoftmaxState) -> None:
     """Normalises the output, and stores it and the log-sum-exp, in natural logarithms."""
-    keep_rate = 1 - part.work.kernel.config.dropout_rate
+    keep_rate = 1 - warpgroup_tile.work.kernel.config.dropout_rate
     divisor = keep_where(softmax.row_sum != 0, softmax.row_sum, 1.0) * keep_rate
-    part.write("out", out * broadcast(1 / divisor, out.shape, 0, part.work.kernel.layout))
-    if "lse" in part.results:
-        part.write("lse", (softmax.row_max + jnp.log2(softmax.row_sum)) / LOG2_E)
+    warpgroup_tile.write(
+        "out", out * broadcast(1 / divisor, out.shape, 0, warpgroup_tile.work.kernel.layout)
+    )
+    if "lse" in warpgroup_tile.results:
+        warpgroup_tile.write("lse", (softmax.row_max + jnp.log2(softmax.row_sum)) / LOG2_E)

@@ -17,7 +17,7 @@ from charm_jax.kernels.pallas.tile_scheduler import Index, quotient_and_remainde
 
 
 class SmemPipeline(NamedTuple):
-    """A circular buffer, with a full and an empty barrier for each slot. Step s is in slot
+    """A circular buffer, with two barriers for each slot. Step s is in slot
     ``s % stages``. The producer calls `refill`, and each consumer `wait` and then `release`."""
 
     buffers: Arrays

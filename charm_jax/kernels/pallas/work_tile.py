@@ -1,7 +1,7 @@
 """What one thread block, and one warpgroup within it, see of a kernel's arrays.
 
 These objects exist only while a kernel is traced. They slice refs and build loops, so that a main
-loop need not know about heads, work lists or the results of earlier tiles.
+loop need not know about heads, work lists or the results of earlier launches.
 """
 
 from collections.abc import Callable, Sequence
@@ -31,7 +31,7 @@ class KernelInputs(NamedTuple):
     columns: tuple[Arrays, ...]
     work_list: Any  # All of `work_lists.build`'s, or within a `WorkTile` its own; None if unmasked.
     scalars: Arrays
-    earlier: tuple[Arrays, ...] = ()  # Other tiles' results for the same rows, to merge with.
+    earlier: tuple[Arrays, ...] = ()  # Other launches' results for the same rows, to merge with.
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class WorkTile:
     inputs: KernelInputs
     results: Arrays
     column_results: Arrays  # see `Result.of_columns`
-    in_place: frozenset[str]  # the results that start out holding an earlier tile's value
+    in_place: frozenset[str]  # the results that start out holding an earlier launch's value
     head: Array
     first_row: Array
     visits: int  # to each column block: one for each of the columns' heads that these rows meet
@@ -51,12 +51,12 @@ class WorkTile:
     steps: Index
 
     def rows(self, arrays: Arrays, start: Index, count: int) -> dict[str, Ref]:
-        """Of each array, ``count`` of this tile's rows from ``start`` on."""
+        """Of each array, ``count`` of this work tile's rows from ``start`` on."""
         tokens, heads = pl.ds(self.first_row + start, count), self.kernel.heads
         return {name: tokens_of_head(x, tokens, self.head, heads) for name, x in arrays.items()}
 
     def earlier(self, start: Index, count: int) -> list[dict[str, Ref]]:
-        """The same rows of each earlier tile's results."""
+        """The same rows of each earlier launch's results."""
         first, *rest = self.inputs.earlier
         carry = {name: x for name, x in self.results.items() if name in self.in_place}
         return [self.rows(arrays, start, count) for arrays in ({**first, **carry}, *rest) if arrays]
@@ -101,17 +101,19 @@ class WorkTile:
         height = self.kernel.blocks.rows // self.kernel.consumer_warpgroups
         start = warpgroup * height
 
-        def part(vectors: Arrays) -> WarpgroupTile:
+        def warpgroup_tile(vectors: Arrays) -> WarpgroupTile:
             results = self.rows(self.results, start, height)
             return WarpgroupTile(self, height, vectors, results, self.earlier(start, height))
 
         def with_steps() -> None:
             matrices, vectors = matrices_and_vectors(self.rows(self.inputs.rows, start, height))
-            compute(part({name: self.kernel.read(x) for name, x in vectors.items()}), matrices)
+            compute(
+                warpgroup_tile({name: self.kernel.read(x) for name, x in vectors.items()}), matrices
+            )
 
         def without_steps() -> None:  # Results that are all in place are right as they stand.
             if any(self.inputs.earlier) or not self.in_place.issuperset(self.results):
-                self.kernel.write_without_steps(part({}))
+                self.kernel.write_without_steps(warpgroup_tile({}))
 
         if self.masked_steps is None:
             with_steps()
@@ -163,8 +165,8 @@ class WarpgroupTile:
         plgpu.copy_smem_to_gmem(buffer, result)
 
     def add(self, name: str, matrix: Array) -> None:
-        """Stores a matrix plus earlier tiles' results. It goes in strips of 128 channels, since a
-        wide matrix does not fit the registers twice."""
+        """Stores a matrix plus earlier launches' results. It goes in strips of 128 channels, since
+        a wide matrix does not fit the registers twice."""
         if not (addends := [arrays[name] for arrays in self.earlier if name in arrays]):
             return self.write(name, matrix)
         for start in range(0, matrix.shape[1], 128):

@@ -67,11 +67,13 @@ class Backward(BlackwellKernel, backward.BackwardPass):
         for operand, buffer in tmem.factors.items():
             plgpu.async_store_tmem(buffer.at[:, columns], factors[operand])
 
-    def compute(self, part: WarpgroupTile, warpgroup: Array, scratch: Scratch) -> None:
+    def compute(self, warpgroup_tile: WarpgroupTile, warpgroup: Array, scratch: Scratch) -> None:
         tmem, factors_read = scratch.tmem, scratch.barriers.factors_read.at[0]
 
         def step(index: Array, _: None, masked: bool) -> None:
-            strips = warp_specialization.begin_step(part, warpgroup, scratch, index).strips(STRIP)
+            strips = warp_specialization.begin_step(
+                warpgroup_tile, warpgroup, scratch, index
+            ).strips(STRIP)
             for place, strip in enumerate(strips):
                 columns = pl.ds(place * STRIP, STRIP)
                 scores = {
@@ -87,8 +89,8 @@ class Backward(BlackwellKernel, backward.BackwardPass):
                 self.store(tmem, columns, factors)
             warp_specialization.end_step(warpgroup, scratch, index)
 
-        part.work.loop(step, 0, None)
+        warpgroup_tile.work.loop(step, 0, None)
         plgpu.barrier_wait(factors_read)
         for name, total in tmem.sums.items():
-            for channels, strip in warp_specialization.channel_strips(part, name):
+            for channels, strip in warp_specialization.channel_strips(warpgroup_tile, name):
                 backward.epilogue(strip, {name: self.load(total.at[:, channels])})

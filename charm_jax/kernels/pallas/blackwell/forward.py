@@ -61,7 +61,7 @@ class Forward(BlackwellKernel, forward.ForwardPass):
         _, weights, out = (self._own(x, warpgroup) for x in scratch.tmem)
         plgpu.tcgen05_mma(out, weights, columns["value"])
 
-    def compute(self, part: WarpgroupTile, warpgroup: Array, scratch: Scratch) -> None:
+    def compute(self, warpgroup_tile: WarpgroupTile, warpgroup: Array, scratch: Scratch) -> None:
         factors, out = (self._own(x, warpgroup) for x in scratch.tmem[1:])
         factors_read = scratch.barriers.factors_read.at[warpgroup]
 
@@ -73,7 +73,7 @@ class Forward(BlackwellKernel, forward.ForwardPass):
                 plgpu.async_store_tmem(strip, scaled)
 
         def step(index: Array, softmax: SoftmaxState, masked: bool) -> SoftmaxState:
-            block = warp_specialization.begin_step(part, warpgroup, scratch, index)
+            block = warp_specialization.begin_step(warpgroup_tile, warpgroup, scratch, index)
             products = self.load(scratch.tmem.scores)
             warp_specialization.release_scores(scratch)
             products, slack = lax.optimization_barrier(products), SLACK[factors.dtype]
@@ -89,11 +89,13 @@ class Forward(BlackwellKernel, forward.ForwardPass):
             warp_specialization.end_step(warpgroup, scratch, index)
             return softmax
 
-        for channels, strip in warp_specialization.channel_strips(part, "out", len(part.earlier)):
+        for channels, strip in warp_specialization.channel_strips(
+            warpgroup_tile, "out", len(warpgroup_tile.earlier)
+        ):
             start, softmax = forward.initial_state(strip)
             plgpu.async_store_tmem(out.at[:, channels], start)
             plgpu.commit_tmem()  # Its barrier also keeps the next strip's loads from starting.
-        softmax = part.work.loop(step, 0, softmax)
+        softmax = warpgroup_tile.work.loop(step, 0, softmax)
         plgpu.barrier_wait(factors_read)
-        for channels, strip in warp_specialization.channel_strips(part, "out"):
+        for channels, strip in warp_specialization.channel_strips(warpgroup_tile, "out"):
             forward.epilogue(strip, self.load(out.at[:, channels]), softmax)

@@ -83,7 +83,7 @@ class BlackwellKernel(FlashKernel):
         """Issues the products that give the scores."""
 
     @abc.abstractmethod
-    def compute(self, part: WarpgroupTile, warpgroup: Array, scratch: Scratch) -> None:
+    def compute(self, warpgroup_tile: WarpgroupTile, warpgroup: Array, scratch: Scratch) -> None:
         """A consumer's loop. In each step it reads the scores, and stores the factors once the
         previous ones have been multiplied."""
 
@@ -129,13 +129,15 @@ class BlackwellKernel(FlashKernel):
     def run(self, get_work: Callable[[], WorkTile], warpgroup: Array, scratch: Scratch) -> None:
         register_bound = self.consumer_warpgroups + self.producer_warpgroups > 2
 
-        def begin(part: WarpgroupTile, matrices: Arrays) -> None:
+        def begin(warpgroup_tile: WarpgroupTile, matrices: Arrays) -> None:
             own, barriers = slot_of(scratch.rows, warpgroup), scratch.barriers
             for name, source in matrices.items():
                 plgpu.copy_gmem_to_smem(source, own[name], barriers.rows_loaded.at[warpgroup])
             plgpu.barrier_arrive(barriers.factors_read.at[warpgroup])  # There are no factors yet.
-            epilogue_buffers = part.reusable_buffers(own)
-            self.compute(replace(part, epilogue_buffers=epilogue_buffers), warpgroup, scratch)
+            epilogue_buffers = warpgroup_tile.reusable_buffers(own)
+            self.compute(
+                replace(warpgroup_tile, epilogue_buffers=epilogue_buffers), warpgroup, scratch
+            )
             gpu_wait_for_tensor_memory("load")
             if epilogue_buffers:
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
@@ -227,9 +229,9 @@ class BlackwellKernel(FlashKernel):
                     plgpu.tcgen05_commit_arrive(pipeline.freed.at[pipeline.slot(step)])
                 plgpu.tcgen05_commit_arrive(barriers.factors_read.at[warpgroup])
 
-    def write_without_steps(self, part: WarpgroupTile) -> None:
-        for name in matrices_and_vectors(part.results)[0]:
-            for _, strip in channel_strips(part, name):
+    def write_without_steps(self, warpgroup_tile: WarpgroupTile) -> None:
+        for name in matrices_and_vectors(warpgroup_tile.results)[0]:
+            for _, strip in channel_strips(warpgroup_tile, name):
                 super().write_without_steps(strip)  # type: ignore[safe-super]
 
     def load(self, tmem_matrix: Ref) -> Array:
@@ -243,13 +245,15 @@ def wait_to_multiply(barrier: Ref) -> None:
     gpu_sync_warp()
 
 
-def begin_step(part: WarpgroupTile, warpgroup: Array, scratch: Scratch, step: Index) -> ScoreBlock:
+def begin_step(
+    warpgroup_tile: WarpgroupTile, warpgroup: Array, scratch: Scratch, step: Index
+) -> ScoreBlock:
     """Waits for a step's vectors and scores."""
     columns = scratch.pipelines[0].view(step) | (
         scratch.vectors.wait(step) if scratch.vectors else {}
     )
     plgpu.barrier_wait(scratch.barriers.scores_ready.at[warpgroup])
-    return part.score_block(step, slot_of(scratch.rows, warpgroup), columns)
+    return warpgroup_tile.score_block(step, slot_of(scratch.rows, warpgroup), columns)
 
 
 def release_scores(scratch: Scratch) -> None:
@@ -266,12 +270,12 @@ def end_step(warpgroup: Array, scratch: Scratch, step: Index) -> None:
 
 
 def channel_strips(
-    part: WarpgroupTile, name: str, copies: int = 1
+    warpgroup_tile: WarpgroupTile, name: str, copies: int = 1
 ) -> Iterator[tuple[slice | pl.Slice, WarpgroupTile]]:
     """Cuts a result into strips of channels, narrow enough that ``copies`` of one fit the
     registers. Gives each strip's channels and a tile for it. The last tile also has the vectors to
     write."""
-    size = part.results[name].shape[1]
+    size = warpgroup_tile.results[name].shape[1]
 
     def strip(arrays: Arrays, channels: slice | pl.Slice, vectors: bool = True) -> dict[str, Ref]:
         own = {name: arrays[name].at[:, channels]} if name in arrays else {}
@@ -283,10 +287,10 @@ def channel_strips(
         yield (
             channels,
             replace(
-                part,
-                results=strip(part.results, channels, vectors=start + width == size),
-                earlier=[strip(arrays, channels) for arrays in part.earlier],
-                epilogue_buffers=part.epilogue_buffers
+                warpgroup_tile,
+                results=strip(warpgroup_tile.results, channels, vectors=start + width == size),
+                earlier=[strip(arrays, channels) for arrays in warpgroup_tile.earlier],
+                epilogue_buffers=warpgroup_tile.epilogue_buffers
                 if width == size
                 else {},  # TMA can't take a part of one
             ),

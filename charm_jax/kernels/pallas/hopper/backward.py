@@ -24,13 +24,13 @@ from charm_jax.kernels.pallas.work_tile import WarpgroupTile
 class Backward(backward.BackwardPass, HopperKernel):
     prefetches_earlier = True
 
-    def compute(self, part: WarpgroupTile, warpgroup: Array, scratch: Scratch) -> None:
+    def compute(self, warpgroup_tile: WarpgroupTile, warpgroup: Array, scratch: Scratch) -> None:
         [pipeline] = scratch.pipelines
 
         def step(index: Array, sums: dict[str, Array], masked: bool) -> dict[str, Array]:
             # The barrier stops LLVM from keeping every wgmma's descriptor in registers.
             rows = slot_of(scratch.rows, lax.optimization_barrier(warpgroup))
-            block = part.score_block(index, rows, pipeline.wait(index))
+            block = warpgroup_tile.score_block(index, rows, pipeline.wait(index))
             factors = _factors(block, masked, with_weights="value" in sums)
 
             def accumulate(refs: dict[str, Ref]) -> None:
@@ -43,8 +43,8 @@ class Backward(backward.BackwardPass, HopperKernel):
             return sums
 
         plgpu.barrier_wait(scratch.rows_loaded.at[warpgroup])
-        sums = part.work.loop(step, 0, backward.initial_state(part))
-        backward.epilogue(part, lax.optimization_barrier(sums))
+        sums = warpgroup_tile.work.loop(step, 0, backward.initial_state(warpgroup_tile))
+        backward.epilogue(warpgroup_tile, lax.optimization_barrier(sums))
 
 
 def _factors(block: ScoreBlock, masked: bool, with_weights: bool) -> dict[str, Array]:

@@ -18,14 +18,14 @@ from charm_jax.kernels.pallas.work_tile import WarpgroupTile
 
 
 class Decoding(forward.ForwardPass, HopperKernel):
-    def compute(self, part: WarpgroupTile, warpgroup: Array, scratch: Scratch) -> None:
+    def compute(self, warpgroup_tile: WarpgroupTile, warpgroup: Array, scratch: Scratch) -> None:
         (keys, values), query = scratch.pipelines, scratch.rows["query"].at[warpgroup]
 
         def step(
             index: Array, state: tuple[Array, SoftmaxState], masked: bool
         ) -> tuple[Array, SoftmaxState]:
             out, softmax = state
-            block = part.score_block(index, {}, keys.wait(index))
+            block = warpgroup_tile.score_block(index, {}, keys.wait(index))
 
             def multiply(scores: Ref) -> Array:
                 plgpu.wgmma(scores, query, block.columns["key"].transpose((1, 0)))
@@ -45,4 +45,7 @@ class Decoding(forward.ForwardPass, HopperKernel):
             return out, softmax
 
         plgpu.barrier_wait(scratch.rows_loaded.at[warpgroup])
-        forward.epilogue(part, *part.work.loop(step, 0, forward.initial_state(part)))
+        forward.epilogue(
+            warpgroup_tile,
+            *warpgroup_tile.work.loop(step, 0, forward.initial_state(warpgroup_tile)),
+        )

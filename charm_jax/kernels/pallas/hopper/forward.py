@@ -20,7 +20,7 @@ from charm_jax.kernels.pallas.hopper.warp_specialization import (
     accumulator,
     wait_for_product,
 )
-from charm_jax.kernels.pallas.scores import broadcast
+from charm_jax.kernels.pallas.scores_ref import broadcast
 from charm_jax.kernels.pallas.tile_scheduler import Index, quotient_and_remainder
 from charm_jax.kernels.pallas.work_tile import WarpgroupTile
 
@@ -28,10 +28,10 @@ State = tuple[Array, SoftmaxState, Array]  # the output, the softmax, the last s
 
 
 class Forward(forward.ForwardPass, HopperKernel):
-    def compute(self, part: WarpgroupTile, warpgroup: Array, scratch: Scratch) -> None:
-        work, (keys, values) = part.work, scratch.pipelines
+    def compute(self, warpgroup_tile: WarpgroupTile, warpgroup: Array, scratch: Scratch) -> None:
+        work, (keys, values) = warpgroup_tile.work, scratch.pipelines
         query = scratch.rows["query"].at[warpgroup]
-        scores_type = accumulator((part.height, self.blocks.columns))
+        scores_type = accumulator((warpgroup_tile.height, self.blocks.columns))
         _, next_warpgroup = quotient_and_remainder(warpgroup + 1, self.consumer_warpgroups)
 
         def pass_turn() -> None:
@@ -40,7 +40,8 @@ class Forward(forward.ForwardPass, HopperKernel):
         def softmax_of(
             index: Index, products: Array, softmax: SoftmaxState, masked: bool
         ) -> SoftmaxUpdate:
-            block = part.score_block(index, {}, keys.view(index))
+            # It needs no row matrix. The barrier keeps its reads of the slot above the release.
+            block = warpgroup_tile.score_block(index, {}, keys.view(index))
             update = lax.optimization_barrier(
                 forward.online_softmax(block, products, softmax, masked)
             )
@@ -55,11 +56,11 @@ class Forward(forward.ForwardPass, HopperKernel):
             return update
 
         def first_step(out: Array, softmax: SoftmaxState) -> State:
-            def scores_only(scores: Ref) -> SoftmaxUpdate:
-                plgpu.wgmma(scores, query, keys.view(0)["key"].transpose((1, 0)))
+            def scores_only(scores_ref: Ref) -> SoftmaxUpdate:
+                plgpu.wgmma(scores_ref, query, keys.view(0)["key"].transpose((1, 0)))
                 pass_turn()
                 return softmax_of(
-                    0, wait_for_product(scores, 0), softmax, work.masked_steps is not None
+                    0, wait_for_product(scores_ref, 0), softmax, work.masked_steps is not None
                 )
 
             keys.wait(0)
@@ -69,29 +70,31 @@ class Forward(forward.ForwardPass, HopperKernel):
 
         def step(index: Array, state: State, masked: bool) -> State:
             out, softmax, previous_weights = state
+            # The last step's `softmax_of` has waited for this step's keys.
             value = values.wait(index - 1)["value"]
 
-            def two_products(scores: Ref) -> tuple[Array, SoftmaxUpdate]:
-                def with_output(total: Ref) -> SoftmaxUpdate:
+            def issue_scores(scores_ref: Ref) -> tuple[Array, SoftmaxUpdate]:
+                # With no other accumulator made in between, ptxas need not zero this one.
+                plgpu.wgmma(scores_ref, query, keys.view(index)["key"].transpose((1, 0)))
+
+                def issue_output(total: Ref) -> SoftmaxUpdate:
                     plgpu.wgmma(total, previous_weights, value)
                     pass_turn()
-                    return softmax_of(index, wait_for_product(scores, 1), softmax, masked)
+                    return softmax_of(index, wait_for_product(scores_ref, 1), softmax, masked)
 
-                # With no other accumulator made in between, ptxas need not zero this one.
-                plgpu.wgmma(scores, query, keys.view(index)["key"].transpose((1, 0)))
-                return gpu_accumulate(with_output, out, interpret=self.interpret)
+                return gpu_accumulate(issue_output, out, interpret=self.interpret)
 
             plgpu.barrier_wait(scratch.turns.at[warpgroup])
-            out, (updated, correction, weights) = pl.run_scoped(two_products, scores_type)
+            out, (updated, correction, weights) = pl.run_scoped(issue_scores, scores_type)
             out = lax.optimization_barrier(out)
             values.release(index - 1)
             return out * broadcast(correction, out.shape), updated, weights.astype(query.dtype)
 
-        start = forward.initial_state(part)
+        start = forward.initial_state(warpgroup_tile)
         pl.when(next_warpgroup == 0)(pass_turn)  # The last warpgroup gives the first its turn.
         plgpu.barrier_wait(scratch.rows_loaded.at[warpgroup])
         out, softmax, weights = work.loop(step, 1, first_step(*start))
         value = values.wait(work.steps - 1)["value"]
         out = pl.run_state(lambda total: plgpu.wgmma(total, weights, value))(plgpu.ACC.init(out))
         values.release(work.steps - 1)
-        forward.epilogue(part, lax.optimization_barrier(out), softmax)
+        forward.epilogue(warpgroup_tile, lax.optimization_barrier(out), softmax)

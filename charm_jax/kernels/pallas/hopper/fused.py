@@ -52,8 +52,8 @@ class Fused(backward.BackwardPass, HopperKernel):
             swizzled((2, HALF, HALF), jnp.float32),
         )
 
-    def compute(self, part: WarpgroupTile, warpgroup: Array, scratch: Scratch) -> None:
-        [pipeline], work, exchange = scratch.pipelines, part.work, scratch.exchange
+    def compute(self, warpgroup_tile: WarpgroupTile, warpgroup: Array, scratch: Scratch) -> None:
+        [pipeline], work, exchange = scratch.pipelines, warpgroup_tile.work, scratch.exchange
         half_type = accumulator((HALF, HALF))
 
         def half(index: Index) -> tuple[Any, Any]:
@@ -93,7 +93,7 @@ class Fused(backward.BackwardPass, HopperKernel):
         def step(index: Array, sums: dict[str, Array], masked: bool) -> dict[str, Array]:
             # The barrier stops LLVM from keeping every wgmma's descriptor in registers.
             rows = slot_of(scratch.rows, lax.optimization_barrier(warpgroup))
-            block = part.score_block(index, rows, pipeline.wait(index))
+            block = warpgroup_tile.score_block(index, rows, pipeline.wait(index))
 
             def accumulate(totals: dict[str, Ref]) -> None:
                 *strips, last = block.strips(HALF)
@@ -130,10 +130,10 @@ class Fused(backward.BackwardPass, HopperKernel):
         plgpu.barrier_arrive(exchange.posted)
         for source in range(2):
             plgpu.barrier_wait(scratch.rows_loaded.at[source])
-        sums = work.loop(step, 0, backward.initial_state(part))
+        sums = work.loop(step, 0, backward.initial_state(warpgroup_tile))
         pl.run_scoped(last_half, half_type)
         plgpu.barrier_wait(exchange.posted)  # Now dK may leave through the keys' buffer.
-        backward.epilogue(part, lax.optimization_barrier(sums))
+        backward.epilogue(warpgroup_tile, lax.optimization_barrier(sums))
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 

@@ -42,10 +42,10 @@ class Scratch(NamedTuple):
 class HopperKernel(FlashKernel):
     producer_warpgroups = 1
     reads_past_ends = True
-    prefetches_earlier: ClassVar[bool] = False  # Whether the epilogue reads earlier results.
+    prefetches_earlier: ClassVar[bool] = False  # for a kernel that reads earlier results last
 
     @abc.abstractmethod
-    def compute(self, part: WarpgroupTile, warpgroup: Array, scratch: Scratch) -> None:
+    def compute(self, warpgroup_tile: WarpgroupTile, warpgroup: Array, scratch: Scratch) -> None:
         """A consumer's main loop and epilogue. It must wait for ``scratch.rows_loaded``, and wait
         for and release every step of every pipeline."""
 
@@ -79,28 +79,32 @@ class HopperKernel(FlashKernel):
     def run(self, get_work: Callable[[], WorkTile], warpgroup: Array, scratch: Scratch) -> None:
         registers = REGISTERS.get(self.consumer_warpgroups)
 
-        def begin(part: WarpgroupTile, matrices: Arrays) -> None:
+        def begin(warpgroup_tile: WarpgroupTile, matrices: Arrays) -> None:
             for name, source in matrices.items():
                 buffer = scratch.rows[name].at[warpgroup]
                 plgpu.copy_gmem_to_smem(source, buffer, scratch.rows_loaded.at[warpgroup])
             epilogue_buffers = (
-                {} if self.interpret else part.reusable_buffers(slot_of(scratch.rows, warpgroup))
+                {}
+                if self.interpret
+                else warpgroup_tile.reusable_buffers(slot_of(scratch.rows, warpgroup))
             )
-            self.compute(replace(part, epilogue_buffers=epilogue_buffers), warpgroup, scratch)
+            self.compute(
+                replace(warpgroup_tile, epilogue_buffers=epilogue_buffers), warpgroup, scratch
+            )
             if epilogue_buffers:
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
-        def compute() -> None:
+        def consume() -> None:
             if registers:
                 plgpu.set_max_registers(registers[0], action="increase")
             get_work().run_warpgroup(warpgroup, begin)
 
-        def load() -> None:
+        def produce() -> None:
             if registers:
                 plgpu.set_max_registers(registers[1], action="decrease")
             self._load(get_work(), scratch.pipelines)
 
-        lax.cond(warpgroup < self.consumer_warpgroups, compute, load)
+        lax.cond(warpgroup < self.consumer_warpgroups, consume, produce)
 
     def _load(self, work: WorkTile, pipelines: tuple[SmemPipeline, ...]) -> None:
         """The producer's loop. Each pipeline is filled one step behind the one before it, which is
