@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from charm_models import ModelConfig
-from charm_models.model import weights
+from charm_models.model.weights import inventory
 
 LLAMA = ModelConfig("llama", 37, 2, 24, 20, heads=4, kv_heads=2, head_dim=6, tied_embeddings=False)
 GPT2 = ModelConfig("gpt2", 37, 2, 24, 20, heads=3, kv_heads=3, head_dim=8, max_length=23)
@@ -33,7 +33,7 @@ def random_weights(config, seed=0):
     random = np.random.default_rng(seed)
     return {
         name: (name.endswith("scale") + 0.3 * random.standard_normal(shape)).astype(np.float32)
-        for name, shape in weights.shapes(config).items()
+        for name, shape in inventory.shapes(config).items()
     }
 
 

@@ -9,7 +9,7 @@ from charm_models.data.corpus import Corpus
 from charm_models.data.documents import Findings
 from charm_models.data.token_file import TokenFile
 from charm_models.model.config import preset
-from charm_models.model.parallel import Parallelism
+from charm_models.parallel.parallelism import Parallelism
 from charm_models.training.arrangement import arrange
 from charm_models.training.loop import Loop
 from models.commands import SMALL, lines, words

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from charm_cli.main import run
 from charm_models import Tokenizer
-from charm_models.model import weights
-from charm_models.model.parallel import Parallelism
+from charm_models.model.gpt import make_gpt
+from charm_models.parallel.parallelism import Parallelism
 from charm_models.training import checkpoints
 from charm_models.training.checkpoint_writer import Writer
 from models.commands import lines, words
@@ -30,7 +30,7 @@ def saved(tmp_path_factory):
     folder, parallel = tmp_path_factory.mktemp("saved"), Parallelism(mesh(data=2, tensor=2))
     writer = Writer(folder, keep=2, step=0)
     for step in (1, 2):
-        arrays = {k: weights.model(LLAMA, parallel, v).arrays() for k, v in trees(step).items()}
+        arrays = {k: make_gpt(LLAMA, parallel, v).arrays() for k, v in trees(step).items()}
         writer.save(record(step), arrays)
     writer.close()
     return folder

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from charm_models import Tokenizer
 from charm_models.data import batches, corpus, decoding, readers
-from charm_models.model.batch import abstract_batch
-from charm_models.model.parallel import Parallelism
+from charm_models.parallel.batch import abstract_batch
+from charm_models.parallel.parallelism import Parallelism
 from models.plain_gpt import mesh
 
 TEXT = "A naïve line.\n\nΩ and 🙂 follow.\n"

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from charm_models.data import batches, corpus, summary, token_file
-from charm_models.model.parallel import Parallelism
+from charm_models.parallel.parallelism import Parallelism
 from models.plain_gpt import mesh
 from models.small_tokenizers import END, byte_fallback, byte_level
 

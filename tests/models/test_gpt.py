@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from charm_models import GPT, ModelConfig, build_step, preset
-from charm_models.model import loss, names, weights
+from charm_models.model import cross_entropy
+from charm_models.model.weights import inventory, stored_names
 from flax import nnx
 from models.plain_gpt import GEMMA, GPT2, LLAMA, assert_close, mesh, random_tokens, random_weights
 
@@ -28,7 +29,7 @@ def expected(config, tokens=TOKENS, counted=EVERY):
 
 def loss_and_gradients(model, *arguments):
     value, gradients = nnx.jit(nnx.value_and_grad(lambda model: model.loss(*arguments)))(model)
-    return value, names.arrays(gradients)
+    return value, stored_names.arrays(gradients)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +75,7 @@ def test_without_remat_the_loss_is_a_mean_over_tokens_and_not_over_shards():
         value, gradients = run(model, mask)
         wanted = expected(LLAMA, counted=mask[:, 1:])
         assert_close(value, wanted[0])
-        assert_close(names.arrays(gradients), wanted[1])
+        assert_close(stored_names.arrays(gradients), wanted[1])
     nothing = run(model, np.zeros((3, 23), bool))
     assert not any(np.any(leaf) for leaf in jax.tree.leaves(nothing))
 
@@ -101,7 +102,7 @@ def test_the_loss_in_chunks_equals_the_whole():
         return -3 * (jax.nn.log_softmax(hidden @ table.T) * jax.nn.one_hot(targets, 5)).sum()
 
     def chunked(hidden, table):
-        return 3 * loss.cross_entropy_sum(hidden, table, targets, 30)
+        return 3 * cross_entropy.cross_entropy_sum(hidden, table, targets, 30)
 
     actual, wanted = (
         jax.jit(jax.value_and_grad(f, (0, 1)))(hidden, table) for f in (chunked, whole)
@@ -121,7 +122,7 @@ def test_a_seed_gives_the_same_sharded_weights_on_any_mesh():
     one = GPT(LLAMA, seed=3).arrays()
     many = GPT(LLAMA, seed=3, mesh=mesh(data=2, seq=2, tensor=2)).arrays()
     jax.tree.map(np.testing.assert_array_equal, one, many)
-    for name in weights.matrices(LLAMA):
+    for name in inventory.matrices(LLAMA):
         assert many[name].addressable_shards[0].data.size * 8 == many[name].size
     for name, deviation in {"up": 0.02, "down": 0.01}.items():  # As in every release.
         key = jax.random.fold_in(jax.random.key(3), zlib.crc32(name.encode()))
@@ -136,9 +137,9 @@ def test_the_ambient_mesh_is_the_default():
 
 
 def test_presets_have_their_sizes():
-    assert weights.count(preset("gpt3-350m")) == 355_871_744
-    assert weights.count(preset("llama3-8b")) == 8_030_261_248
-    assert weights.count(preset("gpt3-1.3b")) == 1_315_723_264
+    assert inventory.count_parameters(preset("gpt3-350m")) == 355_871_744
+    assert inventory.count_parameters(preset("llama3-8b")) == 8_030_261_248
+    assert inventory.count_parameters(preset("gpt3-1.3b")) == 1_315_723_264
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import numpy as np
 import optax
 import pytest
 from charm_models import GPT, MLP, Attention, Block, Context, Norm, Trainer
-from charm_models.model import names
+from charm_models.model.weights import stored_names
 from flax import nnx
 from models.plain_gpt import GEMMA, LLAMA, assert_close, mesh, random_tokens, random_weights
 
@@ -36,11 +36,11 @@ def test_a_new_kind_of_layer_trains_as_its_blocks_do_one_by_one(tmp_path):
     one = GPT(LLAMA, arrays=before, block=Gated)
 
     def loss(arrays):
-        x, last = arrays["embedding"][TOKENS[:, :-1]], names.with_arrays(one, arrays)
+        x, last = arrays["embedding"][TOKENS[:, :-1]], stored_names.with_arrays(one, arrays)
         for n in range(LLAMA.layers):
             block = nnx.eval_shape(lambda: Gated(LLAMA, rngs=nnx.Rngs(0)))
-            layer = {k: v[n] for k, v in names.arrays(last.blocks).items()}
-            x = names.with_arrays(block, layer)(x, Context())
+            layer = {k: v[n] for k, v in stored_names.arrays(last.blocks).items()}
+            x = stored_names.with_arrays(block, layer)(x, Context())
         logits = last.final_norm(x) @ arrays["unembedding"].T
         return optax.softmax_cross_entropy_with_integer_labels(logits, TOKENS[:, 1:]).mean()
 

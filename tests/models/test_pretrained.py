@@ -11,7 +11,7 @@ from charm_models import GPT, RotaryScaling, YaRN
 from charm_models.data import corpus
 from charm_models.hf import export as exporting
 from charm_models.hf import hub, tensor_files
-from charm_models.model import weights
+from charm_models.model.weights import inventory
 from models.plain_gpt import GEMMA, GPT2, LLAMA, mesh, random_weights
 from models.small_tokenizers import byte_level, with_files
 from safetensors.numpy import load_file, save_file
@@ -129,7 +129,7 @@ def test_an_export_in_several_files_holds_one_of_them_at_a_time(tmp_path, monkey
 
     def layers(name):
         for layer in (
-            arrays[name] if weights.dimensions(config)[name][0] == "layers" else [arrays[name]]
+            arrays[name] if inventory.logical_axes(config)[name][0] == "layers" else [arrays[name]]
         ):
             given.append(layer.nbytes)
             yield layer

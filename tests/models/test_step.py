@@ -7,10 +7,10 @@ import optax
 import pytest
 from charm_models import build_step
 from charm_models.data import batches
-from charm_models.model import weights
-from charm_models.model.batch import abstract_batch
-from charm_models.model.objective import loss_and_gradients
-from charm_models.model.parallel import Parallelism
+from charm_models.model.gpt import make_gpt
+from charm_models.model.loss import loss_and_gradients
+from charm_models.parallel.batch import abstract_batch
+from charm_models.parallel.parallelism import Parallelism
 from charm_models.training import step
 from jax.extend import core
 from models.plain_gpt import GPT2, LLAMA, assert_close, mesh, random_tokens, random_weights
@@ -31,7 +31,7 @@ def on_devices(parallel, starts=None):
 
 
 def curve(parallel):
-    start = weights.model(LLAMA, parallel, random_weights(LLAMA)).arrays()
+    start = make_gpt(LLAMA, parallel, random_weights(LLAMA)).arrays()
     state, batch = step.initial_state(LLAMA, parallel, start), on_devices(parallel)
     run, values = step.make_step(LLAMA, parallel, OPTIMIZER), []
     for _ in range(20):
@@ -82,7 +82,7 @@ def test_packed_documents_with_accumulation_give_the_gradient_of_each_alone():
     starts[:3, 6] = True  # The parts of the batch then have unequal numbers of targets.
 
     run = jax.jit(functools.partial(loss_and_gradients, trained=w.keys(), accumulate=2))
-    value, gradients = run(weights.model(GPT2, parallel, w), on_devices(parallel, starts))
+    value, gradients = run(make_gpt(GPT2, parallel, w), on_devices(parallel, starts))
     documents = *TOKENS[:3, :6], *TOKENS[:3, 6:], TOKENS[3]
     wanted = plain_gpt.mean_loss_and_gradients(GPT2, w, *plain_gpt.each_alone(documents, 17))
     assert_close(value, wanted[0])

@@ -16,9 +16,8 @@ import numpy as np
 
 import charm_jax
 from charm_models.data.corpus import Corpus
-from charm_models.model.batch import Batch, abstract_batch
-from charm_models.model.loss import NO_TARGET
-from charm_models.model.parallel import Parallelism
+from charm_models.parallel.batch import NO_TARGET, Batch, abstract_batch
+from charm_models.parallel.parallelism import Parallelism
 
 Example = Batch[np.ndarray]  # One sequence on the host, in natural order.
 Shapes = Batch[jax.ShapeDtypeStruct]

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from charm_models.hf.tensor_files import Layers
-from charm_models.model import lora, names
+from charm_models.model import lora
 from charm_models.model.config import ModelConfig
 from charm_models.model.families import FAMILIES
 from charm_models.model.families.family import HEAD
+from charm_models.model.weights import stored_names
 
 TENSORS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 
@@ -97,7 +98,9 @@ def _tables(config: ModelConfig) -> list[str]:
 
 
 def _factors(layers: Layers, name: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    path = next(path for path in names.STORED if names.STORED[path] == name).removesuffix("kernel")
+    path = next(
+        path for path in stored_names.STORED if stored_names.STORED[path] == name
+    ).removesuffix("kernel")
     return zip(layers(f"{path}lora.lora_a"), layers(f"{path}lora.lora_b"), strict=True)
 
 

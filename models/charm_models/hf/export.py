@@ -19,14 +19,15 @@ from jax.experimental import multihost_utils
 from jax.typing import DTypeLike
 
 from charm_jax._base.checks import whole_number
-from charm_models.extras import require
+from charm_models._base.extras import require
 from charm_models.hf import adapter, config_json, tensor_files
 from charm_models.hf.tensor_files import Layers
-from charm_models.model import processes, weights
 from charm_models.model.config import ModelConfig
-from charm_models.model.gpt import GPT
+from charm_models.model.gpt import GPT, abstract_gpt
 from charm_models.model.lora import merge_lora
-from charm_models.model.parallel import DTYPES, is_supported
+from charm_models.model.weights import inventory
+from charm_models.parallel import processes
+from charm_models.parallel.parallelism import DTYPES, is_supported
 from charm_models.tokenizer.tokenizer import Tokenizer
 
 DRAFT, ADAPTER_FOLDER, GENERATION = ".draft-", "adapter", "generation_config.json"
@@ -64,7 +65,7 @@ def save_pretrained(
         adapter_only: The folder gets only what PEFT loads.
         base_model: The hub name or folder that the adapter's config gives as its base.
     """
-    if model.arrays().keys() != weights.shapes(model.config).keys():
+    if model.arrays().keys() != inventory.shapes(model.config).keys():
         model = nnx.clone(model)
         merge_lora(model)  # Some of its layers may have been given adapters on their own.
     _check_standard(model)
@@ -119,8 +120,10 @@ def check_export(config: ModelConfig, export: Export) -> None:
     nearest = next(path for path in (folder, *folder.resolve().parents) if path.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise ValueError(f"can't write in {nearest}; export to another folder")
-    needed = weights.count(config.without_lora()) * jnp.dtype(dtype).itemsize
-    needed = 4 * weights.count(config, only_trained=True) if export.adapter_only else needed
+    needed = inventory.count_parameters(config.without_lora()) * jnp.dtype(dtype).itemsize
+    needed = (
+        4 * inventory.count_parameters(config, only_trained=True) if export.adapter_only else needed
+    )
     if needed > (free := shutil.disk_usage(nearest).free):
         raise ValueError(
             f"the export needs {needed / 1e6:,.1f} MB, and {nearest} has {free / 1e6:,.1f} MB free;"
@@ -134,7 +137,7 @@ def _check_standard(model: GPT) -> None:
         found = {".".join(map(str, path)): type(module) for path, module in modules if path}
         return found | dict.fromkeys(gpt.arrays(), nnx.Param)
 
-    ours, standard = kinds(model), kinds(weights.abstract_model(model.config, model.parallel))
+    ours, standard = kinds(model), kinds(abstract_gpt(model.config, model.parallel))
     for name in sorted(ours.keys() | standard.keys()):
         if ours.get(name) is not standard.get(name):
             raise ValueError(
@@ -145,7 +148,7 @@ def _check_standard(model: GPT) -> None:
 def _gathered(model: GPT, name: str) -> Iterator[np.ndarray]:
     array = model.arrays()[name]
     gather = functools.partial(multihost_utils.process_allgather, tiled=True)
-    if weights.dimensions(model.config)[name][0] != "layers":
+    if inventory.logical_axes(model.config)[name][0] != "layers":
         yield gather(array)
     elif array.nbytes <= GATHERED_WHOLE:
         yield from gather(array)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from charm_models.extras import require
+from charm_models._base.extras import require
 from charm_models.model.config import PRESETS
 
 Document = Mapping[str, Any]  # A JSON object, as yet unchecked.

@@ -14,13 +14,13 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from charm_models.extras import require
+from charm_models._base.extras import require
 from charm_models.hf import hub
-from charm_models.model import weights
 from charm_models.model.config import ModelConfig
 from charm_models.model.families import FAMILIES
 from charm_models.model.families.family import HEAD
-from charm_models.model.names import Weights
+from charm_models.model.weights import inventory
+from charm_models.model.weights.stored_names import Weights
 
 # Constants that older files carry, and the copy of a tied embedding.
 NOT_WEIGHTS = re.compile(rf".*\.attn\.(masked_)?bias|.*\.rotary_emb\.inv_freq|{re.escape(HEAD)}")
@@ -50,7 +50,7 @@ class Stored:
 def _stored(config: ModelConfig) -> dict[str, Stored]:
     family, result = FAMILIES[config.family], {}
     names = family.tensors
-    for name, axes in weights.dimensions(config).items():
+    for name, axes in inventory.logical_axes(config).items():
         stacked = axes[0] == "layers"
         sharing = [other for other in names if names[other] == names[name]]
         result[name] = Stored(
@@ -89,7 +89,7 @@ def read(folder: Path, config: ModelConfig, wanted: Mapping[str, jax.ShapeDtypeS
 
 def read_layers(folder: Path, config: ModelConfig, name: str) -> Iterator[np.ndarray]:
     """One weight in float32, a layer at a time."""
-    whole = (slice(None),) * len(weights.shapes(config)[name])
+    whole = (slice(None),) * len(inventory.shapes(config)[name])
     with _checked(folder, config) as (tensors, layout):
         for key in layout[name].keys:
             one = _shard(tensors, dataclasses.replace(layout[name], keys=(key,)), np.float32, whole)
@@ -113,7 +113,7 @@ def has_own_head(folder: Path, config: ModelConfig) -> bool:
 def is_bfloat16(folder: Path, config: ModelConfig) -> bool:
     """Whether all the matrices and tables are."""
     with _checked(folder, config) as (tensors, layout):
-        keys = (key for name in weights.matrices(config) for key in layout[name].keys)
+        keys = (key for name in inventory.matrices(config) for key in layout[name].keys)
         return all(tensors[key].get_dtype() == "BF16" for key in keys)
 
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from charm_models.extras import require
+from charm_models._base.extras import require
 from charm_models.hf import hub
 from charm_models.tokenizer import settings
 from charm_models.tokenizer.tokenizer import Tokenizer

@@ -4,11 +4,10 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, get_args
 
-from cais_jax.norms import NORMS, Norm
 from charm_jax._base.checks import whole_number
+from charm_models._base.fields import check_fields
 from charm_models.model.families import FAMILIES
-from charm_models.model.families.family import Activation, Features
-from charm_models.model.fields import check_fields
+from charm_models.model.families.family import Activation, Features, NormKind
 from charm_models.model.rotary import Rotary, RotaryScaling, Scaling, YaRN
 
 FEATURES = tuple(field.name for field in dataclasses.fields(Features))
@@ -95,7 +94,7 @@ class ModelConfig:
     other_fields: str = dataclasses.field(default="", compare=False)
     special_tokens: SpecialTokens = dataclasses.field(default=SpecialTokens(), compare=False)
 
-    norm: Norm | None = None
+    norm: NormKind | None = None
     norm_from_one: bool | None = None
     post_norms: bool | None = None
     qk_norm: bool | None = None
@@ -110,7 +109,7 @@ class ModelConfig:
         if self.family not in FAMILIES:
             raise ValueError(f"unknown family {self.family!r}; choose from {', '.join(FAMILIES)}")
         check_fields(self)
-        for name, allowed in {"norm": NORMS, "activation": get_args(Activation)}.items():
+        for name, allowed in [("norm", get_args(NormKind)), ("activation", get_args(Activation))]:
             if (value := getattr(self, name)) not in (None, *allowed):
                 raise ValueError(f"unknown {name} {value!r}; choose {' or '.join(allowed)}")
         if self.heads % self.kv_heads:

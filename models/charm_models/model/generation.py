@@ -8,18 +8,20 @@ from collections.abc import Collection, Iterator, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 
 import charm_jax
 from charm_jax._base.checks import whole_number
-from charm_models.model import sharding
 from charm_models.model.config import ModelConfig
 from charm_models.model.gpt import GPT
 from charm_models.model.inputs import check_tokens
 from charm_models.model.layers.context import CACHE_LAYOUT, Context, KVCache
 from charm_models.model.layers.embedding import logits
-from charm_models.model.parallel import Parallelism
+from charm_models.parallel.fsdp import without_fsdp
+from charm_models.parallel.parallelism import Parallelism
+from charm_models.parallel.tensor import local_size
 
 # Prompts and caches are padded to a multiple, so that similar lengths share a compiled program.
 BUCKET = 64
@@ -138,7 +140,7 @@ def _generate(
 @jax.jit
 def _gather(model: GPT) -> GPT:
     """Once, in place of once for every token."""
-    return sharding.gathered(model, model.parallel)
+    return without_fsdp(model, model.parallel)
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -146,7 +148,7 @@ def prefill(model: GPT, prompts: Array, capacity: int) -> Cache:
     config, parallel = model.config, model.parallel
     shards = parallel.size("seq")
     order = np.asarray(charm_jax.positions(prompts.shape[1], CACHE_LAYOUT, shards))
-    heads = sharding.local_size(config, parallel, "kv_heads")
+    heads = local_size(config, parallel, "kv_heads")
     shape = config.layers, len(prompts), capacity // shards, heads, config.head_dim
 
     def local(model: GPT, tokens: Array, positions: Array) -> Cache:
@@ -159,7 +161,7 @@ def prefill(model: GPT, prompts: Array, capacity: int) -> Cache:
     return jax.shard_map(
         local,
         mesh=parallel.mesh,
-        in_specs=(sharding.specs(model), *specs),
+        in_specs=(nnx.get_partition_spec(model), *specs),
         out_specs=_cache_spec(parallel),
         check_vma=False,
     )(model, *map(parallel.place, arrays, specs))
@@ -184,7 +186,7 @@ def _decode(model: GPT, cache: Cache, numbers: Array, sampling: Sampling) -> tup
     return jax.shard_map(
         local,
         mesh=parallel.mesh,
-        in_specs=(sharding.specs(model), _cache_spec(parallel), P()),
+        in_specs=(nnx.get_partition_spec(model), _cache_spec(parallel), P()),
         out_specs=(P(), _cache_spec(parallel)),
         check_vma=False,
     )(model, cache, numbers)

@@ -2,7 +2,6 @@
 
 import functools
 import warnings
-from collections.abc import Callable
 from typing import Any, Unpack
 
 import jax.numpy as jnp
@@ -10,8 +9,7 @@ from flax import nnx
 from jax import Array
 from jax.sharding import Mesh
 
-from charm_models.model import initial, inputs, lora, names, objective, sharding
-from charm_models.model.batch import Batch
+from charm_models.model import inputs
 from charm_models.model.config import ModelConfig
 from charm_models.model.inputs import Tokens
 from charm_models.model.layers import stack
@@ -19,11 +17,13 @@ from charm_models.model.layers.block import Block
 from charm_models.model.layers.context import Context
 from charm_models.model.layers.embedding import Embedding
 from charm_models.model.layers.norm import Norm
-from charm_models.model.names import Weights
-from charm_models.model.parallel import Parallelism, ParallelKeywords, parallelism
-
-# (config, *, rngs, **options) -> a module that is called as (x, context)
-MakeBlock = Callable[..., nnx.Module]
+from charm_models.model.loss import all_logits, loss_total
+from charm_models.model.weights import initial, stored_names
+from charm_models.model.weights.skeleton import MakeBlock, build_modules, skeleton
+from charm_models.model.weights.stored_names import Weights
+from charm_models.parallel.batch import Batch, shard_batch
+from charm_models.parallel.fsdp import fsdp_all_gather
+from charm_models.parallel.parallelism import Parallelism, ParallelKeywords, parallelism
 
 
 class GPT(nnx.Module):
@@ -54,8 +54,8 @@ class GPT(nnx.Module):
         self.config = config
         self.parallel = parallelism(mesh, **options)
         empty = skeleton(config, self.parallel, block)
-        build = functools.partial(_parts, config, self.parallel, block)
-        parts: Any = names.with_arrays(empty, initial.weights(build, empty, seed, arrays))
+        build = functools.partial(build_modules, config, self.parallel, block)
+        parts: Any = stored_names.with_arrays(empty, initial.weights(build, empty, seed, arrays))
         self.embedding: Embedding = parts.embedding
         self.blocks: nnx.Module = parts.blocks
         self.final_norm: Norm = parts.final_norm
@@ -63,7 +63,7 @@ class GPT(nnx.Module):
     def on_shards(self, tokens: Array, context: Context) -> tuple[Array, Array]:
         """Inside ``shard_map``: ``[B/d, T/(s·t)]`` tokens give the last hidden states, and the
         table that turns them into logits."""
-        embedding, final_norm = sharding.assemble((self.embedding, self.final_norm), self.parallel)
+        embedding, final_norm = fsdp_all_gather((self.embedding, self.final_norm), self.parallel)
         x = embedding(tokens, context)
         x = stack.scan(self.blocks, x, context, self.config, self.parallel)
         return final_norm(x), embedding.output_table
@@ -71,7 +71,7 @@ class GPT(nnx.Module):
     def __call__(self, tokens: Tokens, segment_ids: Tokens | None = None) -> Array:
         """``[B, T]`` tokens of any batch and length give float32 ``[B, T, V]`` logits."""
         tokens, _, segment_ids = inputs.checked(self.config, tokens, None, segment_ids)
-        return objective.all_logits(self, tokens, segment_ids)
+        return all_logits(self, tokens, segment_ids)
 
     def loss(
         self, tokens: Tokens, mask: Tokens | None = None, segment_ids: Tokens | None = None
@@ -82,17 +82,17 @@ class GPT(nnx.Module):
         if there is none, the loss is 0. With ``segment_ids [B, T]``, each run of one id is a packed
         document, which counts as if it stood alone.
         """
-        total, count = objective.loss_total(self, self._batch(tokens, mask, segment_ids))
+        total, count = loss_total(self, self._batch(tokens, mask, segment_ids))
         return total / jnp.maximum(count, 1)
 
     def arrays(self) -> Weights:
         """The weights by name. Those of the layers are stacked along their first axis."""
-        return names.arrays(self)
+        return stored_names.arrays(self)
 
     @property
     def weights(self) -> dict[str, nnx.Param]:
         """The parameters that hold `arrays`."""
-        return names.variables(self)
+        return stored_names.variables(self)
 
     def _batch(
         self, tokens: Tokens, mask: Tokens | None, segment_ids: Tokens | None, parts: int = 1
@@ -105,26 +105,16 @@ class GPT(nnx.Module):
                 " is pretrained",
                 stacklevel=3,
             )
-        return inputs.batch(self.parallel, self.parallel.layout, parts, *checked)
+        return shard_batch(self.parallel, self.parallel.layout, parts, *checked)
 
 
-def _parts(config: ModelConfig, parallel: Parallelism, block: MakeBlock, key: Array) -> nnx.Module:
-    rngs, options = nnx.Rngs(key), parallel.layer_options
-    adapted, config = config, config.without_lora()
-    parts = nnx.Dict(
-        embedding=Embedding(config, parallel, rngs),
-        blocks=stack.stack(lambda own: block(config, rngs=own, **options), config.layers, rngs()),
-        final_norm=Norm(config, rngs=rngs, **options),
-    )
-    if rank := adapted.lora_rank:
-        lora.attach(
-            parts, rank, adapted.lora_scale, adapted.lora_targets, adapted.lora_tokens, rngs()
-        )
-        lora.cast_frozen(parts, adapted.frozen_dtype)
-    return parts
+def make_gpt(
+    config: ModelConfig, parallel: Parallelism, arrays: Any = None, seed: int | None = None
+) -> GPT:
+    """`GPT(...)` for a caller that has the mesh and the options as one `Parallelism`."""
+    return GPT(config, arrays=arrays, seed=seed, **vars(parallel))
 
 
-@functools.lru_cache(maxsize=32)
-def skeleton(config: ModelConfig, parallel: Parallelism, block: MakeBlock = Block) -> nnx.Module:
-    """The GPT's parts, with shapes in place of weights."""
-    return initial.skeleton(functools.partial(_parts, config, parallel, block), parallel)
+def abstract_gpt(config: ModelConfig, parallel: Parallelism) -> GPT:
+    """A GPT whose weights are sharded ``ShapeDtypeStruct``s, for tracing without memory."""
+    return make_gpt(config, parallel, stored_names.arrays(skeleton(config, parallel)))

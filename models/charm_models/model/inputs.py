@@ -5,19 +5,15 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jax.sharding import PartitionSpec as P
+from jax import Array
 from jax.typing import ArrayLike
 
-import charm_jax
-from charm_jax.layouts import Layout
-from charm_models.model.batch import Batch, batch_specs
+from charm_jax._base import integers
+from charm_jax._base.checks import whole_number
 from charm_models.model.config import ModelConfig
-from charm_models.model.loss import NO_TARGET
-from charm_models.model.parallel import Parallelism
+from charm_models.parallel.batch import Rows
 
 Tokens = ArrayLike | Sequence[Sequence[int]]
-Rows = Array | np.ndarray
 
 
 def checked(
@@ -52,57 +48,17 @@ def check_tokens(config: ModelConfig, tokens: Rows) -> None:
             )
 
 
-def batch(
-    parallel: Parallelism,
-    layout: Layout,
-    parts: int,
-    tokens: Rows,
-    mask: Rows | None,
-    segment_ids: Rows | None,
-) -> Batch[Array]:
-    """Padded so that each device's rows divide into ``parts``, and put in the layout."""
-    # No argument need be on the mesh, so only the results' shardings name its devices.
-    where = jax.tree.map(parallel.sharding, batch_specs(parallel, segment_ids is not None))
-    arrange = jax.jit(_arranged, static_argnums=(0, 1, 2), out_shardings=where)
-    return arrange(parallel, layout, parts, tokens, mask, segment_ids)
-
-
-def _arranged(
-    parallel: Parallelism,
-    layout: Layout,
-    parts: int,
-    tokens: Array,
-    mask: Array | None,
-    segment_ids: Array | None,
-) -> Batch[Array]:
-    tokens, mask, segment_ids = jax.tree.map(
-        lambda x: parallel.place(x, P()), (tokens.astype(jnp.int32), mask, segment_ids)
-    )
-    rows, length = tokens.shape
-    slots = jnp.broadcast_to(jnp.arange(length, dtype=jnp.int32), tokens.shape)
-    starts = slots == 0
-    if segment_ids is not None:
-        starts |= segment_ids != jnp.roll(segment_ids, 1, 1)
-    counted = ~starts if mask is None else ~starts & mask.astype(bool)
-    natural = Batch(
-        tokens,
-        jnp.roll(jnp.where(counted, tokens, NO_TARGET), -1, 1),
-        slots - lax.cummax(jnp.where(starts, slots, 0), 1),
-        None if segment_ids is None else jnp.cumsum(starts, 1, jnp.int32),
-    )
-    padded = parallel.padded_length(length)
-    widths = (0, -rows % (parallel.size("data") * parts)), (0, padded - length)
-    order = charm_jax.positions(padded, layout, parallel.size("seq"))
-    packed = segment_ids is not None
-    # Causal attention keeps what is added at the end from reaching any real token.
-    return jax.tree.map(
-        lambda x, fill, spec: parallel.place(
-            jnp.pad(x, widths, constant_values=fill)[:, order], spec
-        ),
-        natural,
-        Batch(0, NO_TARGET, 0, length + 1 if packed else None),
-        batch_specs(parallel, packed),
-    )
+def check_context(
+    config: ModelConfig, shape: tuple[int, ...], layer: int | Array, **per_token: Rows | None
+) -> None:
+    """Checks the fields of a layer's `Context` against its input's ``[B, T]`` shape."""
+    for name, given in per_token.items():
+        if given is not None and jnp.shape(given) != shape:
+            raise ValueError(f"{name} has shape {jnp.shape(given)}; give x's {shape}")
+        if isinstance(given, np.ndarray):
+            integers.on_device(name, given)  # Refuses what `jit` would cut to 32 bits.
+    if isinstance(layer, int):
+        whole_number("layer", layer, 0, config.layers - 1)
 
 
 def _array(x: Tokens) -> Rows:

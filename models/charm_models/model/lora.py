@@ -16,12 +16,17 @@ from jax.sharding import NamedSharding
 from jax.typing import ArrayLike
 
 from charm_jax._base.checks import positive_number, whole_number
-from charm_models.model import sharding
 from charm_models.model.config import ModelConfig, lora_targets
 from charm_models.model.layers.embedding import Embedding
 from charm_models.model.layers.projections import Projection
-from charm_models.model.parallel import Parallelism
-from charm_models.model.sharding import Role
+from charm_models.parallel.parallelism import Parallelism
+from charm_models.parallel.params import (
+    ParamSpec,
+    is_variable,
+    param_spec,
+    partition_spec,
+    put_on_mesh,
+)
 
 # The name of each table's trained rows.
 TOKEN_DELTAS = {
@@ -81,7 +86,7 @@ def attach(
         raise ValueError("the model has no Attention or MLP to adapt; use nnx.LoRA on its layers")
     if any(each.lora is not None for _, each in projections):
         raise ValueError("the model has adapters already; call merge_lora first")
-    widest = max(_role(each).config.width for _, each in projections)
+    widest = max(_kernel_spec(each).config.width for _, each in projections)
     if rank > widest:
         raise ValueError(f"a LoRA rank of {rank} is not low; give at most the width, {widest}")
     if absent := set(targets or ()) - {name for name, _ in projections}:
@@ -100,8 +105,8 @@ def attach(
 
 def cast_frozen(model: nnx.Module, dtype: str) -> None:
     """Puts the matrices and tables in ``dtype``, in place."""
-    for weight in jax.tree.leaves(model, is_leaf=sharding.is_variable):
-        if (role := sharding.role_of(weight)) and role.kind in ("matrix", "table"):
+    for weight in jax.tree.leaves(model, is_leaf=is_variable):
+        if (spec := param_spec(weight)) and spec.kind in ("matrix", "table"):
             weight.set_value(weight.get_value().astype(dtype))
 
 
@@ -127,7 +132,7 @@ def merge_lora(model: nnx.Module) -> None:
 
 
 def _add_product(weight: nnx.Param, parallel: Parallelism, a: ArrayLike, b: Array) -> None:
-    weight.set_value(_merged(parallel.sharding(sharding.spec_of(weight)), weight[...], a, b))
+    weight.set_value(_merged(parallel.sharding(partition_spec(weight)), weight[...], a, b))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -143,18 +148,18 @@ def _merged(where: NamedSharding, kernel: Array, a: Array, b: Array) -> Array:
 
 def _deltas(embedding: Embedding, count: int) -> nnx.LoRAParam:
     config, parallel = embedding.config, embedding.parallel
-    zeros = sharding.placed(jnp.zeros((count, config.width), jnp.float32), parallel, jax.P())
+    zeros = put_on_mesh(jnp.zeros((count, config.width), jnp.float32), parallel, jax.P())
     return nnx.LoRAParam(
-        zeros, **Role("vector", ("lora_tokens", "width"), config).metadata(parallel, 2)
+        zeros, **ParamSpec("vector", ("lora_tokens", "width"), config).metadata(parallel, 2)
     )
 
 
 def _adapter(projection: Projection, rank: int, rngs: nnx.Rngs) -> nnx.LoRA:
-    kernel, parallel, inputs = _role(projection), projection.parallel, projection.inputs
+    kernel, parallel, inputs = _kernel_spec(projection), projection.parallel, projection.inputs
     layers = projection.kernel.shape[: -len(kernel.axes)]
     he_uniform = initializers.he_uniform(batch_axis=tuple(range(len(layers))))
     a, b = (
-        Role("adapter", axes, kernel.config).metadata(parallel, len(layers) + 2)
+        ParamSpec("adapter", axes, kernel.config).metadata(parallel, len(layers) + 2)
         for axes in [(kernel.axes[0], "lora_rank"), ("lora_rank", kernel.axes[inputs])]
     )
     lora = nnx.LoRA(
@@ -168,7 +173,7 @@ def _adapter(projection: Projection, rank: int, rngs: nnx.Rngs) -> nnx.LoRA:
         rngs=rngs,
     )
     for weight in (lora.lora_a, lora.lora_b):
-        weight.set_value(sharding.placed(weight[...], parallel, sharding.spec_of(weight)))
+        weight.set_value(put_on_mesh(weight[...], parallel, partition_spec(weight)))
     return lora
 
 
@@ -178,7 +183,7 @@ def _modules(model: nnx.Module, kind: type) -> list[tuple[str, Any]]:
     return [(str(path[-1]) if path else "", module) for path, module in found]
 
 
-def _role(projection: Projection) -> Role:
-    role = sharding.role_of(projection.kernel)
-    assert role is not None
-    return role
+def _kernel_spec(projection: Projection) -> ParamSpec:
+    spec = param_spec(projection.kernel)
+    assert spec is not None
+    return spec

@@ -1,73 +1,130 @@
-"""Cross-entropy that holds the logits of only a few tokens at a time."""
+"""A model's logits, loss and gradients, over the whole mesh."""
 
-import functools
+from collections.abc import Callable, Collection
+from typing import Any, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax import Array, lax
+from jax.sharding import PartitionSpec as P
 
-from charm_jax._base import compat
+from charm_models.model.cross_entropy import LOGITS_AT_ONCE, cross_entropies, cross_entropy_sum
+from charm_models.model.layers.context import Context
+from charm_models.model.layers.embedding import logits
+from charm_models.model.weights import stored_names
+from charm_models.model.weights.stored_names import Weights
+from charm_models.parallel.batch import NO_TARGET, Batch, batch_specs, check_batch, shard_batch
+from charm_models.parallel.parallelism import Parallelism
+from charm_models.parallel.params import (
+    partition_spec,
+)
 
-NO_TARGET = -1
-LOGITS_AT_ONCE = 1 << 27
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
-def cross_entropy_sum(hidden: Array, table: Array, targets: Array, most_logits: int) -> Array:
-    """Of ``hidden [..., D] @ table [V, D]ᵀ``, summed over the tokens that have a target."""
-    return _forward(hidden, table, targets, most_logits)[0]
-
-
-def cross_entropies(hidden: Array, table: Array, targets: Array, most_logits: int) -> Array:
-    """Each token's own, and 0 without a target. For evaluation: its gradient holds every logit."""
-    matrix = table.astype(hidden.dtype)
-
-    def chunk(inputs: tuple[Array, Array]) -> Array:
-        x, label = inputs
-        log_p = jax.nn.log_softmax(jnp.matmul(x, matrix.T, preferred_element_type=jnp.float32))
-        return -jnp.sum(log_p, -1, where=label[:, None] == jnp.arange(len(table)))
-
-    losses = lax.map(chunk, _chunks(hidden, targets, most_logits // len(table)))
-    return losses.ravel()[: targets.size].reshape(targets.shape)
+Result = TypeVar("Result")
+BUCKETS = 32  # Of positions, by their number of binary digits.
 
 
-def _chunks(hidden: Array, targets: Array, most_tokens: int) -> tuple[Array, Array]:
-    tokens, width = targets.size, hidden.shape[-1]
-    chunks = -(-tokens // max(most_tokens, 1))
-    spare = -tokens % chunks
-    rows = jnp.pad(hidden.reshape(tokens, width), ((0, spare), (0, 0)))
-    labels = jnp.pad(targets.reshape(tokens), (0, spare), constant_values=NO_TARGET)
-    return rows.reshape(chunks, -1, width), labels.reshape(chunks, -1)
+class Decoder(Protocol):
+    """What these functions need of a `GPT`."""
+
+    parallel: Parallelism
+
+    def on_shards(self, tokens: Array, context: Context) -> tuple[Array, Array]: ...
 
 
-def _forward(
-    hidden: Array, table: Array, targets: Array, most_logits: int
-) -> tuple[Array, tuple[Array, Array]]:
-    # The result is a scalar, so its gradients can be taken while each chunk's logits exist.
-    # That spares the backward pass their matmul; XLA drops the work where nothing reads it.
-    tokens, (vocab, width) = targets.size, table.shape
-    inputs = _chunks(hidden, targets, most_logits // vocab)
-    matrix = table.astype(hidden.dtype)
-    product = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
+@jax.jit
+def all_logits(model: Decoder, tokens: Array, segment_ids: Array | None) -> Array:
+    def local(model: Decoder, batch: Batch[Array]) -> Array:
+        return logits(*model.on_shards(batch.tokens, Context(batch.positions, batch.segments)))
 
-    def chunk(d_table: Array, inputs: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
-        x, label = inputs
-        log_p = jax.nn.log_softmax(product(x, matrix.T))
-        hit = label[:, None] == jnp.arange(vocab)
-        d_logits = jnp.where(label[:, None] == NO_TARGET, 0, jnp.exp(log_p) - hit).astype(x.dtype)
-        loss = -jnp.sum(log_p, where=hit)
-        return d_table + product(d_logits.T, x), (loss, product(d_logits, matrix).astype(x.dtype))
-
-    zeros = compat.vary(jnp.zeros(table.shape, jnp.float32), compat.varying_axes(inputs))
-    d_table, each = lax.scan(chunk, zeros, inputs)
-    losses, d_rows = each
-    d_hidden = d_rows.reshape(-1, width)[:tokens].reshape(hidden.shape)
-    return losses.sum(), (d_hidden, d_table.astype(table.dtype))
+    parallel = model.parallel
+    batch = shard_batch(parallel, "contiguous", 1, tokens, None, segment_ids)
+    return parallel.unpad(_over_mesh(local, model, batch, parallel.token_spec), tokens.shape)
 
 
-def _backward(_: int, gradients: tuple[Array, Array], scale: Array) -> tuple[Array, Array, None]:
-    d_hidden, d_table = ((scale * gradient).astype(gradient.dtype) for gradient in gradients)
-    return d_hidden, d_table, None
+def loss_and_gradients(
+    model: Decoder, batch: Batch[Array], trained: Collection[str], accumulate: int = 1
+) -> tuple[Array, Weights]:
+    """Of the mean over all the batch's targets, taken in ``accumulate`` parts, for the weights
+    whose names are ``trained``."""
+    parallel = model.parallel
+    check_batch(parallel, len(batch.tokens), accumulate)
+
+    def local(model: Decoder, batch: Batch[Array]) -> tuple[Array, Weights]:
+        share = 1 / jnp.maximum(_count_targets(parallel, batch), 1)
+        shards = {name: x for name, x in stored_names.arrays(model).items() if name in trained}
+
+        @jax.value_and_grad
+        def part(shards: Weights, rows: Batch[Array]) -> Array:
+            return _loss_sum(stored_names.with_arrays(model, shards), rows) * share
+
+        if accumulate == 1:
+            return part(shards, batch)
+
+        def add(
+            total: tuple[Array, Weights], rows: Batch[Array]
+        ) -> tuple[tuple[Array, Weights], None]:
+            return jax.tree.map(jnp.add, total, part(shards, rows)), None
+
+        parts = jax.tree.map(lambda x: x.reshape(accumulate, -1, x.shape[1]), batch)
+        return lax.scan(add, (jnp.zeros(()), jax.tree.map(jnp.zeros_like, shards)), parts)[0]
+
+    specs = {
+        name: partition_spec(v)
+        for name, v in stored_names.variables(model).items()
+        if name in trained
+    }
+    return _over_mesh(local, model, batch, (P(), specs))
 
 
-cross_entropy_sum.defvjp(_forward, _backward)
+@jax.jit
+def loss_total(model: Decoder, batch: Batch[Array]) -> tuple[Array, Array]:
+    """The loss summed over the batch's targets, and their number."""
+
+    def local(model: Decoder, batch: Batch[Array]) -> tuple[Array, Array]:
+        return _loss_sum(model, batch), _count_targets(model.parallel, batch)
+
+    return _over_mesh(local, model, batch, P())
+
+
+@jax.jit
+def loss_by_position(model: Decoder, batch: Batch[Array]) -> tuple[Array, Array]:
+    """`loss_total` in `BUCKETS`. Bucket n has the tokens that follow more than ``2 ** (n - 1)``
+    others of their document, and at most ``2 ** n``."""
+    parallel = model.parallel
+
+    def local(model: Decoder, batch: Batch[Array]) -> tuple[Array, Array]:
+        losses = cross_entropies(*_hidden(model, batch), batch.targets, LOGITS_AT_ONCE)
+        digits = 32 - lax.clz(parallel.own_tokens(batch.positions))
+        hit = (digits[..., None] == jnp.arange(BUCKETS)) & (batch.targets != NO_TARGET)[..., None]
+        sums = jnp.where(hit, losses[..., None], 0).sum((0, 1)), hit.sum((0, 1))
+        return _sum_over_mesh(parallel, sums)
+
+    return _over_mesh(local, model, batch, P())
+
+
+def _hidden(model: Decoder, batch: Batch[Array]) -> tuple[Array, Array]:
+    context = Context(batch.positions, batch.segments, model.parallel.layout)
+    return model.on_shards(batch.tokens, context)
+
+
+def _loss_sum(model: Decoder, batch: Batch[Array]) -> Array:
+    total = cross_entropy_sum(*_hidden(model, batch), batch.targets, LOGITS_AT_ONCE)
+    return _sum_over_mesh(model.parallel, total)
+
+
+def _count_targets(parallel: Parallelism, batch: Batch[Array]) -> Array:
+    return _sum_over_mesh(parallel, jnp.sum(batch.targets != NO_TARGET))
+
+
+def _sum_over_mesh(parallel: Parallelism, tree: Result) -> Result:
+    return lax.psum(parallel.vary(tree), parallel.mesh.axis_names)
+
+
+def _over_mesh(
+    local: Callable[[Decoder, Batch[Array]], Result], model: Decoder, batch: Batch[Array], out: Any
+) -> Result:
+    specs = nnx.get_partition_spec(model), batch_specs(model.parallel, batch.segments is not None)
+    return jax.shard_map(local, mesh=model.parallel.mesh, in_specs=specs, out_specs=out)(
+        model, batch
+    )

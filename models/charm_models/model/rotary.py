@@ -2,12 +2,14 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from jax import Array
 
 from charm_jax._base import rotary
-from charm_models.model.fields import check_fields
+from charm_models._base.fields import check_fields
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +51,7 @@ class YaRN:
 
 
 Scaling = RotaryScaling | YaRN
+Rotation = Callable[[Array], Array]  # Applies RoPE to queries or keys, [B, T, N, H].
 
 
 class Rotary(NamedTuple):
@@ -88,6 +91,12 @@ class Rotary(NamedTuple):
             first, last = math.floor(first), math.ceil(last)
         first = max(first, 0)
         return first, max(min(last, self.head_dim - 1), first + 1e-3)
+
+
+def rotation(positions: Array, frequencies: Array | np.ndarray) -> Rotation:
+    """RoPE at ``positions [B or 1, T]``, with the angles computed once. Layers that differ in their
+    ``frequencies`` select them by the traced layer number."""
+    return rotary.rotation(positions, frequencies)  # type: ignore[arg-type]
 
 
 def yarn_attention_factor(factor: float, strength: float = 1.0) -> float:

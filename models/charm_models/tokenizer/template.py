@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from charm_models.extras import require
+from charm_models._base.extras import require
 
 if TYPE_CHECKING:
     import jinja2

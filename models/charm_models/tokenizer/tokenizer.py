@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from charm_models.extras import require
+from charm_models._base.extras import require
 from charm_models.tokenizer import settings, template
 from charm_models.tokenizer.template import ChatTemplate, Message
 

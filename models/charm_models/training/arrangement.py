@@ -7,8 +7,8 @@ import numpy as np
 import charm_jax
 from charm_jax.layouts import Layout
 from charm_models.model.config import ModelConfig
-from charm_models.model.parallel import Parallelism
-from charm_models.model.sharding import local_size
+from charm_models.parallel.parallelism import Parallelism
+from charm_models.parallel.tensor import local_size
 from charm_models.training.loop import Loop
 
 

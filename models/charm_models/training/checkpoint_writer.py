@@ -9,10 +9,10 @@ from pathlib import Path
 
 import jax
 
-from charm_models.model import processes
 from charm_models.model.config import NO_LORA, ModelConfig, config_to_dict
-from charm_models.model.names import Weights
 from charm_models.model.rotary import YaRN
+from charm_models.model.weights.stored_names import Weights
+from charm_models.parallel import processes
 from charm_models.training import failures
 from charm_models.training.checkpoints import Record, checksums_of, crc
 from charm_models.training.run_folder import absolute, is_remote, move, steps

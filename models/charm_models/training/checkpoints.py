@@ -21,10 +21,11 @@ import numpy as np
 from jax import Array, lax
 
 from charm_models.hf import tensor_files
-from charm_models.model import processes, weights
 from charm_models.model.config import ModelConfig, config_from_dict
-from charm_models.model.names import Weights
-from charm_models.model.parallel import Parallelism
+from charm_models.model.weights import inventory
+from charm_models.model.weights.stored_names import Weights
+from charm_models.parallel import processes
+from charm_models.parallel.parallelism import Parallelism
 from charm_models.tokenizer.tokenizer import Tokenizer
 from charm_models.training import failures
 from charm_models.training.base_model import BaseModel
@@ -65,8 +66,8 @@ class Checkpoint:
     def read(self, parallel: Parallelism, trees: Sequence[str] = TREES) -> dict[str, Weights]:
         config, base = self.record.config, self.record.base
         every, trained = (
-            weights.abstract(config, parallel),
-            weights.abstract_trained(config, parallel),
+            inventory.abstract(config, parallel),
+            inventory.abstract_trained(config, parallel),
         )
         saved = {"weights": trained if base else every, "mu": trained, "nu": trained}
         arrays = self._read_saved({name: saved[name] for name in trees})
@@ -82,7 +83,7 @@ class Checkpoint:
     def layers(self, parallel: Parallelism, name: str) -> Iterator[np.ndarray]:
         """One weight, as `tensor_files.Layers` gives it, without reading the others."""
         config = self.record.config
-        if self.record.base and name not in weights.abstract_trained(config, parallel):
+        if self.record.base and name not in inventory.abstract_trained(config, parallel):
             with self._base_folder() as folder:
                 total = 0
                 for layer in tensor_files.read_layers(folder, config.without_lora(), name):
@@ -90,9 +91,9 @@ class Checkpoint:
                     yield layer
                 self._check_frozen(name, total % 2**32)
             return
-        wanted = {"weights": {name: weights.abstract(config, parallel)[name]}}
+        wanted = {"weights": {name: inventory.abstract(config, parallel)[name]}}
         whole = np.asarray(self._read_saved(wanted)["weights"][name])
-        yield from whole if weights.dimensions(config)[name][0] == "layers" else [whole]
+        yield from whole if inventory.logical_axes(config)[name][0] == "layers" else [whole]
 
     def _read_saved(
         self, wanted: Mapping[str, Mapping[str, jax.ShapeDtypeStruct]]

@@ -14,12 +14,13 @@ from jax import Array
 
 from charm_models.data import batches
 from charm_models.data.corpus import Corpus
-from charm_models.model import processes, weights
-from charm_models.model.batch import Batch
 from charm_models.model.config import ModelConfig
-from charm_models.model.names import Weights
-from charm_models.model.objective import loss_total
-from charm_models.model.parallel import Parallelism
+from charm_models.model.gpt import make_gpt
+from charm_models.model.loss import loss_total
+from charm_models.model.weights.stored_names import Weights
+from charm_models.parallel import processes
+from charm_models.parallel.batch import Batch
+from charm_models.parallel.parallelism import Parallelism
 from charm_models.training import checkpoints
 from charm_models.training.checkpoint_writer import Writer
 from charm_models.training.step import State
@@ -98,7 +99,7 @@ def evaluate(config: ModelConfig, parallel: Parallelism, shards: Weights, loop: 
     """The mean loss of the first ``eval_batches`` batches' worth of held-out sequences."""
     assert loop.held_out is not None
     size, most = loop.batch // loop.accumulate, loop.eval_batches * loop.accumulate
-    model, total, targets = weights.model(config, parallel, shards), 0.0, 0.0
+    model, total, targets = make_gpt(config, parallel, shards), 0.0, 0.0
     for batch in batches.evaluation_batches(loop.held_out, parallel, size, loop.length, most):
         value, count = loss_total(model, batch)
         total, targets = total + float(value), targets + float(count)

@@ -15,17 +15,18 @@ from jax.sharding import Mesh
 from charm_jax._base.checks import whole_number
 from charm_models.hf import config_json, export, hub, tensor_files
 from charm_models.hf.tokenizer_files import load_hf_tokenizer
-from charm_models.model import weights
 from charm_models.model.config import ModelConfig
-from charm_models.model.extension import extended
-from charm_models.model.gpt import GPT, MakeBlock
+from charm_models.model.gpt import GPT, make_gpt
 from charm_models.model.layers.block import Block
 from charm_models.model.lora import merge_lora
-from charm_models.model.names import Weights
-from charm_models.model.parallel import Parallelism, ParallelKeywords, parallelism
 from charm_models.model.rotary import Scaling
+from charm_models.model.weights import inventory
+from charm_models.model.weights.skeleton import MakeBlock
+from charm_models.model.weights.stored_names import Weights
+from charm_models.parallel.parallelism import Parallelism, ParallelKeywords, parallelism
 from charm_models.tokenizer.tokenizer import Tokenizer
 from charm_models.training import checkpoints
+from charm_models.training.context_extension import extended
 
 
 def from_pretrained(
@@ -143,11 +144,11 @@ def load_weights(
     if checkpoints.is_checkpoint(source):
         folder = checkpoints.location(source)
         record, trees = checkpoints.restore(folder, parallel, warn, ["weights"], base)
-        model = weights.model(record.config, parallel, trees["weights"])
+        model = make_gpt(record.config, parallel, trees["weights"])
         merge_lora(model)
         return model.arrays()
-    plain, every = config.without_lora(), weights.abstract(config, parallel)
-    wanted = {name: every[name] for name in weights.shapes(plain)}
+    plain, every = config.without_lora(), inventory.abstract(config, parallel)
+    wanted = {name: every[name] for name in inventory.shapes(plain)}
     return tensor_files.read(hub.fetch_weights(source), plain, wanted)
 
 

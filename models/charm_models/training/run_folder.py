@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 import jax
 
-from charm_models.model import processes
+from charm_models.parallel import processes
 from charm_models.training.failures import reason
 
 LOCK = ".lock"

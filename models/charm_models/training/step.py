@@ -14,12 +14,12 @@ from jax.sharding import PartitionSpec as P
 from jax.stages import Wrapped
 
 from charm_models.data import batches
-from charm_models.model import names, weights
-from charm_models.model.batch import Batch, Leaf, abstract_batch
 from charm_models.model.config import ModelConfig
-from charm_models.model.names import Weights
-from charm_models.model.objective import check_batch
-from charm_models.model.parallel import Parallelism, ParallelKeywords
+from charm_models.model.gpt import abstract_gpt, make_gpt
+from charm_models.model.weights import inventory, stored_names
+from charm_models.model.weights.stored_names import Weights
+from charm_models.parallel.batch import Batch, Leaf, abstract_batch, check_batch
+from charm_models.parallel.parallelism import Parallelism, ParallelKeywords
 from charm_models.training.trainer import update
 
 
@@ -76,9 +76,9 @@ Built = tuple[Wrapped, State[Leaf], Batch[Leaf]]
 
 
 def abstract_state(config: ModelConfig, parallel: Parallelism) -> State[ShapeDtypeStruct]:
-    moments = weights.abstract_trained(config, parallel)
+    moments = inventory.abstract_trained(config, parallel)
     step = ShapeDtypeStruct((), jnp.int32, sharding=parallel.sharding(P()))
-    return State(step, weights.abstract(config, parallel), moments, moments)
+    return State(step, inventory.abstract(config, parallel), moments, moments)
 
 
 def initial_state(config: ModelConfig, parallel: Parallelism, start: Weights) -> State[Array]:
@@ -94,11 +94,11 @@ def make_step(
     config: ModelConfig, parallel: Parallelism, optimizer: AdamW, accumulate: int = 1
 ) -> Wrapped:
     """The jitted ``(state, batch) -> (state, metrics)``. It consumes the state that it is given."""
-    transformation = optimizer.transformation(weights.matrices(config))
-    empty = weights.abstract_model(config, parallel)
+    transformation = optimizer.transformation(inventory.matrices(config))
+    empty = abstract_gpt(config, parallel)
 
     def step(state: State[Array], batch: Batch[Array]) -> tuple[State[Array], dict[str, Array]]:
-        model = names.with_arrays(empty, state.weights)
+        model = stored_names.with_arrays(empty, state.weights)
         trained = {name: state.weights[name] for name in state.mu}
         moments = optax.tree_utils.tree_set(
             transformation.init(trained), count=state.step, mu=state.mu, nu=state.nu
@@ -164,7 +164,7 @@ def build_step(
     shapes = abstract_batch(parallel, batch, length, packed)
     if abstract:
         return step, abstract_state(config, parallel), shapes
-    state = initial_state(config, parallel, weights.initialize(config, parallel, seed=0))
+    state = initial_state(config, parallel, make_gpt(config, parallel, seed=0).arrays())
     return step, state, batches.random_batch(shapes, parallel, length, config.vocab_size)
 
 

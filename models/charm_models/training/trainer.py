@@ -10,12 +10,15 @@ from jax import Array
 from jax.sharding import PartitionSpec as P
 
 from charm_jax._base.checks import whole_number
-from charm_models.model import names, sharding, weights
-from charm_models.model.batch import Batch
 from charm_models.model.gpt import GPT
 from charm_models.model.inputs import Tokens
-from charm_models.model.names import Weights
-from charm_models.model.objective import loss_and_gradients, loss_total
+from charm_models.model.loss import loss_and_gradients, loss_total
+from charm_models.model.weights import inventory, stored_names
+from charm_models.model.weights.stored_names import Weights
+from charm_models.parallel.batch import Batch
+from charm_models.parallel.params import (
+    partition_spec,
+)
 
 Metrics = dict[str, Array]
 
@@ -31,11 +34,11 @@ def update(
     """One step for the ``trained`` weights, which take the place of the model's own."""
 
     def value_fn(trained: Weights) -> Array:
-        total, count = loss_total(names.with_arrays(model, trained), batch)
+        total, count = loss_total(stored_names.with_arrays(model, trained), batch)
         return total / jax.numpy.maximum(count, 1)
 
     value, gradients = loss_and_gradients(
-        names.with_arrays(model, trained), batch, trained.keys(), accumulate
+        stored_names.with_arrays(model, trained), batch, trained.keys(), accumulate
     )
     # Line searches and some schedules ask for more than the gradients.
     updates, state = optax.with_extra_args_support(optimizer).update(
@@ -67,9 +70,9 @@ class Trainer:
             raise ValueError(f"optimizer is {optimizer!r}; give one such as optax.adamw(3e-4)")
         self.model = model
         self._accumulate = whole_number("accumulate", accumulate)
-        self._names = weights.trained(model)
+        self._names = inventory.trained(model)
         parallel, trained = model.parallel, self._trained()
-        where = {name: parallel.sharding(sharding.spec_of(model.weights[name])) for name in trained}
+        where = {name: parallel.sharding(partition_spec(model.weights[name])) for name in trained}
 
         def place(path: jax.tree_util.KeyPath, x: Array) -> jax.sharding.Sharding:
             name = getattr(path[-1], "key", "") if path else ""
@@ -90,10 +93,10 @@ class Trainer:
         """Updates the model in place, from the arguments of `GPT.loss`. Gives the ``loss``, the
         ``gradient_norm`` and the ``weight_norm``. The old weights' memory is reused, so arrays that
         were taken from the model before can't be read after."""
-        if weights.trained(self.model) != self._names:
+        if inventory.trained(self.model) != self._names:
             raise ValueError("the model's parameters have changed; make a new Trainer")
         batch = self.model._batch(tokens, mask, segment_ids, self._accumulate)
-        frozen = names.with_arrays(self.model, dict.fromkeys(self._names))
+        frozen = stored_names.with_arrays(self.model, dict.fromkeys(self._names))
         trained, self.state, metrics = self._update(frozen, self._trained(), self.state, batch)
         variables: dict[str, nnx.Param] = self.model.weights
         for name, array in trained.items():

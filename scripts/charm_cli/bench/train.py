@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Sequence
 
 from charm_models import build_step, preset
-from charm_models.model.batch import Batch
-from charm_models.model.parallel import ParallelKeywords
+from charm_models.parallel.batch import Batch
+from charm_models.parallel.parallelism import ParallelKeywords
 from charm_models.training.step import State
 from jax import Array
 from jax.sharding import Mesh

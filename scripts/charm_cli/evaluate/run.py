@@ -6,9 +6,11 @@ import sys
 import jax
 import numpy as np
 from charm_models.data import batches, corpus
-from charm_models.model import objective, weights
+from charm_models.model import loss
 from charm_models.model.config import ModelConfig
-from charm_models.model.parallel import Parallelism
+from charm_models.model.weights import inventory
+from charm_models.parallel.batch import check_batch
+from charm_models.parallel.parallelism import Parallelism
 from charm_models.training.arrangement import arrange
 from charm_models.training.loop import Loop
 from jax.sharding import Mesh
@@ -26,11 +28,12 @@ def run(source: models.Source, options: EvaluateOptions, mesh: Mesh) -> None:
         )
         config, tokenizer = source.load_config(), source.load_tokenizer()
         size, scaling = options.batch or parallel.size("data"), options.rotary_scaling
-        objective.check_batch(parallel, size, 1)
+        check_batch(parallel, size, 1)
 
         def for_length(length: int) -> ModelConfig:
             held = (
-                limits.FLOAT32 * weights.count(config) + limits.HALF * size * length * config.width
+                limits.FLOAT32 * inventory.count_parameters(config)
+                + limits.HALF * size * length * config.width
             )
             limits.check_memory(f"a batch of {size} x {length} tokens", held, mesh)
             return models.extended(config, length, options.rotary_base, scaling)
@@ -50,10 +53,10 @@ def run(source: models.Source, options: EvaluateOptions, mesh: Mesh) -> None:
         parallel, _ = arrange(config, parallel, Loop(data, steps=1, batch=size, length=length))
         model = source.load_model(config, parallel)
     corpora.describe("data", data, say)
-    sums = np.zeros((2, objective.BUCKETS))
+    sums = np.zeros((2, loss.BUCKETS))
     most = options.batches or sys.maxsize
     for batch in batches.evaluation_batches(data, parallel, size, length, most):
-        sums += jax.device_get(objective.loss_by_position(model, batch))
+        sums += jax.device_get(loss.loss_by_position(model, batch))
     if not sums[1].any():
         raise Mistake("no token of these sequences counts in the loss; give more data")
     _print(sums, length, options.json)
@@ -81,5 +84,5 @@ def _print(sums: np.ndarray, length: int, as_json: bool) -> None:
 
 
 def _figures(total: float, count: float) -> Row:
-    loss = float(total / count)
-    return {"tokens": int(count), "loss": loss, "perplexity": math.exp(min(loss, 700))}
+    mean = float(total / count)
+    return {"tokens": int(count), "loss": mean, "perplexity": math.exp(min(mean, 700))}

@@ -29,7 +29,7 @@ def export(
         raise Mistake(f"--max-file-gb {max_file_gb} is no size; give one such as 5")
 
     from charm_models.hf.export import Export
-    from charm_models.model.parallel import Parallelism
+    from charm_models.parallel.parallelism import Parallelism
     from charm_models.training import pretrained
 
     target = Export(output, dtype, round(max_file_gb * 1e9), adapter_only)

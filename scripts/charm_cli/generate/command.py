@@ -58,7 +58,7 @@ def generate(
     import numpy as np
     from charm_models.data import readers
     from charm_models.model import generation
-    from charm_models.model.parallel import Parallelism
+    from charm_models.parallel.parallelism import Parallelism
 
     with startup.started(startup.Where(mesh), cpu_devices=1) as grid, models.loading():
         generation.Sampling(temperature, top_k, top_p)

@@ -37,9 +37,13 @@ def check_training(
     config: "ModelConfig", batch: int, length: int, mesh: "Mesh", accumulate: int = 1
 ) -> None:
     """`check_memory` for a step: the weights, Adam's moments, the tokens and each layer's input."""
-    from charm_models.model import weights
+    from charm_models.model.weights import inventory
 
-    state = weights.size_in_bytes(config) + 2 * FLOAT32 * weights.count(config, only_trained=True)
+    state = inventory.size_in_bytes(config) + 2 * FLOAT32 * inventory.count_parameters(
+        config, only_trained=True
+    )
     saved = HALF * (batch // accumulate) * length * config.width * config.layers
-    what = f"a step of {weights.count(config):,} parameters on {batch} x {length} tokens"
+    what = (
+        f"a step of {inventory.count_parameters(config):,} parameters on {batch} x {length} tokens"
+    )
     check_memory(what, state + 4 * batch * length + saved, mesh)

@@ -16,7 +16,7 @@ from charm_cli._base.output import say
 
 if TYPE_CHECKING:
     from charm_models import GPT, ModelConfig, Tokenizer
-    from charm_models.model.parallel import Parallelism
+    from charm_models.parallel.parallelism import Parallelism
 
 LENGTH_UNIT = 128
 REVISION = "A branch, tag or commit of a model on the hub."
@@ -76,12 +76,12 @@ class Source:
         return with_chat_template(tokenizer, self.chat_template)
 
     def load_model(self, config: "ModelConfig", parallel: "Parallelism") -> "GPT":
-        from charm_models.model import weights
+        from charm_models.model.gpt import make_gpt
         from charm_models.training import pretrained
 
         config = pretrained.as_stored(self.name, config)
         arrays = pretrained.load_weights(self.name, config, parallel, warnings.warn, self.base)
-        return weights.model(config, parallel, arrays)
+        return make_gpt(config, parallel, arrays)
 
 
 @contextlib.contextmanager
@@ -119,10 +119,11 @@ def extended(
     may_shorten: bool = False,
 ) -> "ModelConfig":
     """For ``length`` tokens, with ``--rotary-base`` and ``--rotary-scaling``."""
-    from charm_models.model import extension, rotary
+    from charm_models.model import rotary
+    from charm_models.training import context_extension
 
     if scaling is None:
-        return extension.extended(config, length, base)
+        return context_extension.extended(config, length, base)
     kind, stated, original = _scaling_flag(config, scaling)
     factor = length / original if stated is None else stated
     if not 1 < factor < math.inf and not config.features.learned_positions:
@@ -135,7 +136,7 @@ def extended(
         if kind == "yarn"
         else rotary.RotaryScaling(factor, original if kind == "llama3" else None)
     )
-    return extension.extended(config, length, base, stretch, may_shorten)
+    return context_extension.extended(config, length, base, stretch, may_shorten)
 
 
 def default_length(config: "ModelConfig", scaling: str | None, usual: int, needed: int) -> int:
@@ -152,7 +153,7 @@ def default_length(config: "ModelConfig", scaling: str | None, usual: int, neede
 
 def _scaling_flag(config: "ModelConfig", text: str) -> tuple[str, float | None, int]:
     """``KIND[:FACTOR[:ORIGINAL_LENGTH]]``. The new scaling takes the place of the model's own."""
-    from charm_models.model import extension
+    from charm_models.training import context_extension
 
     name, number, length = (*text.split(":", 2), "", "")[:3]
     kind = choice("--rotary-scaling", name, ("yarn", "linear", "llama3"))
@@ -164,4 +165,4 @@ def _scaling_flag(config: "ModelConfig", text: str) -> tuple[str, float | None, 
         factor = float(number) if number else None
     except ValueError:
         factor = math.nan
-    return kind, factor, int(length) if length else extension.unscaled_length(config)
+    return kind, factor, int(length) if length else context_extension.unscaled_length(config)

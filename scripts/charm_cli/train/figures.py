@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import jax
 from charm_models.data import batches
-from charm_models.model import processes, weights
 from charm_models.model.config import PRESETS
 from charm_models.model.families.family import each_layer
+from charm_models.model.weights import inventory
+from charm_models.parallel import processes
 from charm_models.training import step
 from jax.stages import Compiled, Wrapped
 
@@ -53,8 +54,12 @@ def description(setup: Setup) -> Row:
     config, parallel, loop = setup.record.config, setup.parallel, setup.loop
     assert parallel.topology is not None
     return {
-        "parameters": weights.count(config),
-        **({"lora_parameters": weights.count(config, True)} if config.lora_rank else {}),
+        "parameters": inventory.count_parameters(config),
+        **(
+            {"lora_parameters": inventory.count_parameters(config, True)}
+            if config.lora_rank
+            else {}
+        ),
         **({"frozen_dtype": config.frozen_dtype} if config.lora_rank else {}),
         "devices": parallel.mesh.size,
         "platform": parallel.mesh.devices.flat[0].platform,

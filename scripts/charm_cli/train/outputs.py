@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from charm_models.model import processes
+from charm_models.parallel import processes
 from charm_models.training import run_folder
 
 from charm_cli._base.flags import spelled

@@ -11,10 +11,10 @@ from charm_models.data import batches
 from charm_models.data.summary import sample
 from charm_models.hf import hub
 from charm_models.hf.export import save_pretrained
-from charm_models.model import processes, weights
-from charm_models.model.batch import abstract_batch
 from charm_models.model.config import PRESETS
-from charm_models.model.gpt import GPT
+from charm_models.model.gpt import GPT, make_gpt
+from charm_models.parallel import processes
+from charm_models.parallel.batch import abstract_batch
 from charm_models.training import checkpoints, pretrained, step
 from charm_models.training.checkpoint_writer import SaveFailed, Writer
 from charm_models.training.loop import Metrics, NotFinite, train
@@ -105,11 +105,11 @@ def _program(setup: Setup) -> Program:
 def _begin(options: TrainOptions, setup: Setup) -> tuple[checkpoints.Record, step.State[jax.Array]]:
     config, parallel = setup.record.config, setup.parallel
     if options.model in PRESETS:
-        start = weights.initialize(config, parallel, options.seed)
+        start = make_gpt(config, parallel, seed=options.seed).arrays()
     else:
         start = pretrained.load_weights(options.model, config, parallel, report.warn, options.base)
         if config.lora_rank:
-            start = weights.model(config, parallel, start, options.seed).arrays()
+            start = make_gpt(config, parallel, start, options.seed).arrays()
     return setup.record, step.initial_state(config, parallel, start)
 
 

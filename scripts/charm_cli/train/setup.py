@@ -11,10 +11,10 @@ from typing import Any
 from charm_models.data import batches, token_file
 from charm_models.data.corpus import Corpus
 from charm_models.hf.export import Export, check_export
-from charm_models.model import processes
 from charm_models.model.config import PRESETS, ModelConfig
-from charm_models.model.objective import check_batch
-from charm_models.model.parallel import Parallelism
+from charm_models.parallel import processes
+from charm_models.parallel.batch import check_batch
+from charm_models.parallel.parallelism import Parallelism
 from charm_models.training import checkpoints, step
 from charm_models.training.arrangement import arrange
 from charm_models.training.loop import Loop

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
-from cais_jax.norms import Norm
 from charm_jax._base.checks import whole_number
 
+NormKind = Literal["layer", "rms"]
 Activation = Literal["silu", "gelu"]
 Fields = Mapping[str, Any]  # Of a config.json, or of a ModelConfig.
 Windows = Sequence[int | None]
@@ -30,7 +30,7 @@ class Features:
         scaled_embeddings: Embeddings are multiplied by the square root of the width.
     """
 
-    norm: Norm = "rms"
+    norm: NormKind = "rms"
     norm_from_one: bool = False
     post_norms: bool = False
     qk_norm: bool = False

@@ -9,13 +9,13 @@ from flax import nnx
 from jax import Array, lax
 
 import charm_jax
-from charm_jax._base import rotary
+from charm_models.model import rotary
 from charm_models.model.config import LayerKind, ModelConfig
 from charm_models.model.layers.base import Layer, sharded
-from charm_models.model.layers.context import Context, Rotation
+from charm_models.model.layers.context import Context
 from charm_models.model.layers.norm import Norm
 from charm_models.model.layers.projections import ColumnParallel, RowParallel, gather_tokens
-from charm_models.model.parallel import LayerKeywords
+from charm_models.parallel.parallelism import LayerKeywords
 
 NO_WINDOW = 2**30
 
@@ -116,7 +116,7 @@ class Attention(Layer):
         scale = self.config.attention_scale or self.config.head_dim**-0.5
         return scale * (kind.rotary.gain if kind.rotary else 1)
 
-    def _rotation(self, length: int, context: Context) -> Rotation:
+    def _rotation(self, length: int, context: Context) -> rotary.Rotation:
         settings = [kind.rotary for kind in self.config.layer_kinds if kind.rotary]
         if context.rotation and set(settings) == {context.rotation[0]}:
             return context.rotation[1]
@@ -126,7 +126,7 @@ class Attention(Layer):
             order = jnp.asarray(charm_jax.positions(length * shards, context.layout, shards))
             positions = order.reshape(shards, 1, length)[lax.axis_index(self.parallel.axes("seq"))]
         frequencies = _of_layer([each.frequencies() for each in settings], context)
-        return rotary.rotation(positions, frequencies)  # type: ignore[arg-type]
+        return rotary.rotation(positions, frequencies)
 
 
 def _of_layer(pattern: list[int] | list[float] | list[np.ndarray], context: Context) -> Array:

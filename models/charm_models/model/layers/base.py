@@ -8,18 +8,20 @@ from typing import Any, TypeVar, Unpack
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax import Array
 from jax.sharding import PartitionSpec as P
 
 import cais_jax
-from charm_jax._base import compat, integers
-from charm_jax._base.checks import whole_number
-from charm_models.model import sharding
 from charm_models.model.config import ModelConfig
+from charm_models.model.inputs import check_context
 from charm_models.model.layers.context import Context
-from charm_models.model.parallel import LayerKeywords, Parallelism, parallelism
+from charm_models.parallel.fsdp import fsdp_all_gather
+from charm_models.parallel.parallelism import LayerKeywords, Parallelism, parallelism
+from charm_models.parallel.params import (
+    is_variable,
+    param_spec,
+)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Method = Callable[[Any, Array, Context], Array]
@@ -47,7 +49,7 @@ def sharded(method: Method) -> Callable[..., Array]:
         if not isinstance(context := Context() if context is None else context, Context):
             raise ValueError(f"context is a {type(context).__name__}; give a Context")
         if set(layer.parallel.mesh.axis_names) <= set(jax.sharding.get_abstract_mesh().manual_axes):
-            return run(method, sharding.assemble(layer, layer.parallel), x, context)
+            return run(method, fsdp_all_gather(layer, layer.parallel), x, context)
         x = jnp.asarray(x)
         _check(layer, x, context)
         return _on_global_arrays(method, layer, x, context)
@@ -84,16 +86,11 @@ def _check(layer: Layer, x: Array, context: Context) -> None:
     width, parallel = layer.config.width, layer.parallel
     if x.ndim != 3 or x.shape[2] != width or not x.size:
         raise ValueError(f"x has shape {x.shape}; give [batch, length, {width}]")
-    for weight in jax.tree.leaves(layer, is_leaf=sharding.is_variable):
-        if (role := sharding.role_of(weight)) and weight.ndim > len(role.axes):
+    for weight in jax.tree.leaves(layer, is_leaf=is_variable):
+        if (spec := param_spec(weight)) and weight.ndim > len(spec.axes):
             raise ValueError("these are all of a GPT's blocks, stacked; call the GPT, or one Block")
-    for name in ("positions", "segment_ids"):
-        if (given := getattr(context, name)) is not None and jnp.shape(given) != x.shape[:2]:
-            raise ValueError(f"{name} has shape {jnp.shape(given)}; give x's {x.shape[:2]}")
-        if isinstance(given, np.ndarray):
-            integers.on_device(name, given)  # Refuses what `jit` would cut to 32 bits.
-    if isinstance(context.layer, int):
-        whole_number("layer", context.layer, 0, layer.config.layers - 1)
+    per_token = {"positions": context.positions, "segment_ids": context.segment_ids}
+    check_context(layer.config, x.shape[:2], context.layer, **per_token)
     if (
         context.layout != "contiguous"
         and (padded := parallel.padded_length(x.shape[1])) > x.shape[1]
@@ -110,8 +107,8 @@ def _on_global_arrays(method: Method, layer: Layer, x: Array, context: Context) 
 
     def local(layer: Layer, x: Array, ids: list[Array | None], number: int | Array) -> Array:
         own = dataclasses.replace(context, positions=ids[0], segment_ids=ids[1], layer=number)
-        x = compat.vary(x, parallel.mesh.axis_names)
-        return fused(run, parallel, own)(method, sharding.assemble(layer, parallel), x, own)
+        x = parallel.vary(x)
+        return fused(run, parallel, own)(method, fsdp_all_gather(layer, parallel), x, own)
 
     tokens, sequence = parallel.token_spec, parallel.sequence_spec
     ids = jax.tree.map(
@@ -120,7 +117,7 @@ def _on_global_arrays(method: Method, layer: Layer, x: Array, context: Context) 
     result = jax.shard_map(
         local,
         mesh=parallel.mesh,
-        in_specs=(sharding.specs(layer), tokens, sequence, P()),
+        in_specs=(nnx.get_partition_spec(layer), tokens, sequence, P()),
         out_specs=tokens,
     )(layer, parallel.pad(x, tokens), ids, context.layer)
     return parallel.unpad(result, x.shape[:2])

@@ -11,7 +11,7 @@ from charm_models.model.layers.base import Layer, sharded
 from charm_models.model.layers.context import Context
 from charm_models.model.layers.mlp import MLP
 from charm_models.model.layers.norm import Norm
-from charm_models.model.parallel import LayerKeywords
+from charm_models.parallel.parallelism import LayerKeywords
 
 
 class Block(Layer):

@@ -1,16 +1,14 @@
 """What a layer is told about its tokens."""
 
 import dataclasses
-from collections.abc import Callable
 
 import jax
 from jax import Array
 
 import charm_jax
-from charm_jax.layouts import Layout
-from charm_models.model.rotary import Rotary
+from charm_models.model.rotary import Rotary, Rotation
+from charm_models.parallel.parallelism import Layout
 
-Rotation = Callable[[Array], Array]
 CACHE_LAYOUT: Layout = "striped"
 
 

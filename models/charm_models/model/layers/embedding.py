@@ -7,19 +7,18 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from charm_jax._base import compat
 from charm_models.model.config import ModelConfig
 from charm_models.model.layers.context import Context
-from charm_models.model.layers.projections import INITIAL_DEVIATION
-from charm_models.model.parallel import Parallelism
-from charm_models.model.sharding import Role, parameter
+from charm_models.model.layers.projections import INITIAL_STDDEV
+from charm_models.parallel.parallelism import Parallelism
+from charm_models.parallel.params import ParamSpec, make_param
 
 
 class Embedding(nnx.Module):
     def __init__(self, config: ModelConfig, parallel: Parallelism, rngs: nnx.Rngs) -> None:
         def table(rows: str) -> nnx.Param:
-            role = Role("table", (rows, "width"), config, INITIAL_DEVIATION)
-            return parameter(role, parallel, rngs)
+            spec = ParamSpec("table", (rows, "width"), config, INITIAL_STDDEV)
+            return make_param(spec, parallel, rngs)
 
         self.config, self.parallel = config, parallel
         self.tokens = table("vocab_size")
@@ -42,7 +41,7 @@ class Embedding(nnx.Module):
             assert positions is not None
             own = positions if context.decoding else self.parallel.own_tokens(positions)
             x += jnp.take(self.positions[...], own, 0, mode="clip")  # Only padding lies past it.
-        return compat.vary(x.astype(self.parallel.dtype), self.parallel.mesh.axis_names)
+        return self.parallel.vary(x.astype(self.parallel.dtype))
 
     @property
     def output_table(self) -> Array:

@@ -11,7 +11,7 @@ from charm_models.model.config import ModelConfig
 from charm_models.model.layers.base import Layer, sharded
 from charm_models.model.layers.context import Context
 from charm_models.model.layers.projections import ColumnParallel, RowParallel, gather_tokens
-from charm_models.model.parallel import LayerKeywords
+from charm_models.parallel.parallelism import LayerKeywords
 
 
 class MLP(Layer):

@@ -7,13 +7,13 @@ from flax import nnx
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from cais_jax.norms import for_rows
 from charm_models.model.config import ModelConfig
 from charm_models.model.layers.context import Context
-from charm_models.model.parallel import Parallelism
-from charm_models.model.sharding import Role, parameter
+from charm_models.model.layers.norm import per_channel
+from charm_models.parallel.parallelism import Parallelism
+from charm_models.parallel.params import ParamSpec, make_param
 
-INITIAL_DEVIATION = 0.02
+INITIAL_STDDEV = 0.02
 
 
 def gather_tokens(x: Array, parallel: Parallelism, context: Context) -> Array:
@@ -28,12 +28,12 @@ class Projection(nnx.Module):
     """A kernel whose first ``inputs`` axes are contracted, a bias, and a place for LoRA."""
 
     def __init__(
-        self, kernel: Role, inputs: int, bias: bool, parallel: Parallelism, rngs: nnx.Rngs
+        self, kernel: ParamSpec, inputs: int, bias: bool, parallel: Parallelism, rngs: nnx.Rngs
     ) -> None:
         self.parallel, self.inputs = parallel, inputs
-        self.kernel = parameter(kernel, parallel, rngs)
-        vector = Role("vector", kernel.axes[inputs:], kernel.config)
-        self.bias = parameter(vector, parallel, rngs) if bias else None
+        self.kernel = make_param(kernel, parallel, rngs)
+        vector = ParamSpec("vector", kernel.axes[inputs:], kernel.config)
+        self.bias = make_param(vector, parallel, rngs) if bias else None
         self.lora: nnx.LoRA | None = nnx.data(None)
         self.lora_scale = 1.0
 
@@ -47,7 +47,7 @@ class Projection(nnx.Module):
     def _with_bias(self, y: Array) -> Array:
         if self.bias is not None:  # In float32, in which its gradient is then summed.
             y = y.astype(jnp.float32)
-            y += for_rows(self.bias[...].ravel(), y)
+            y += per_channel(self.bias[...].ravel(), y)
         return y.astype(self.parallel.dtype)
 
 
@@ -62,7 +62,7 @@ class ColumnParallel(Projection):
         parallel: Parallelism,
         rngs: nnx.Rngs,
     ) -> None:
-        kernel = Role("matrix", ("width", *axes), config, INITIAL_DEVIATION)
+        kernel = ParamSpec("matrix", ("width", *axes), config, INITIAL_STDDEV)
         super().__init__(kernel, 1, bias, parallel, rngs)
 
     def __call__(self, x: Array) -> Array:
@@ -81,8 +81,8 @@ class RowParallel(Projection):
         rngs: nnx.Rngs,
     ) -> None:
         # What writes to the residual stream shrinks with depth, as in GPT-2.
-        deviation = INITIAL_DEVIATION / math.sqrt(2 * config.layers)
-        kernel = Role("matrix", (*axes, "width"), config, deviation)
+        stddev = INITIAL_STDDEV / math.sqrt(2 * config.layers)
+        kernel = ParamSpec("matrix", (*axes, "width"), config, stddev)
         super().__init__(kernel, len(axes), bias, parallel, rngs)
 
     def __call__(self, x: Array, context: Context) -> Array:

@@ -10,12 +10,17 @@ from flax import nnx
 from jax import Array, lax
 
 import charm_jax
-from charm_jax._base import compat, rotary
-from charm_models.model import sharding
+from charm_models.model import rotary
 from charm_models.model.config import ModelConfig
 from charm_models.model.layers.base import fused, run
 from charm_models.model.layers.context import Context, KVCache
-from charm_models.model.parallel import Parallelism
+from charm_models.parallel.fsdp import fsdp_all_gather
+from charm_models.parallel.parallelism import Parallelism
+from charm_models.parallel.params import (
+    is_variable,
+    map_variables,
+    partition_spec,
+)
 
 Module = TypeVar("Module", bound=nnx.Module)
 Carry = tuple[Array, tuple[Array, Array] | None]  # The residual stream, and the KV cache.
@@ -23,8 +28,8 @@ Carry = tuple[Array, tuple[Array, Array] | None]  # The residual stream, and the
 
 def stack(make: Callable[[nnx.Rngs], Module], layers: int, key: Array) -> Module:
     blocks = jax.vmap(lambda key: make(nnx.Rngs(key)))(jax.random.split(key, layers))
-    return sharding.map_variables(
-        lambda v: v.replace(v.get_value(), out_sharding=(None, *sharding.spec_of(v))), blocks
+    return map_variables(
+        lambda v: v.replace(v.get_value(), out_sharding=(None, *partition_spec(v))), blocks
     )
 
 
@@ -43,12 +48,12 @@ def scan(
         cache = None if kept is None else KVCache(kept)
         own = dataclasses.replace(context, layer=number, cache=cache)
         y = run(lambda block, *arguments: block(*arguments), block, x, own)
-        y = compat.vary(y.astype(x.dtype), parallel.mesh.axis_names)
+        y = parallel.vary(y.astype(x.dtype))
         return y, cache.arrays if cache else None
 
     def layer(carry: Carry, inputs: tuple[Array, nnx.Module]) -> tuple[Carry, None]:
         number, shards = inputs
-        block = sharding.assemble(sharding.map_variables(_unstacked, shards), parallel)
+        block = fsdp_all_gather(map_variables(_unstacked, shards), parallel)
         return fused(call, parallel, context)(block, number, carry), None
 
     if parallel.remat:
@@ -62,11 +67,11 @@ def scan(
 
 
 def _unstacked(variable: nnx.Variable) -> nnx.Variable:
-    return variable.replace(variable.get_value(), out_sharding=sharding.spec_of(variable)[1:])
+    return variable.replace(variable.get_value(), out_sharding=partition_spec(variable)[1:])
 
 
 def _check_stacked(blocks: nnx.Module, layers: int) -> None:
-    for path, leaf in jax.tree.leaves_with_path(blocks, is_leaf=sharding.is_variable):
+    for path, leaf in jax.tree.leaves_with_path(blocks, is_leaf=is_variable):
         if leaf.shape[:1] != (layers,):
             raise ValueError(
                 f"blocks{jax.tree_util.keystr(path)} has shape {leaf.shape}, and the blocks stack"

@@ -7,7 +7,7 @@ import jax
 from flax import nnx
 from jax import Array
 
-from charm_models.model.sharding import is_variable, role_of
+from charm_models.parallel.params import is_variable, param_spec
 
 Weights = dict[str, Array]
 Tree = TypeVar("Tree")
@@ -36,7 +36,7 @@ def map_named(function: Callable[[str, Any], Any], model: Tree) -> Tree:
 
     def one(keys: jax.tree_util.KeyPath, variable: Any) -> Any:
         path = jax.tree_util.keystr(keys, simple=True, separator=".")
-        return function(STORED.get(path, path) if role_of(variable) else path, variable)
+        return function(STORED.get(path, path) if param_spec(variable) else path, variable)
 
     return jax.tree.map_with_path(one, model, is_leaf=is_variable)
 

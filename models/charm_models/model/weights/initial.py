@@ -9,32 +9,21 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, ShapeDtypeStruct
 
-from charm_models.model import names
-from charm_models.model.names import Weights
-from charm_models.model.parallel import Parallelism
-from charm_models.model.sharding import role_of, spec_of
+from charm_models.model.weights import stored_names
+from charm_models.model.weights.stored_names import Weights
+from charm_models.parallel.params import param_spec
 
 Build = Callable[[Array], nnx.Module]  # From a random key.
-
-
-def skeleton(build: Build, parallel: Parallelism) -> nnx.Module:
-    """The module, with each weight's shape and sharding in its place."""
-    module = jax.eval_shape(lambda: build(jax.random.key(0)))
-    shapes = {
-        name: ShapeDtypeStruct(v.shape, v.dtype, sharding=parallel.sharding(spec_of(v)))
-        for name, v in names.variables(module).items()
-    }
-    return names.with_arrays(module, shapes)
 
 
 def weights(
     build: Build, empty: nnx.Module, seed: int | None, given: Mapping[str, Any] | None
 ) -> Weights:
     """Those ``given``, which need not have the adapters or a user's own, and the rest at random."""
-    wanted = names.arrays(empty)
+    wanted = stored_names.arrays(empty)
     missing = wanted.keys() - (given or {}).keys()
     if given is not None:
-        optional = missing - set(names.STORED.values())
+        optional = missing - set(stored_names.STORED.values())
         for name in sorted((wanted.keys() | given.keys()) - optional):
             found, needed = (tree[name].shape if name in tree else None for tree in (given, wanted))
             if found != needed:
@@ -57,15 +46,15 @@ def _draw(build: Build, seed: int, shardings: dict[str, jax.sharding.Sharding]) 
     """A matrix depends on the seed and its name, and not on the mesh or on the other weights."""
 
     def make(name: str, variable: nnx.Variable) -> Array:
-        role = role_of(variable)
-        if role is None or role.deviation is None:
-            return names.value(variable)
+        spec = param_spec(variable)
+        if spec is None or spec.stddev is None:
+            return stored_names.value(variable)
         key = jax.random.fold_in(jax.random.key(seed), zlib.crc32(name.encode()))
-        drawn = jax.random.normal(key, variable.shape, jnp.float32) * role.deviation
+        drawn = jax.random.normal(key, variable.shape, jnp.float32) * spec.stddev
         return drawn.astype(variable.dtype)
 
     def draw() -> Weights:
-        variables = names.variables(build(jax.random.key(seed)))
+        variables = stored_names.variables(build(jax.random.key(seed)))
         return {name: make(name, variables[name]) for name in shardings}
 
     with jax.threefry_partitionable(True):

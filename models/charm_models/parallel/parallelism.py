@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import TypedDict, Unpack, cast
+from typing import TypedDict, TypeVar, Unpack, cast
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ from charm_jax.layouts import Layout, check_layout
 
 AXES = ("data", "seq", "tensor")
 DTYPES = ("float32", "bfloat16")
+Tree = TypeVar("Tree")
 
 
 class _Keywords(TypedDict, total=False):
@@ -104,6 +105,10 @@ class Parallelism:
         """Reshards under ``jit``, on Explicit axes or Auto ones."""
         move = jax.sharding.reshard if self.mesh.explicit_axes else lax.with_sharding_constraint
         return move(x, self.sharding(spec))
+
+    def vary(self, tree: Tree) -> Tree:
+        """Inside ``shard_map``: types each array as varying over all the mesh's axes."""
+        return compat.vary(tree, self.mesh.axis_names)
 
     @property
     def token_spec(self) -> P:

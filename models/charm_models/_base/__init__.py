@@ -1,0 +1,1 @@
+"""Helpers for the other folders: optional imports, and checks of a dataclass's fields."""
