@@ -41,11 +41,8 @@ def test_a_second_run_in_a_folder_is_refused(old, capsys):
     assert [path.name for path in (old / "run").iterdir()] == ["2"]
 
 
-def test_an_old_run_goes_on_where_its_data_was_misread(old, capsys, monkeypatch):
+def test_an_old_run_goes_on_with_a_warning_where_its_tokens_differ(old, capsys, monkeypatch):
     """Also to a URL, with TensorBoard, and with an export that fails at the end."""
-    (old / "data.jsonl").write_text('{"text": "other"}')
-    assert resume(old) == 2
-    assert "holds a run with other --data" in capsys.readouterr().err
     (old / "data.jsonl").write_text('{"text": [1, 2, 3, 4], "labels": [-100, -100, 3, 4]}')
 
     def full(*_, **__):
@@ -56,7 +53,7 @@ def test_an_old_run_goes_on_where_its_data_was_misread(old, capsys, monkeypatch)
     assert resume(old, *flags, "--export", old / "out") == 2
     messages = capsys.readouterr().err
     assert "1 document(s) of token ids; 4 tokens, of which 50.0% count" in messages
-    assert "warning: the release that began this run misread such data" in messages
+    assert "warning: an older release began this run, and its tokens differ" in messages
     assert "The checkpoint is saved, and the same command exports it" in messages
     assert checkpoints.steps(old / "run") == [4, 2]
     (path,) = (old / "board").iterdir()

@@ -113,7 +113,7 @@ def test_a_run_of_the_last_release_goes_on_with_its_tokenizer_and_its_whole_chec
     resumed, (note,) = settle(old, lora_rank=2)
     assert (resumed.record.config, resumed.record.base) == (old.config, None)
     assert resumed.record.tokenizer == for_chats(small_templates.GEMMA)
-    assert "misread such data" in note
+    assert "an older release began this run" in note
 
 
 def test_only_the_ids_that_occur_must_be_the_models(settle, tmp_path):

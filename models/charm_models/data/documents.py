@@ -72,13 +72,11 @@ class Findings:
     """What the user should hear of a reading.
 
     ``warnings`` has, for each, how often it arose and its first place, and ``amounts`` how much it
-    concerns, by unit. ``corrected`` says that the first release took other tokens from the same
-    files, so that its runs may resume on these.
+    concerns, by unit.
     """
 
     kinds: list[str] = dataclasses.field(default_factory=list)
     warnings: dict[str, tuple[int, str]] = dataclasses.field(default_factory=dict)
-    corrected: bool = False
     amounts: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)
 
     def saw(self, kind: str) -> None:
@@ -105,6 +103,5 @@ class Findings:
         return Findings(
             self.kinds + other.kinds,
             self.warnings | other.warnings,
-            self.corrected or other.corrected,
             self.amounts | other.amounts,
         )

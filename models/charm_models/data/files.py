@@ -30,7 +30,6 @@ def find_files(paths: Sequence[str | Path], findings: Findings) -> list[Path]:
         for file in [path] if path.exists() and not path.is_dir() else _within(path, findings):
             if files.setdefault(identity(file), file) is not file:
                 findings.warn("already read under this name or another, so skipped", file)
-                findings.corrected = True
     stems: dict[Path, Path] = {}
     for file in (file for file in files.values() if plain_name(file).suffix in SUFFIXES):
         if stems.setdefault(file.parent / plain_name(file).stem, file) is not file:
@@ -49,27 +48,24 @@ def _within(path: Path, findings: Findings) -> list[Path]:
     if not tops:
         raise ValueError(f"{path} does not exist or matches nothing; check the path of the data")
     seen: set[object] = set()
-    found = list(dict.fromkeys(file for top in tops for file in _walk(top, seen, findings)))
+    found = list(dict.fromkeys(file for top in tops for file in _walk(top, seen)))
     data = _without_metadata(found)
     for file in sorted(set(found) - set(data)):
         findings.warn("not data, so skipped; to train on such a file, name it", file)
-        findings.corrected = True
     if not data:
         raise ValueError(f"{path} has no files of data; name one, or check the download")
     _check_splits(path, data, findings)
     return data
 
 
-def _walk(path: Path, seen: set[object], findings: Findings) -> Iterator[Path]:
+def _walk(path: Path, seen: set[object]) -> Iterator[Path]:
     if not path.is_dir():
         yield path
-    elif identity(path) in seen:
-        findings.corrected = True
-    else:
+    elif identity(path) not in seen:
         seen.add(identity(path))
         for name in sorted(os.listdir(path)):
             if not name.startswith(".") and name not in LITTER:
-                yield from _walk(path / name, seen, findings)
+                yield from _walk(path / name, seen)
 
 
 def _without_metadata(files: list[Path]) -> list[Path]:

@@ -46,7 +46,6 @@ def read_documents(path: Path, reading: Reading, findings: Findings) -> Iterator
     with decoding.open_bytes(path) as file, contextlib.ExitStack() as stack:
         kind, head = _format(file, path, reading), decoding.head_text(file)
         named = SUFFIXES.get(decoding.plain_name(path).suffix)
-        findings.corrected |= kind not in ("json" if named == "json" else "text", "npy")
         if kind == "text":
             if NUMBERS.match(head):
                 findings.warn("numbers are read as text; save token ids as .npy", path)

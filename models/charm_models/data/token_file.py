@@ -76,7 +76,8 @@ class TokenFile:
         summary = json.loads(text)
         if summary["format_version"] not in range(2, FORMAT_VERSION + 1):
             raise Damaged
-        self.tally, self.findings = Tally(**summary["tally"]), Findings(**summary["findings"])
+        self.tally, found = Tally(**summary["tally"]), summary["findings"]
+        self.findings = Findings(found["kinds"], found["warnings"], found.get("amounts", {}))
         self.fingerprint: str = summary["fingerprint"]
 
     @property

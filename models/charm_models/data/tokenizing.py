@@ -137,7 +137,6 @@ class Encoder:
         yield from self._whole(tokens, counted, short.place)
 
     def _whole(self, tokens: np.ndarray, counted: np.ndarray, place: str) -> Iterator[np.ndarray]:
-        self.findings.corrected = True
         if not counted[1:].any():  # Nothing predicts the first.
             self.findings.warn(NOTHING_COUNTS, place)
             return
@@ -170,7 +169,6 @@ class Encoder:
             yield stored
 
     def _long(self, chunks: Iterator[str], place: str) -> Iterator[np.ndarray]:
-        self.findings.corrected |= not self.tokenizer.is_bytes
         last = None
         for tokens in filter(len, long_text.encode(self.tokenizer, chunks)):
             first, last = last is None, tokens
@@ -207,9 +205,7 @@ class Encoder:
         return self._unless_there(list(self.tokenizer.end_tokens[:1]), tokens[-1:])
 
     def _unless_there(self, special: list[int], found: np.ndarray) -> np.ndarray:
-        there = bool(special) and found.tolist() == special
-        self.findings.corrected |= there
-        return np.array([] if there else special, np.int64)
+        return np.array([] if found.tolist() == special else special, np.int64)
 
     def _is_end(self, tokens: np.ndarray) -> np.ndarray:
         """Ids that come without a tokenizer have no end token."""

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from charm_jax._base.compat import hf_tokenizers
 from charm_models._base.extras import require
 from charm_models.tokenizer import settings, template
 from charm_models.tokenizer.template import ChatTemplate, Message
@@ -157,11 +158,7 @@ class Tokenizer:
         yield self.decode(waiting)
 
     def _stream(self, after: Sequence[int]) -> Callable[[int], str | None]:
-        ids = [int(token) for token in after]
-        if hasattr(self._backend, "decode_stream"):  # From tokenizers 1.0.
-            return self._backend.decode_stream(ids, skip_special_tokens=True).step
-        stream = require("tokenizers.decoders").DecodeStream(ids, skip_special_tokens=True)
-        return functools.partial(stream.step, self._backend)
+        return hf_tokenizers.stream_decoder(self._backend, [int(token) for token in after])
 
     @functools.cached_property
     def _named_tokens(self) -> dict[str, str]:
@@ -177,5 +174,4 @@ class Tokenizer:
         description = json.loads(self.files[settings.VOCABULARY])
         # Some files ask to cut or pad every text to one length.
         description.update(truncation=None, padding=None)
-        backend = tokenizers.Tokenizer.from_str(json.dumps(description))
-        return backend.compile() if hasattr(backend, "compile") else backend  # From tokenizers 1.0.
+        return hf_tokenizers.ready_to_use(tokenizers.Tokenizer.from_str(json.dumps(description)))

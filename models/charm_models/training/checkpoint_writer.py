@@ -9,12 +9,11 @@ from pathlib import Path
 
 import jax
 
-from charm_models.model.config import NO_LORA, ModelConfig, config_to_dict
-from charm_models.model.rotary import YaRN
+from charm_models.model.config import config_to_dict
 from charm_models.model.weights.stored_names import Weights
 from charm_models.parallel import processes
 from charm_models.training import failures
-from charm_models.training.checkpoints import Record, checksums_of, crc
+from charm_models.training.checkpoints import FORMAT_VERSION, Record, checksums_of, crc
 from charm_models.training.run_folder import absolute, is_remote, move, steps
 
 
@@ -53,7 +52,7 @@ class Writer:
             trees = {**trees, "weights": {name: trees["weights"][name] for name in trees["mu"]}}
         else:
             del body["base"]
-        document = {"format_version": _oldest_format(record), "checksum": crc(body), **body}
+        document = {"format_version": FORMAT_VERSION, "checksum": crc(body), **body}
         items = {name: ocp.args.StandardSave(tree) for name, tree in trees.items()}
         arguments = ocp.args.Composite(record=ocp.args.JsonSave(document), **items)
         self._wait()
@@ -95,15 +94,6 @@ class Writer:
                 f"step {step} could not be saved in {self._folder} ({failures.reason(error)});"
                 " mend that and run the command again"
             ) from error
-
-
-def _oldest_format(record: Record) -> int:
-    config = record.config
-    added = config_to_dict(config).keys() - config_to_dict(ModelConfig()).keys()
-    if record.base or added & {*NO_LORA, "other_fields"} - {"lora_rank"}:
-        return 3
-    is_new = config.family not in ("llama", "gpt2") or isinstance(config.rotary_scaling, YaRN)
-    return 2 if is_new or added else 1
 
 
 def _free_names(folder: Path, stem: str) -> Iterator[Path]:

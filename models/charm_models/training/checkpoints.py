@@ -20,6 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from charm_models.data import token_file
 from charm_models.hf import tensor_files
 from charm_models.model.config import ModelConfig, config_from_dict
 from charm_models.model.weights import inventory
@@ -53,6 +54,11 @@ class Record:
     tokenizer: Tokenizer
     settings: Settings
     base: BaseModel | None = None
+
+    @property
+    def has_older_data_format(self) -> bool:
+        """Whether the run's data was tokenized by older rules, which may give other tokens."""
+        return self.settings.get("data_format") != token_file.FORMAT_VERSION
 
 
 @dataclasses.dataclass(frozen=True)

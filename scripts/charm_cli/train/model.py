@@ -5,7 +5,6 @@ import json
 import warnings
 from pathlib import Path
 
-from charm_models.data import token_file
 from charm_models.data.corpus import Corpus
 from charm_models.hf import config_json, hub
 from charm_models.model.config import PRESETS, ModelConfig
@@ -40,9 +39,9 @@ def load(options: TrainOptions, saved: Record | None) -> tuple[ModelConfig, Toke
     fields = json.loads(config.other_fields or "{}")
     if rates := [name for name in config_json.DROPOUT if fields.get(name)]:
         warnings.warn(f"config.json's {', '.join(rates)}: training has no dropout", stacklevel=1)
-    is_old = saved and saved.settings.get("data_format") != token_file.FORMAT_VERSION
-    if saved and is_old and saved.tokenizer.fingerprint == tokenizer.fingerprint:
-        tokenizer = saved.tokenizer.ending_turns()  # Its release read the same files otherwise.
+    is_same = saved and saved.tokenizer.fingerprint == tokenizer.fingerprint
+    if saved and saved.has_older_data_format and is_same:
+        tokenizer = saved.tokenizer.ending_turns()  # Today's rules might tokenize differently.
     targets = tuple(flags.names(options.lora_targets)) if options.lora_targets else None
     config = dataclasses.replace(
         config, lora_rank=options.lora_rank, lora_alpha=options.lora_alpha, lora_targets=targets

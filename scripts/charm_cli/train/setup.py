@@ -147,14 +147,11 @@ def check_same_run(folder: Path, saved: checkpoints.Record, setup: Setup) -> lis
     changed = [name for name in new.settings if saved.settings.get(name) != new.settings[name]]
     notes = []
     findings = setup.loop.corpus.findings
-    misread = findings.corrected
-    if saved.settings.get("data_format") == 2:
-        misread = not {"conversations", "prompts and completions"}.isdisjoint(findings.kinds)
-    if {"data", "data_format"} <= set(changed) and misread:
+    if "data" in changed and saved.has_older_data_format:
         changed.remove("data")
         notes.append(
-            "the release that began this run misread such data, so the tokens differ and some"
-            " may be repeated or missed in this epoch; check that --data is that run's"
+            "an older release began this run, and its tokens differ from today's, so some may be"
+            " repeated or missed in this epoch; check that --data is that run's"
         )
     for name in (name for name in IDENTITY if name in changed):
         was = f"{spelled(name)} {saved.settings[name]}"
