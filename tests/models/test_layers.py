@@ -30,7 +30,8 @@ class Gated(Block):
 
 
 def test_a_new_kind_of_layer_trains_as_its_blocks_do_one_by_one(tmp_path):
-    model = GPT(LLAMA, mesh=mesh(seq=2, tensor=2), arrays=random_weights(LLAMA), block=Gated)
+    options = {"mesh": mesh(seq=2, tensor=2), "tensor_mode": "overlap", "block": Gated}
+    model = GPT(LLAMA, arrays=random_weights(LLAMA), **options)
     before = jax.device_get(model.arrays())
     assert not np.array_equal(*before["blocks.gate.kernel"])
     one = GPT(LLAMA, arrays=before, block=Gated)
@@ -51,6 +52,19 @@ def test_a_new_kind_of_layer_trains_as_its_blocks_do_one_by_one(tmp_path):
     assert trainer.state[0].trace["up"].sharding == model.arrays()["up"].sharding
     with pytest.raises(ValueError, match="no layer like this model's blocks;"):
         charm_models.save_pretrained(model, tmp_path)
+
+
+def test_a_trainer_is_in_auto_mode_unless_told():
+    """On a CPU, auto takes plain collectives where overlap takes a ring of permutes."""
+
+    def traced(**options):
+        model = GPT(LLAMA, mesh=mesh(tensor=2), arrays=random_weights(LLAMA), **options)
+        return jax.make_jaxpr(Trainer(model, optax.sgd(1.0)).model.loss)(TOKENS), model.parallel
+
+    jaxpr, parallel = traced()
+    assert parallel.tensor_mode == "auto"
+    assert "ppermute" not in str(jaxpr)
+    assert "ppermute" in str(traced(tensor_mode="overlap")[0])
 
 
 def test_layers_work_alone_on_global_arrays_of_any_size():

@@ -41,5 +41,6 @@ def test_packed_documents_and_all_three_axes_lower_to_the_kernel():
     config = ModelConfig(width=512, hidden=1024, heads=4, kv_heads=2, head_dim=128)
     mesh = h100.mesh(2, 8, {"data": 2, "seq": 2, "tensor": 4})
     options = {"packed": True, "accumulate": 2, "dtype": "bfloat16", "abstract": True}
+    options["tensor_mode"] = "overlap"
     step, state, batch = build_step(config, mesh, batch=4, length=4001, **options)
     assert "mosaic_gpu" in step.lower(state, batch).as_text()

@@ -62,7 +62,7 @@ class Parallelism:
     schedule: ScheduleLike = "auto"
     topology: charm_jax.Topology | None = None
     implementation: Implementation = None
-    tensor_mode: Mode = "overlap"
+    tensor_mode: Mode = "auto"
     switch: cais_jax.Switch | None = None
     remat: bool = True
     partial_dtype: DTypeLike | None = None

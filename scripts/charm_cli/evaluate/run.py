@@ -23,9 +23,7 @@ from charm_cli.runtime import corpora, devices, limits, models
 
 def run(source: models.Source, options: EvaluateOptions, mesh: Mesh) -> None:
     with models.loading():
-        parallel = Parallelism(
-            mesh, dtype=options.dtype or devices.usual_dtype(mesh), tensor_mode="auto"
-        )
+        parallel = Parallelism(mesh, dtype=options.dtype or devices.usual_dtype(mesh))
         config, tokenizer = source.load_config(), source.load_tokenizer()
         size, scaling = options.batch or parallel.size("data"), options.rotary_scaling
         check_batch(parallel, size, 1)
