@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from charm_cli.main import run
 from charm_models import GPT
+from charm_models.model.weights import stored_names
 from models.commands import words
 from models.plain_gpt import GEMMA, GPT2, LLAMA, random_tokens, random_weights
 from models.small_tokenizers import STOP
@@ -34,8 +35,9 @@ def test_peft_gives_our_logits_from_the_adapter_and_the_base(tmp_path, config, o
     ours, random = GPT(config, arrays=random_weights(config)), np.random.default_rng(0)
     charm_models.save_pretrained(ours, tmp_path / "base")
     charm_models.add_lora(ours, 3, **options)
-    for name in ours.weights.keys() - random_weights(config).keys():
-        weight = ours.weights[name]
+    variables = stored_names.variables(ours)
+    for name in variables.keys() - random_weights(config).keys():
+        weight = variables[name]
         weight.set_value(weight[...] + random.normal(0, 0.2, weight.shape).astype("f4"))
     charm_models.save_pretrained(ours, tmp_path / "tuned", base_model=str(tmp_path / "base"))
 

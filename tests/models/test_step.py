@@ -9,6 +9,7 @@ from charm_models import build_step
 from charm_models.data import batches
 from charm_models.model.gpt import make_gpt
 from charm_models.model.loss import loss_and_gradients
+from charm_models.model.weights import stored_names
 from charm_models.parallel.batch import abstract_batch
 from charm_models.parallel.parallelism import Parallelism
 from charm_models.training import step
@@ -31,8 +32,8 @@ def on_devices(parallel, starts=None):
 
 
 def curve(parallel):
-    start = make_gpt(LLAMA, parallel, random_weights(LLAMA)).arrays()
-    state, batch = step.initial_state(LLAMA, parallel, start), on_devices(parallel)
+    model = make_gpt(LLAMA, parallel, random_weights(LLAMA))
+    state, batch = step.initial_state(model), on_devices(parallel)
     run, values = step.make_step(LLAMA, parallel, OPTIMIZER), []
     for _ in range(20):
         state, metrics = run(state, batch)
@@ -81,12 +82,12 @@ def test_packed_documents_with_accumulation_give_the_gradient_of_each_alone():
     starts = np.zeros(TOKENS.shape, bool)
     starts[:3, 6] = True  # The parts of the batch then have unequal numbers of targets.
 
-    run = jax.jit(functools.partial(loss_and_gradients, trained=w.keys(), accumulate=2))
+    run = jax.jit(functools.partial(loss_and_gradients, accumulate=2))
     value, gradients = run(make_gpt(GPT2, parallel, w), on_devices(parallel, starts))
     documents = *TOKENS[:3, :6], *TOKENS[:3, 6:], TOKENS[3]
     wanted = plain_gpt.mean_loss_and_gradients(GPT2, w, *plain_gpt.each_alone(documents, 17))
     assert_close(value, wanted[0])
-    assert_close(gradients, wanted[1])
+    assert_close(stored_names.arrays(gradients), wanted[1])
 
 
 def equations(jaxpr):

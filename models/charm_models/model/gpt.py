@@ -55,10 +55,10 @@ class GPT(nnx.Module):
         self.parallel = parallelism(mesh, **options)
         empty = skeleton(config, self.parallel, block)
         build = functools.partial(build_modules, config, self.parallel, block)
-        parts: Any = stored_names.with_arrays(empty, initial.weights(build, empty, seed, arrays))
-        self.embedding: Embedding = parts.embedding
-        self.blocks: nnx.Module = parts.blocks
-        self.final_norm: Norm = parts.final_norm
+        modules: Any = initial.initialize(build, empty, seed, arrays)
+        self.embedding: Embedding = modules.embedding
+        self.blocks: nnx.Module = modules.blocks
+        self.final_norm: Norm = modules.final_norm
 
     def on_shards(self, tokens: Array, context: Context) -> tuple[Array, Array]:
         """Inside ``shard_map``: ``[B/d, T/(s·t)]`` tokens give the last hidden states, and the
@@ -88,11 +88,6 @@ class GPT(nnx.Module):
     def arrays(self) -> Weights:
         """The weights by name. Those of the layers are stacked along their first axis."""
         return stored_names.arrays(self)
-
-    @property
-    def weights(self) -> dict[str, nnx.Param]:
-        """The parameters that hold `arrays`."""
-        return stored_names.variables(self)
 
     def _batch(
         self, tokens: Tokens, mask: Tokens | None, segment_ids: Tokens | None, parts: int = 1

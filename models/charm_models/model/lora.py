@@ -22,6 +22,7 @@ from charm_models.model.layers.projections import Projection
 from charm_models.parallel.parallelism import Parallelism
 from charm_models.parallel.params import (
     ParamSpec,
+    Tree,
     is_variable,
     param_spec,
     partition_spec,
@@ -101,6 +102,23 @@ def attach(
         embedding.lora_tokens, embedding.token_deltas = tokens, _deltas(embedding, len(tokens))
         if embedding.unembedding is not None:
             embedding.unembedding_deltas = _deltas(embedding, len(tokens))
+
+
+def trainable_type(model: object) -> type[nnx.Param]:
+    """The NNX filter of what training updates: the adapters if there are any, else all weights."""
+    leaves = jax.tree.leaves(model, is_leaf=is_variable)
+    return nnx.LoRAParam if any(isinstance(x, nnx.LoRAParam) for x in leaves) else nnx.Param
+
+
+def trainable_params(model: object) -> nnx.State:
+    """The part of the model's tree that training updates. It shares the model's variables."""
+    return nnx.state(model, trainable_type(model))
+
+
+def with_params(model: Tree, params: nnx.State) -> Tree:
+    """A copy of the model with ``params`` in place of its `trainable_params`."""
+    graph, _, *frozen = nnx.split(model, trainable_type(model), ...)
+    return nnx.merge(graph, params, *frozen)
 
 
 def cast_frozen(model: nnx.Module, dtype: str) -> None:

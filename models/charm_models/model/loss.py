@@ -1,6 +1,6 @@
 """A model's logits, loss and gradients, over the whole mesh."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 import jax
@@ -12,13 +12,9 @@ from jax.sharding import PartitionSpec as P
 from charm_models.model.cross_entropy import LOGITS_AT_ONCE, cross_entropies, cross_entropy_sum
 from charm_models.model.layers.context import Context
 from charm_models.model.layers.embedding import logits
-from charm_models.model.weights import stored_names
-from charm_models.model.weights.stored_names import Weights
+from charm_models.model.lora import trainable_params, with_params
 from charm_models.parallel.batch import NO_TARGET, Batch, batch_specs, check_batch, shard_batch
 from charm_models.parallel.parallelism import Parallelism
-from charm_models.parallel.params import (
-    partition_spec,
-)
 
 Result = TypeVar("Result")
 BUCKETS = 32  # Of positions, by their number of binary digits.
@@ -43,38 +39,36 @@ def all_logits(model: Decoder, tokens: Array, segment_ids: Array | None) -> Arra
 
 
 def loss_and_gradients(
-    model: Decoder, batch: Batch[Array], trained: Collection[str], accumulate: int = 1
-) -> tuple[Array, Weights]:
-    """Of the mean over all the batch's targets, taken in ``accumulate`` parts, for the weights
-    whose names are ``trained``."""
+    model: Decoder, batch: Batch[Array], accumulate: int = 1
+) -> tuple[Array, nnx.State]:
+    """The mean loss over all the batch's targets, and its gradient for `trainable_params`.
+
+    With ``accumulate``, the batch is taken as that many microbatches, with the same result.
+    """
     parallel = model.parallel
     check_batch(parallel, len(batch.tokens), accumulate)
 
-    def local(model: Decoder, batch: Batch[Array]) -> tuple[Array, Weights]:
-        share = 1 / jnp.maximum(_count_targets(parallel, batch), 1)
-        shards = {name: x for name, x in stored_names.arrays(model).items() if name in trained}
+    def local(model: Decoder, batch: Batch[Array]) -> tuple[Array, nnx.State]:
+        per_target = 1 / jnp.maximum(_count_targets(parallel, batch), 1)
+        params = trainable_params(model)
 
         @jax.value_and_grad
-        def part(shards: Weights, rows: Batch[Array]) -> Array:
-            return _loss_sum(stored_names.with_arrays(model, shards), rows) * share
+        def value_and_grad(params: nnx.State, rows: Batch[Array]) -> Array:
+            return _loss_sum(with_params(model, params), rows) * per_target
 
         if accumulate == 1:
-            return part(shards, batch)
+            return value_and_grad(params, batch)
 
         def add(
-            total: tuple[Array, Weights], rows: Batch[Array]
-        ) -> tuple[tuple[Array, Weights], None]:
-            return jax.tree.map(jnp.add, total, part(shards, rows)), None
+            total: tuple[Array, nnx.State], rows: Batch[Array]
+        ) -> tuple[tuple[Array, nnx.State], None]:
+            return jax.tree.map(jnp.add, total, value_and_grad(params, rows)), None
 
-        parts = jax.tree.map(lambda x: x.reshape(accumulate, -1, x.shape[1]), batch)
-        return lax.scan(add, (jnp.zeros(()), jax.tree.map(jnp.zeros_like, shards)), parts)[0]
+        microbatches = jax.tree.map(lambda x: x.reshape(accumulate, -1, x.shape[1]), batch)
+        zeros = jnp.zeros(()), jax.tree.map(jnp.zeros_like, params)
+        return lax.scan(add, zeros, microbatches)[0]
 
-    specs = {
-        name: partition_spec(v)
-        for name, v in stored_names.variables(model).items()
-        if name in trained
-    }
-    return _over_mesh(local, model, batch, (P(), specs))
+    return _over_mesh(local, model, batch, (P(), nnx.get_partition_spec(trainable_params(model))))
 
 
 @jax.jit

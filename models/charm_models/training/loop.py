@@ -14,10 +14,8 @@ from jax import Array
 
 from charm_models.data import batches
 from charm_models.data.corpus import Corpus
-from charm_models.model.config import ModelConfig
-from charm_models.model.gpt import make_gpt
+from charm_models.model.gpt import GPT
 from charm_models.model.loss import loss_total
-from charm_models.model.weights.stored_names import Weights
 from charm_models.parallel import processes
 from charm_models.parallel.batch import Batch
 from charm_models.parallel.parallelism import Parallelism
@@ -86,20 +84,20 @@ def train(
             # Every process must stop at the same step, whichever of them was told to.
             stop = processes.largest(received[0] if received else 0)
             if loop.held_out and not stop and _due(record.step, loop.eval_every, loop):
-                metrics["eval_loss"] = evaluate(config, parallel, state.weights, loop)
+                metrics["eval_loss"] = evaluate(state.model, loop)
             report(metrics)
             if writer:
                 writer.check()
             if writer and (stop or _due(record.step, loop.checkpoint_every, loop)):
-                writer.save(record, {name: getattr(state, name) for name in checkpoints.TREES})
+                writer.save(record, state.stored_trees())
     return state, stop
 
 
-def evaluate(config: ModelConfig, parallel: Parallelism, shards: Weights, loop: Loop) -> float:
+def evaluate(model: GPT, loop: Loop) -> float:
     """The mean loss of the first ``eval_batches`` batches' worth of held-out sequences."""
     assert loop.held_out is not None
     size, most = loop.batch // loop.accumulate, loop.eval_batches * loop.accumulate
-    model, total, targets = make_gpt(config, parallel, shards), 0.0, 0.0
+    parallel, total, targets = model.parallel, 0.0, 0.0
     for batch in batches.evaluation_batches(loop.held_out, parallel, size, loop.length, most):
         value, count = loss_total(model, batch)
         total, targets = total + float(value), targets + float(count)

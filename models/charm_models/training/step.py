@@ -2,24 +2,28 @@
 
 import dataclasses
 import math
-from collections.abc import Collection
-from typing import Generic, Literal, NamedTuple, Unpack, overload
+from collections.abc import Mapping
+from typing import Any, Generic, Literal, NamedTuple, Unpack, overload
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from flax import nnx
 from jax import Array, ShapeDtypeStruct
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 from jax.stages import Wrapped
 
 from charm_models.data import batches
 from charm_models.model.config import ModelConfig
-from charm_models.model.gpt import abstract_gpt, make_gpt
-from charm_models.model.weights import inventory, stored_names
+from charm_models.model.gpt import GPT, abstract_gpt, make_gpt
+from charm_models.model.lora import trainable_params, with_params
+from charm_models.model.weights import stored_names
 from charm_models.model.weights.stored_names import Weights
 from charm_models.parallel.batch import Batch, Leaf, abstract_batch, check_batch
 from charm_models.parallel.parallelism import Parallelism, ParallelKeywords
+from charm_models.parallel.params import is_variable, param_spec
 from charm_models.training.trainer import update
 
 
@@ -51,64 +55,86 @@ class AdamW:
         falling = optax.cosine_decay_schedule(self.learning_rate, decay, self.final_rate)
         return optax.join_schedules([rising, falling], [self.warmup_steps])(done + 1)
 
-    def transformation(self, matrices: Collection[str]) -> optax.GradientTransformation:
+    def transformation(self) -> optax.GradientTransformation:
         adamw = optax.adamw(
             self.rate,
             self.beta1,
             self.beta2,
             weight_decay=self.weight_decay,
-            mask=lambda tree: {name: name in matrices for name in tree},
+            mask=lambda params: jax.tree.map(_decays, params, is_leaf=is_variable),
         )
         return optax.chain(optax.clip_by_global_norm(self.clip or math.inf), adamw)
 
 
+def _decays(weight: nnx.Variable) -> bool:
+    return (spec := param_spec(weight)) is not None and spec.kind != "vector"
+
+
 class State(NamedTuple, Generic[Leaf]):
-    """Adam's moments are kept as plain trees, so that checkpoints outlive Optax's classes.
-    Under LoRA only the adapters have them."""
+    """What a step reads and writes: the count of steps done, the model, and Adam's two moments.
+
+    ``mu`` and ``nu`` have the structure of the model's `trainable_params`. They are kept outside
+    Optax's state classes, so that checkpoints don't depend on those.
+    """
 
     step: Leaf
-    weights: dict[str, Leaf]
-    mu: dict[str, Leaf]
-    nu: dict[str, Leaf]
+    model: GPT
+    mu: nnx.State
+    nu: nnx.State
+
+    def stored_trees(self) -> dict[str, Weights]:
+        """The arrays as a checkpoint holds them."""
+        trees = {"weights": self.model, "mu": self.mu, "nu": self.nu}
+        return {name: stored_names.arrays(tree) for name, tree in trees.items()}
 
 
 Built = tuple[Wrapped, State[Leaf], Batch[Leaf]]
 
 
 def abstract_state(config: ModelConfig, parallel: Parallelism) -> State[ShapeDtypeStruct]:
-    moments = inventory.abstract_trained(config, parallel)
+    """The state's shapes and shardings, with no arrays."""
+    model = abstract_gpt(config, parallel)
     step = ShapeDtypeStruct((), jnp.int32, sharding=parallel.sharding(P()))
-    return State(step, inventory.abstract(config, parallel), moments, moments)
+    return State(step, model, trainable_params(model), trainable_params(model))
 
 
-def initial_state(config: ModelConfig, parallel: Parallelism, start: Weights) -> State[Array]:
-    shapes = abstract_state(config, parallel)._replace(weights={})
-    zeros = jax.jit(
+def initial_state(model: GPT) -> State[Array]:
+    """The state before the first step, with moments of zero."""
+    abstract = abstract_state(model.config, model.parallel)
+    shapes = abstract.step, abstract.mu, abstract.nu
+    step, mu, nu = jax.jit(
         lambda: jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes),
         out_shardings=_shardings(shapes),
-    )
-    return zeros()._replace(weights=start)
+    )()
+    return State(step, model, mu, nu)
+
+
+def restored_state(
+    config: ModelConfig, parallel: Parallelism, step: int, trees: Mapping[str, Weights]
+) -> State[Array]:
+    """The inverse of `State.stored_trees`, for a checkpoint of ``step``."""
+    model = make_gpt(config, parallel, trees["weights"])
+    mu, nu = (stored_names.with_arrays(trainable_params(model), trees[n]) for n in ("mu", "nu"))
+    return State(jax.device_put(np.int32(step), parallel.sharding(P())), model, mu, nu)
 
 
 def make_step(
     config: ModelConfig, parallel: Parallelism, optimizer: AdamW, accumulate: int = 1
 ) -> Wrapped:
-    """The jitted ``(state, batch) -> (state, metrics)``. It consumes the state that it is given."""
-    transformation = optimizer.transformation(inventory.matrices(config))
-    empty = abstract_gpt(config, parallel)
+    """The jitted ``(state, batch) -> (state, metrics)``. The state that it is given is donated."""
+    transformation = optimizer.transformation()
 
     def step(state: State[Array], batch: Batch[Array]) -> tuple[State[Array], dict[str, Array]]:
-        model = stored_names.with_arrays(empty, state.weights)
-        trained = {name: state.weights[name] for name in state.mu}
+        params = trainable_params(state.model)
         moments = optax.tree_utils.tree_set(
-            transformation.init(trained), count=state.step, mu=state.mu, nu=state.nu
+            transformation.init(params), count=state.step, mu=state.mu, nu=state.nu
         )
-        trained, moments, metrics = update(
-            transformation, accumulate, model, trained, moments, batch
+        params, moments, metrics = update(
+            transformation, accumulate, state.model, params, moments, batch
         )
         mu, nu = (optax.tree_utils.tree_get(moments, name) for name in ("mu", "nu"))
         metrics["learning_rate"] = optimizer.rate(state.step)
-        return State(state.step + 1, state.weights | trained, mu, nu), metrics
+        return State(state.step + 1, with_params(state.model, params), mu, nu), metrics
 
     shardings = _shardings(abstract_state(config, parallel)), parallel.sharding(P())
     return jax.jit(step, donate_argnums=0, out_shardings=shardings)
@@ -164,9 +190,9 @@ def build_step(
     shapes = abstract_batch(parallel, batch, length, packed)
     if abstract:
         return step, abstract_state(config, parallel), shapes
-    state = initial_state(config, parallel, make_gpt(config, parallel, seed=0).arrays())
+    state = initial_state(make_gpt(config, parallel, seed=0))
     return step, state, batches.random_batch(shapes, parallel, length, config.vocab_size)
 
 
-def _shardings(tree: State[ShapeDtypeStruct]) -> State[NamedSharding]:
+def _shardings(tree: Any) -> Any:
     return jax.tree.map(lambda x: x.sharding, tree)

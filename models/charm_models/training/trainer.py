@@ -12,13 +12,10 @@ from jax.sharding import PartitionSpec as P
 from charm_jax._base.checks import whole_number
 from charm_models.model.gpt import GPT
 from charm_models.model.inputs import Tokens
+from charm_models.model.lora import trainable_params, with_params
 from charm_models.model.loss import loss_and_gradients, loss_total
-from charm_models.model.weights import inventory, stored_names
-from charm_models.model.weights.stored_names import Weights
+from charm_models.model.weights import stored_names
 from charm_models.parallel.batch import Batch
-from charm_models.parallel.params import (
-    partition_spec,
-)
 
 Metrics = dict[str, Array]
 
@@ -27,30 +24,28 @@ def update(
     optimizer: optax.GradientTransformation,
     accumulate: int,
     model: GPT,
-    trained: Weights,
+    params: nnx.State,
     state: optax.OptState,
     batch: Batch[Array],
-) -> tuple[Weights, optax.OptState, Metrics]:
-    """One step for the ``trained`` weights, which take the place of the model's own."""
+) -> tuple[nnx.State, optax.OptState, Metrics]:
+    """One optimiser step on ``params``, which stand in for the model's `trainable_params`."""
 
-    def value_fn(trained: Weights) -> Array:
-        total, count = loss_total(stored_names.with_arrays(model, trained), batch)
+    def value_fn(params: nnx.State) -> Array:
+        total, count = loss_total(with_params(model, params), batch)
         return total / jax.numpy.maximum(count, 1)
 
-    value, gradients = loss_and_gradients(
-        stored_names.with_arrays(model, trained), batch, trained.keys(), accumulate
-    )
+    value, gradients = loss_and_gradients(with_params(model, params), batch, accumulate)
     # Line searches and some schedules ask for more than the gradients.
     updates, state = optax.with_extra_args_support(optimizer).update(
-        gradients, state, trained, value=value, grad=gradients, value_fn=value_fn
+        gradients, state, params, value=value, grad=gradients, value_fn=value_fn
     )
-    trained = optax.apply_updates(trained, updates)
+    params = optax.apply_updates(params, updates)
     metrics = {
         "loss": value,
         "gradient_norm": optax.tree_utils.tree_norm(gradients),
-        "weight_norm": optax.tree_utils.tree_norm(trained),
+        "weight_norm": optax.tree_utils.tree_norm(params),
     }
-    return trained, state, metrics
+    return params, state, metrics
 
 
 class Trainer:
@@ -70,21 +65,23 @@ class Trainer:
             raise ValueError(f"optimizer is {optimizer!r}; give one such as optax.adamw(3e-4)")
         self.model = model
         self._accumulate = whole_number("accumulate", accumulate)
-        self._names = inventory.trained(model)
-        parallel, trained = model.parallel, self._trained()
-        where = {name: parallel.sharding(partition_spec(model.weights[name])) for name in trained}
+        parallel, params = model.parallel, trainable_params(model)
+        self._names = set(stored_names.arrays(params))
+        optimizer = _on_stored_names(optimizer)
+        shardings = jax.tree.map(parallel.sharding, nnx.get_partition_spec(params))
+        where, arrays = stored_names.arrays(shardings), stored_names.arrays(params)
 
-        def place(path: jax.tree_util.KeyPath, x: Array) -> jax.sharding.Sharding:
+        def like_its_weight(path: jax.tree_util.KeyPath, x: Array) -> object:
             name = getattr(path[-1], "key", "") if path else ""
-            same = name in where and x.shape == trained[name].shape
+            same = name in arrays and x.shape == arrays[name].shape
             return where[name] if same else parallel.sharding(P())
 
-        layout = jax.tree.map_with_path(place, jax.eval_shape(optimizer.init, trained))
-        self.state: optax.OptState = jax.jit(optimizer.init, out_shardings=layout)(trained)
-        self._update: Callable[..., tuple[Weights, optax.OptState, Metrics]] = jax.jit(
+        of_state = jax.tree.map_with_path(like_its_weight, jax.eval_shape(optimizer.init, params))
+        self.state: optax.OptState = jax.jit(optimizer.init, out_shardings=of_state)(params)
+        self._update: Callable[..., tuple[nnx.State, optax.OptState, Metrics]] = jax.jit(
             functools.partial(update, optimizer, self._accumulate),
             donate_argnums=(1, 2),
-            out_shardings=(where, layout, parallel.sharding(P())),
+            out_shardings=(shardings, of_state, parallel.sharding(P())),
         )
 
     def step(
@@ -93,16 +90,41 @@ class Trainer:
         """Updates the model in place, from the arguments of `GPT.loss`. Gives the ``loss``, the
         ``gradient_norm`` and the ``weight_norm``. The old weights' memory is reused, so arrays that
         were taken from the model before can't be read after."""
-        if inventory.trained(self.model) != self._names:
+        params = trainable_params(self.model)
+        if stored_names.arrays(params).keys() != self._names:
             raise ValueError("the model's parameters have changed; make a new Trainer")
         batch = self.model._batch(tokens, mask, segment_ids, self._accumulate)
-        frozen = stored_names.with_arrays(self.model, dict.fromkeys(self._names))
-        trained, self.state, metrics = self._update(frozen, self._trained(), self.state, batch)
-        variables: dict[str, nnx.Param] = self.model.weights
-        for name, array in trained.items():
-            variables[name].set_value(array)
+        # The parameters are donated, so the model must not bring them in a second time.
+        frozen = with_params(self.model, jax.tree.map(lambda _: None, params))
+        params, self.state, metrics = self._update(frozen, params, self.state, batch)
+        nnx.update(self.model, params)
         return metrics
 
-    def _trained(self) -> Weights:
-        arrays = self.model.arrays()
-        return {name: arrays[name] for name in self._names}
+
+def _on_stored_names(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
+    """Shows a user's optimiser the flat dictionary of `GPT.arrays` in place of the NNX tree, so
+    that its masks and labels can pick weights by name."""
+    flat, inner = stored_names.arrays, optax.with_extra_args_support(optimizer)
+
+    def update_by_name(
+        gradients: nnx.State,
+        state: optax.OptState,
+        params: nnx.State,
+        *,
+        value: Array,
+        grad: nnx.State,
+        value_fn: Callable[[nnx.State], Array],
+    ) -> tuple[nnx.State, optax.OptState]:
+        updates, state = inner.update(
+            flat(gradients),
+            state,
+            flat(params),
+            value=value,
+            grad=flat(grad),
+            value_fn=lambda arrays: value_fn(stored_names.with_arrays(params, arrays)),
+        )
+        return stored_names.with_arrays(params, updates), state
+
+    return optax.GradientTransformationExtraArgs(
+        lambda tree: inner.init(flat(tree)), update_by_name
+    )

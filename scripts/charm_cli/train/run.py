@@ -6,13 +6,12 @@ import signal
 from pathlib import Path
 
 import jax
-import numpy as np
 from charm_models.data import batches
 from charm_models.data.summary import sample
 from charm_models.hf import hub
 from charm_models.hf.export import save_pretrained
 from charm_models.model.config import PRESETS
-from charm_models.model.gpt import GPT, make_gpt
+from charm_models.model.gpt import make_gpt
 from charm_models.parallel import processes
 from charm_models.parallel.batch import abstract_batch
 from charm_models.training import checkpoints, pretrained, step
@@ -81,13 +80,12 @@ def _run(options: TrainOptions, mesh: Mesh) -> int:
         flag = "--steps" if options.epochs is None else "--epochs"
         report.say(f"step {record.step} is done already; give a larger {flag} to go on")
     if options.export:
-        model = GPT(record.config, mesh=setup.parallel.mesh, arrays=state.weights)
         with models.loading(report.warn):
             base = pretrained.base_name(record, folder)
 
         def save(target: Path) -> None:
             how = dataclasses.replace(export(options, target), base_model=base)
-            save_pretrained(model, tokenizer=record.tokenizer, **vars(how))
+            save_pretrained(state.model, tokenizer=record.tokenizer, **vars(how))
 
         outputs.export(save, options.export, folder is not None)
     meter = setup.parallel.switch and setup.parallel.switch.meter
@@ -105,12 +103,11 @@ def _program(setup: Setup) -> Program:
 def _begin(options: TrainOptions, setup: Setup) -> tuple[checkpoints.Record, step.State[jax.Array]]:
     config, parallel = setup.record.config, setup.parallel
     if options.model in PRESETS:
-        start = make_gpt(config, parallel, seed=options.seed).arrays()
+        model = make_gpt(config, parallel, seed=options.seed)
     else:
-        start = pretrained.load_weights(options.model, config, parallel, report.warn, options.base)
-        if config.lora_rank:
-            start = make_gpt(config, parallel, start, options.seed).arrays()
-    return setup.record, step.initial_state(config, parallel, start)
+        arrays = pretrained.load_weights(options.model, config, parallel, report.warn, options.base)
+        model = make_gpt(config, parallel, arrays, options.seed if config.lora_rank else None)
+    return setup.record, step.initial_state(model)
 
 
 def _resume(
@@ -121,9 +118,8 @@ def _resume(
     saved, trees = checkpoints.restore(options.folder, setup.parallel, report.warn, base=base)
     check_same_run(options.folder, saved, setup)
     report.say(f"resuming from step {saved.step} in {options.folder}")
-    count = jax.device_put(np.int32(saved.step), setup.parallel.sharding(jax.P()))
     record = dataclasses.replace(setup.record, step=saved.step, position=saved.position)
-    return record, step.State(count, **trees)
+    return record, step.restored_state(record.config, setup.parallel, saved.step, trees)
 
 
 def _train(

@@ -16,9 +16,9 @@ from charm_models.parallel.params import param_spec
 Build = Callable[[Array], nnx.Module]  # From a random key.
 
 
-def weights(
+def initialize(
     build: Build, empty: nnx.Module, seed: int | None, given: Mapping[str, Any] | None
-) -> Weights:
+) -> nnx.Module:
     """Those ``given``, which need not have the adapters or a user's own, and the rest at random."""
     wanted = stored_names.arrays(empty)
     missing = wanted.keys() - (given or {}).keys()
@@ -31,9 +31,9 @@ def weights(
         if seed is not None and not missing:
             raise ValueError(f"seed={seed} has no use beside arrays; give one of them")
     placed = {name: _distribute(x, wanted[name]) for name, x in (given or {}).items()}
-    if not missing:
-        return placed
-    return placed | _draw(build, seed or 0, {name: wanted[name].sharding for name in missing})
+    if missing:
+        placed |= _draw(build, seed or 0, {name: wanted[name].sharding for name in missing})
+    return stored_names.with_arrays(empty, placed)
 
 
 def _distribute(x: Any, wanted: Array) -> Array:

@@ -1,12 +1,11 @@
 """The weights that a config has, by name, for code that holds them apart from a model."""
 
-import math
-
 import jax
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
+from charm_models.model import lora
 from charm_models.model.config import ModelConfig
 from charm_models.model.weights import stored_names
 from charm_models.model.weights.skeleton import skeleton
@@ -18,16 +17,8 @@ def abstract(config: ModelConfig, parallel: Parallelism) -> dict[str, jax.ShapeD
     return stored_names.arrays(skeleton(config, parallel))  # type: ignore[return-value]
 
 
-def trained(module: nnx.Module) -> list[str]:
-    """The adapters if there are any, and otherwise all the parameters."""
-    return list(
-        stored_names.arrays(module, nnx.LoRAParam) or stored_names.arrays(module, nnx.Param)
-    )
-
-
 def abstract_trained(config: ModelConfig, parallel: Parallelism) -> dict[str, jax.ShapeDtypeStruct]:
-    every = abstract(config, parallel)
-    return {name: every[name] for name in trained(skeleton(config, parallel))}
+    return stored_names.arrays(lora.trainable_params(skeleton(config, parallel)))  # type: ignore[return-value]
 
 
 def matrices(config: ModelConfig) -> set[str]:
@@ -50,14 +41,13 @@ def shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
 
 
 def count_parameters(config: ModelConfig, only_trained: bool = False) -> int:
-    every = shapes(config)
-    return sum(
-        math.prod(every[n]) for n in (trained(_unsharded(config)) if only_trained else every)
-    )
+    modules = _unsharded(config)
+    tree = lora.trainable_params(modules) if only_trained else modules
+    return sum(x.size for x in jax.tree.leaves(tree))
 
 
 def size_in_bytes(config: ModelConfig) -> int:
-    return sum(x.size * x.dtype.itemsize for x in stored_names.arrays(_unsharded(config)).values())
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(_unsharded(config)))
 
 
 def _unsharded(config: ModelConfig) -> nnx.Module:

@@ -48,8 +48,8 @@ def variables(model: object) -> dict[str, Any]:
     return found
 
 
-def arrays(model: object, kind: type = object) -> Weights:
-    return {name: value(v) for name, v in variables(model).items() if isinstance(v, kind)}
+def arrays(model: object) -> Weights:
+    return {name: value(v) for name, v in variables(model).items()}
 
 
 def with_arrays(model: Tree, given: Mapping[str, Any]) -> Tree:
