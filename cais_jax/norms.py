@@ -1,4 +1,4 @@
-"""LayerNorm and RMSNorm, for the fused matmul and for the models built on it."""
+"""LayerNorm and RMSNorm, for the fused matmuls."""
 
 from typing import Literal, get_args
 

@@ -1,4 +1,9 @@
-"""A GPT on ``charm_jax`` and ``cais_jax``: layers, pretrained weights, training and sampling."""
+"""A GPT built on ``charm_jax`` and ``cais_jax``, with pretrained weights, training and sampling.
+
+Start with `model/`, which is the GPT itself. Below it, `parallel/` shards weights and batches over
+a mesh, and `tokenizer/` turns text into tokens. Above it, `data/` reads corpora and `hf/` reads and
+writes Hugging Face's files. `training/` joins them all into a training run.
+"""
 
 from charm_models.hf.export import save_pretrained
 from charm_models.model.config import ModelConfig, preset

@@ -92,7 +92,7 @@ def for_chats(template):
         **tokenizer.files,
         "tokenizer_config.json": json.dumps(settings | {"additional_special_tokens": special}),
     }
-    return Tokenizer(files | {"tokenizer.json": completed(files, "llama")}, (END,)).ending_turns()
+    return Tokenizer(files | {"tokenizer.json": completed(files, "llama")}, (END,)).with_turn_end()
 
 
 def save(tokenizer, folder):

@@ -45,7 +45,7 @@ def test_a_chat_file_has_the_same_tokens_and_loss(tmp_path, capsys, request):
 
     corpus = load_corpus([path], charm_models.load_tokenizer(folder), len(coder))
     assert corpus.read(0, len(corpus))[0].tolist() == every
-    assert corpus.tally.counted == count
+    assert corpus.stats.counted == count
     flags = "train --mesh seq=2 --steps 1 --batch 2 --length 80 --json --data"
     assert len(corpus.pack(80)) == 2 * 80
     assert run(words(flags, path, "--model", folder)) == 0

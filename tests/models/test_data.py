@@ -9,7 +9,7 @@ import fsspec
 import numpy as np
 import pytest
 from charm_models import Tokenizer
-from charm_models.data import batches, corpus, decoding, readers
+from charm_models.data import batches, corpus, readers, text_io
 from charm_models.parallel.batch import abstract_batch
 from charm_models.parallel.parallelism import Parallelism
 from models.plain_gpt import mesh
@@ -185,12 +185,12 @@ def test_a_damaged_cache_is_rebuilt(tmp_path, place):
     data[place] = b"\1" * len(data[place])
     path.write_bytes(data)
     again = corpus.load_corpus([tmp_path / "a.txt"], Tokenizer(), 257, cache_dir=path.parent)
-    assert again.findings.lines() == [f"{path}: the cache was damaged, and is rebuilt"]
+    assert again.diagnostics.lines() == [f"{path}: the cache was damaged, and is rebuilt"]
     assert path.read_bytes() == whole
 
 
 def test_a_line_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(decoding, "MOST_LINE", 25)
+    monkeypatch.setattr(text_io, "MAX_LINE", 25)
     with pytest.raises(ValueError, match="line 2: over 25 characters"):
         load(tmp_path, "a.jsonl", LINES)
 
@@ -236,7 +236,7 @@ def test_shuffling_is_seeded_resumable_and_the_same_on_any_mesh(tmp_path, monkey
 def test_held_out_tokens_are_never_trained_on(tmp_path):
     training, held_out = load(tmp_path, "a.npy", npy(np.arange(100))).split(0.1)
     assert batches.Sequences(training, 64, 64)[1].targets.max() == 89
-    seen = list(batches.evaluation_batches(held_out, Parallelism(mesh(seq=1)), 4, 2, most=9))
+    seen = list(batches.evaluation_batches(held_out, Parallelism(mesh(seq=1)), 4, 2, max_batches=9))
     targets = np.concatenate([batch.targets for batch in seen]).ravel()
     assert targets[targets >= 0].tolist() == list(range(91, 100))
 

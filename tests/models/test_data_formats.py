@@ -114,7 +114,7 @@ def test_every_format_gives_the_same_tokens(tmp_path, name):
     WRITERS[name](tmp_path / name)
     loaded = load(tmp_path / name, token_dtype="uint16" if name == "a.bin" else None)
     assert documents(loaded) == IDS
-    assert loaded.tally.counted == sum(map(len, IDS)) - len(IDS)
+    assert loaded.stats.counted == sum(map(len, IDS)) - len(IDS)
     if name != "padded.npy":  # Whose rows are packed whole.
         as_lines(tmp_path / "plain.jsonl")
         assert loaded.pack(16).fingerprint == load(tmp_path / "plain.jsonl").fingerprint
@@ -138,12 +138,12 @@ def test_a_dataset_is_read_without_its_metadata_and_its_splits_are_kept_apart(tm
         (tmp_path / name).write_text("about")
     loaded = load(tmp_path)
     assert documents(loaded) == IDS
-    assert "LICENSE and 3 more: not data" in loaded.findings.lines()[0]
+    assert "LICENSE and 3 more: not data" in loaded.diagnostics.lines()[0]
     as_parquet(tmp_path / "data/test-00000-of-00001.parquet", ROWS[:1])
     with pytest.raises(ValueError, match="training and held-out files are together"):
         load(tmp_path)
     assert documents(load(tmp_path / "**/train-*")) == IDS
-    assert "are together" in load(tmp_path / "data/*").findings.lines()[0]
+    assert "are together" in load(tmp_path / "data/*").diagnostics.lines()[0]
 
 
 def test_a_file_is_read_once_however_it_is_reached(tmp_path):

@@ -67,7 +67,7 @@ def test_a_completion_counts_and_is_tokenized_with_its_prompt(tmp_path, prompt, 
 )
 def test_a_row_of_ids_is_one_document_and_its_masks_hold(tmp_path, masks, targets):
     loaded = load(tmp_path, [{"input_ids": [9, 5, END, 6, END, 9], **masks}])
-    assert loaded.tally.documents == 1
+    assert loaded.stats.documents == 1
     assert batches.Sequences(loaded, 6, 6)[0].targets.tolist() == [*targets, -1]
 
 
@@ -77,15 +77,17 @@ def test_conversations_are_packed_whole_and_those_too_long_are_reported(tmp_path
     rows = [labelled(number, size) for number, size in sizes.items()]
     loaded = load(tmp_path, [*rows[:99], {"input_ids": [2] * 45}, *rows[99:]])
     fitting = {number: size for number, size in sizes.items() if size <= 32}
-    (line,) = loaded.pack(32).findings.lines()
+    (line,) = loaded.pack(32).diagnostics.lines()
     assert f"and {len(sizes) - len(fitting) - 1} more: longer than --length 32" in line
     lost = [size for size in sizes.values() if size > 32]
     assert line.endswith(
         f"({sum(lost)} tokens, {sum(lost) - 2 * len(lost)} that would count in the loss)"
     )
-    assert loaded.pack(32).tally.padding < 0.1 * len(loaded)  # Filled in order, a quarter.
+    assert loaded.pack(32).stats.padding < 0.1 * len(loaded)  # Filled in order, a quarter.
     found = {}
-    for batch in batches.evaluation_batches(loaded, Parallelism(mesh(seq=1)), 64, 32, most=9):
+    for batch in batches.evaluation_batches(
+        loaded, Parallelism(mesh(seq=1)), 64, 32, max_batches=9
+    ):
         for tokens, targets, positions, segments in zip(*map(np.asarray, batch), strict=True):
             for number in set(tokens) - {0, 2}:
                 mine = tokens == number
@@ -100,7 +102,7 @@ def test_conversations_are_packed_whole_and_those_too_long_are_reported(tmp_path
 def test_what_is_not_trained_on_is_reported(tmp_path):
     typo = [CHAT[0], CHAT[1] | {"role": "asistant"}]
     rows = [{"messages": CHAT}, {"messages": typo}, {"text": "a", "messages": CHAT}]
-    found = "\n".join(load(tmp_path, rows).findings.lines())
+    found = "\n".join(load(tmp_path, rows).diagnostics.lines())
     assert "line 2: a role is unusual" in found
     assert "line 2: no token counts" in found
     assert "line 3: read 'text' and not 'messages'" in found
@@ -108,16 +110,16 @@ def test_what_is_not_trained_on_is_reported(tmp_path):
 
 def test_holding_out_cuts_no_conversation(tmp_path):
     training, held_out = load(tmp_path, [labelled(n, 10) for n in range(2, 6)]).split(0.37)
-    assert (training.tally.documents, training.tally.counted, len(held_out)) == (2, 16, 20)
+    assert (training.stats.documents, training.stats.counted, len(held_out)) == (2, 16, 20)
 
 
 @pytest.mark.parametrize(("version", "amount"), [(2, ""), (3, "(9 characters)")])
 def test_a_cache_of_each_format_still_opens(version, amount):
     """Never write the samples anew."""
     file = token_file.TokenFile(Path(__file__).with_name(f"format_{version}.tokens").open("rb"))
-    assert "".join(file.findings.lines()).endswith(amount)
+    assert "".join(file.diagnostics.lines()).endswith(amount)
     file.verify()
     kept = corpus.Corpus(file, 0, file.size)
     assert kept.read(0, 9)[0].tolist() == [7, 7, 7, 7, 8, 9]
     assert kept.counted(0, 9).tolist() == [False, False, True, True, False, True]
-    assert (kept.tally.documents, kept.tally.whole) == (2, 1)
+    assert (kept.stats.documents, kept.stats.whole) == (2, 1)

@@ -57,7 +57,7 @@ def read(load):
     def read(rows, template=GEMMA, **options):
         loaded = load(rows if isinstance(rows, list) else [rows], template, **options)
         text = summary.sample(loaded, tokenizer_with(template) if template else Tokenizer())
-        return text, [line.partition(": ")[2] for line in loaded.findings.lines()]
+        return text, [line.partition(": ")[2] for line in loaded.diagnostics.lines()]
 
     return read
 
@@ -247,7 +247,7 @@ def test_what_is_left_out_is_told_with_its_size(load, row, template, warning):
     for way in [(as_lines, "a.jsonl"), (as_parquet, "a.parquet")]:
         if "tools" in row and way[0] is as_parquet:  # It can't store an empty object.
             row = row | {"tools": json.dumps(row["tools"])}
-        line = load([row, row], template, *way).findings.lines()[-1]
+        line = load([row, row], template, *way).diagnostics.lines()[-1]
         assert warning in line and " 1 and 1 more: " in line
 
 

@@ -65,9 +65,9 @@ def test_the_length_holds_the_chats_as_far_as_the_model_reaches(
     settle, sizes, options, length, left_out
 ):
     loop = settle(sizes=sizes, **options).loop
-    assert (loop.length, loop.corpus.tally.documents) == (length, len(sizes) - left_out)
+    assert (loop.length, loop.corpus.stats.documents) == (length, len(sizes) - left_out)
     amount = f"tokens, {sizes[-1] + 1:,} that would count in the loss)"
-    assert [line.endswith(amount) for line in loop.corpus.findings.lines()] == [True] * left_out
+    assert [line.endswith(amount) for line in loop.corpus.diagnostics.lines()] == [True] * left_out
 
 
 def test_epochs_count_passes_over_the_packed_data(settle):

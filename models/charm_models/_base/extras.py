@@ -1,4 +1,4 @@
-"""Packages that only some users need."""
+"""Imports the optional packages, with an error that says how to install them."""
 
 import importlib
 from types import ModuleType

@@ -14,7 +14,10 @@ CHECKS: dict[type, Callable[[str, object], object]] = {
 
 
 def check_fields(instance: Any) -> None:
-    """Leaves plain Python numbers, which hash, and which JSON can write."""
+    """Validates each int, float and bool field, and replaces it with a plain Python value.
+
+    A NumPy or JAX scalar would not be hashable, or could not be written as JSON.
+    """
     for field in dataclasses.fields(instance):
         value = getattr(instance, field.name)
         for kind, check in CHECKS.items():

@@ -63,7 +63,7 @@ class Sequences:
 
 
 def has_grain() -> bool:
-    """It is a dependency, but images for accelerators often come without it."""
+    """Whether Grain is installed. It is a dependency, but accelerators' images often lack it."""
     return importlib.util.find_spec("grain") is not None
 
 
@@ -77,16 +77,16 @@ def training_batches(
 
 
 def evaluation_batches(
-    corpus: Corpus, parallel: Parallelism, size: int, length: int, most: int
+    corpus: Corpus, parallel: Parallelism, size: int, length: int, max_batches: int
 ) -> Batches:
-    """The corpus once, in order, or its first ``most`` batches."""
+    """The corpus once, in order, or its first ``max_batches`` batches."""
     source = Sequences(corpus.pack(length), length, parallel.padded_length(length))
-    starts = range(0, min(len(source), most * size), size)
+    starts = range(0, min(len(source), max_batches * size), size)
     return _batches(source.__getitem__, starts, source, parallel)
 
 
 def _shuffled(source: Sequences, seed: int) -> Callable[[int], Example]:
-    """Sequence n of a run."""
+    """A function from n to the nth sequence of a run, with a new shuffle in each epoch."""
     if has_grain():
         import grain
 
@@ -154,7 +154,7 @@ def to_devices(rows: dict[int, Example], shapes: Shapes, parallel: Parallelism) 
 def random_batch(
     shapes: Shapes, parallel: Parallelism, length: int, vocab_size: int
 ) -> Batch[jax.Array]:
-    """With ``segments``, a sequence has about four documents."""
+    """Random tokens for benchmarks. A packed batch has about four documents a sequence."""
     (size, padded), random = shapes.tokens.shape, np.random.default_rng(0)
     tokens = random.integers(vocab_size, size=(size, length + 1))
     starts = random.random(tokens.shape) < (0 if shapes.segments is None else 3 / length)

@@ -12,13 +12,13 @@ from pathlib import Path
 import numpy as np
 
 from charm_models.data import packing, readers, token_file
-from charm_models.data.documents import Document, Findings, Reading, Text
+from charm_models.data.documents import Diagnostics, Document, ReadOptions, Text
 from charm_models.data.files import find_files
-from charm_models.data.token_file import START, UNCOUNTED, WHOLE, Tally, TokenFile
+from charm_models.data.token_file import START, UNCOUNTED, WHOLE, TokenFile, TokenStats
 from charm_models.data.tokenizing import Encoder
 from charm_models.tokenizer.tokenizer import Tokenizer
 
-TOKENS_SAMPLED, MOST_SAMPLES = 1 << 24, 256
+TOKENS_SAMPLED, MAX_SAMPLES = 1 << 24, 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Corpus:
     start: int
     stop: int
     sources: tuple[Path, ...] = ()
-    findings: Findings = dataclasses.field(default_factory=Findings, compare=False)
+    diagnostics: Diagnostics = dataclasses.field(default_factory=Diagnostics, compare=False)
 
     def __len__(self) -> int:
         return self.stop - self.start
@@ -41,24 +41,24 @@ class Corpus:
     @property
     def packed(self) -> bool:
         """Whether a sequence can hold several documents."""
-        return self.file.tally.documents + self.file.tally.padding > 1
+        return self.file.stats.documents + self.file.stats.padding > 1
 
     @functools.cached_property
-    def tally(self) -> Tally:
+    def stats(self) -> TokenStats:
         if len(self) == self.file.size:
-            return self.file.tally
-        tally = Tally(documents=int(not self.read(0, 1)[1][0]))
+            return self.file.stats
+        stats = TokenStats(documents=int(not self.read(0, 1)[1][0]))
         for block in self.blocks():
-            tally.add(block)
-        return tally
+            stats.add(block)
+        return stats
 
     @property
     def longest_whole(self) -> int:
-        """The tokens of the longest document that belongs in one sequence, as a chat does."""
-        return packing.longest_whole(self.blocks()) if self.file.tally.whole else 0
+        """The length of the longest document that must not be cut, such as a conversation."""
+        return packing.longest_whole(self.blocks()) if self.file.stats.whole else 0
 
     def occurring(self, tokens: Iterable[int]) -> list[int]:
-        """Those of ``tokens`` that it has."""
+        """Those of ``tokens`` that occur in the corpus."""
         wanted, found = np.array(list(tokens), np.int32), set()
         for block in self.blocks():
             ids = token_file.ids(block[block != token_file.PADDING])
@@ -66,7 +66,7 @@ class Corpus:
         return sorted(found)
 
     def sequences(self, length: int) -> int:
-        """How many of ``length`` it is cut into. The last token is only a target."""
+        """How many sequences of ``length`` the corpus gives. Its last token is only a target."""
         return -(-(len(self) - 1) // length)
 
     def blocks(self) -> Iterator[np.ndarray]:
@@ -81,22 +81,22 @@ class Corpus:
         return token_file.ids(stored), stored & START != 0
 
     def counted(self, start: int, count: int) -> np.ndarray:
-        """Whether each of those tokens is a target of the loss."""
+        """Whether each of the ``count`` tokens from ``start`` is a target of the loss."""
         return self.stored(start, count) & (START | UNCOUNTED) == 0
 
     def sample_lengths(self, length: int) -> np.ndarray:
-        """Of the documents in some evenly spaced sequences of ``length``, as those cut them."""
+        """The documents' lengths in a sample of sequences of ``length``, for the planner."""
         sequences = -(-len(self) // length)
-        count = min(sequences, MOST_SAMPLES, max(TOKENS_SAMPLED // length, 1))
+        count = min(sequences, MAX_SAMPLES, max(TOKENS_SAMPLED // length, 1))
         flags = (self.read(i * sequences // count * length, length)[1] for i in range(count))
         return np.concatenate(
             [np.diff(np.flatnonzero(np.r_[True, starts[1:], True])) for starts in flags]
         )
 
     def split(self, fraction: float) -> tuple["Corpus", "Corpus"]:
-        """The corpus without its last ``fraction``, and that part. No whole document is cut."""
+        """The training part, and the last ``fraction`` held out. No conversation is cut."""
         cut = self.stop - round(fraction * len(self))
-        if self.file.tally.whole:
+        if self.file.stats.whole:
             before = self.file.read(
                 max(cut - self.file.longest, self.start), min(cut + 1, self.stop)
             )
@@ -107,21 +107,23 @@ class Corpus:
                 f"holding out {fraction} of {len(self)} tokens leaves one part with under 2;"
                 " choose another fraction or give more data"
             )
-        held_out = Corpus(self.file, cut, self.stop, self.sources, Findings(self.findings.kinds))
+        held_out = Corpus(
+            self.file, cut, self.stop, self.sources, Diagnostics(self.diagnostics.kinds)
+        )
         return dataclasses.replace(self, stop=cut), held_out
 
     def pack(self, length: int) -> "Corpus":
-        """Laid out so that sequences of ``length`` cut no conversation. Text stays as it is."""
-        if not self.file.tally.whole:
+        """The corpus reordered and padded so that sequences of ``length`` cut no conversation."""
+        if not self.file.stats.whole:
             return self
-        findings = Findings()
-        file = TokenFile.temporary(packing.pack(self.blocks, length, findings), findings)
-        if not file.tally.counted:
+        diagnostics = Diagnostics()
+        file = TokenFile.temporary(packing.pack(self.blocks, length, diagnostics), diagnostics)
+        if not file.stats.counted:
             raise ValueError(
                 f"no document of {_names(self.sources)} fits whole in {length} tokens;"
-                f" the longest needs --length {self.tally.longest}"
+                f" the longest needs --length {self.stats.longest}"
             )
-        return Corpus(file, 0, file.size, self.sources, self.findings + findings)
+        return Corpus(file, 0, file.size, self.sources, self.diagnostics + diagnostics)
 
 
 def load_corpus(
@@ -140,43 +142,58 @@ def load_corpus(
     The tokens go to a temporary file, or to one in ``cache_dir`` that later calls reuse. A chat
     template that writes the date gets ``date``, or else today's.
     """
-    reading, of_names, of_contents = Reading(field, format, token_dtype), Findings(), Findings()
-    files = find_files(paths, of_names)
-    documents = (d for path in files for d in readers.read_documents(path, reading, of_contents))
+    options, file_diagnostics, content_diagnostics = (
+        ReadOptions(field, format, token_dtype),
+        Diagnostics(),
+        Diagnostics(),
+    )
+    files = find_files(paths, file_diagnostics)
+    documents = (
+        d for path in files for d in readers.read_documents(path, options, content_diagnostics)
+    )
     date = date or datetime.date.today()
-    encoder = Encoder(tokenizer, vocab_size, of_contents, date)
+    encoder = Encoder(tokenizer, vocab_size, content_diagnostics, date)
     blocks = encoder.blocks(documents if files else _python_documentation())
     if cache_dir and files and all(path.is_file() for path in files):
         stamps = [(str(p.resolve()), p.stat().st_size, p.stat().st_mtime_ns) for p in files]
         dated = any("strftime_now" in source for source in tokenizer.chat_templates.values())
-        coder = sorted(tokenizer.files.items()), tokenizer.end_tokens, vocab_size, dated and date
-        key = hashlib.sha256(ascii((token_file.FORMAT_VERSION, stamps, coder, reading)).encode())
+        tokenizer_key = (
+            sorted(tokenizer.files.items()),
+            tokenizer.end_tokens,
+            vocab_size,
+            dated and date,
+        )
+        key = hashlib.sha256(
+            ascii((token_file.FORMAT_VERSION, stamps, tokenizer_key, options)).encode()
+        )
         path = cache_dir / f"{key.hexdigest()[:32]}.tokens"
-        tokens = _reused(path, of_names) or _kept(path, blocks, of_contents)
+        tokens = _read_cache(path, file_diagnostics) or _write_cache(
+            path, blocks, content_diagnostics
+        )
     else:
-        tokens = TokenFile.temporary(blocks, of_contents)
-    if not tokens.tally.counted:
-        reason = next(iter(tokens.findings.lines()), "give data with some text in it")
+        tokens = TokenFile.temporary(blocks, content_diagnostics)
+    if not tokens.stats.counted:
+        reason = next(iter(tokens.diagnostics.lines()), "give data with some text in it")
         raise ValueError(f"{_names(paths)} is empty; {reason}")
-    return Corpus(tokens, 0, tokens.size, tuple(files), of_names + tokens.findings)
+    return Corpus(tokens, 0, tokens.size, tuple(files), file_diagnostics + tokens.diagnostics)
 
 
-def _reused(path: Path, findings: Findings) -> TokenFile | None:
+def _read_cache(path: Path, diagnostics: Diagnostics) -> TokenFile | None:
     if not path.is_file():
         return None
     try:
         (tokens := TokenFile(path.open("rb"))).verify()
     except token_file.Damaged:
-        findings.warn("the cache was damaged, and is rebuilt", path)
+        diagnostics.warn("the cache was damaged, and is rebuilt", path)
         return None
     return tokens
 
 
-def _kept(path: Path, blocks: Iterable[np.ndarray], findings: Findings) -> TokenFile:
+def _write_cache(path: Path, blocks: Iterable[np.ndarray], diagnostics: Diagnostics) -> TokenFile:
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         with Path(scratch, path.name).open("wb") as file:
-            TokenFile.write(file, blocks, findings)
+            TokenFile.write(file, blocks, diagnostics)
             os.fsync(file.fileno())
         Path(scratch, path.name).replace(path)
     return TokenFile(path.open("rb"))

@@ -1,4 +1,8 @@
-"""What a file is read into, before it is tokenized. ``place`` says where, for errors."""
+"""The kinds of document that files are read into, before they are tokenized.
+
+Each has a ``place``, its file and line, for messages. A token "counts" if it is a target of the
+loss.
+"""
 
 import collections
 import dataclasses
@@ -11,14 +15,14 @@ from charm_models.tokenizer.template import Message
 
 
 class Text(NamedTuple):
-    """Every token counts. A long text may come in blocks."""
+    """Plain text, of which every token counts. A long text may come in blocks."""
 
     text: str | Iterable[str]
     place: str
 
 
-class Pair(NamedTuple):
-    """The completion counts."""
+class PromptCompletion(NamedTuple):
+    """A prompt and its completion. Only the completion counts."""
 
     prompt: str
     completion: str
@@ -26,10 +30,10 @@ class Pair(NamedTuple):
 
 
 class Conversation(NamedTuple):
-    """The assistant's turns count, but for the messages whose numbers are ``skipped``.
+    """A chat. The assistant's turns count, except the messages whose indices are in ``skipped``.
 
-    ``variables`` go to the template, and ``rest`` has the record's other fields. An instruction and
-    its answer are ``plain`` for a tokenizer that has no template.
+    ``variables`` go to the chat template, and ``rest`` has the record's other fields. ``plain`` is
+    the same record as a prompt and a completion, for a tokenizer that has no template.
     """
 
     messages: Sequence[Message]
@@ -37,30 +41,30 @@ class Conversation(NamedTuple):
     variables: Mapping[str, object]
     rest: Mapping[str, object]
     place: str
-    plain: Pair | None = None
+    plain: PromptCompletion | None = None
 
 
-class Row(NamedTuple):
-    """One document's token ids. Without masks beside them, ``counted`` is ``None``."""
+class TokenRow(NamedTuple):
+    """One document's token ids. ``counted`` is its loss mask, or None if it has none."""
 
     tokens: np.ndarray
     counted: np.ndarray | None
     place: str
 
 
-class Stream(NamedTuple):
-    """Token ids in which only end tokens part the documents."""
+class TokenStream(NamedTuple):
+    """The token ids of many documents, separated only by end tokens."""
 
     blocks: Iterable[np.ndarray]
     place: str
 
 
-Document = Text | Pair | Conversation | Row | Stream
+Document = Text | PromptCompletion | Conversation | TokenRow | TokenStream
 
 
 @dataclasses.dataclass(frozen=True)
-class Reading:
-    """What the user has said of the files. The rest is told from their names and contents."""
+class ReadOptions:
+    """The user's flags for reading files. What is None is detected from each file."""
 
     field: str | None = None
     format: str | None = None
@@ -68,11 +72,11 @@ class Reading:
 
 
 @dataclasses.dataclass
-class Findings:
-    """What the user should hear of a reading.
+class Diagnostics:
+    """What to tell the user about the data that was read.
 
-    ``warnings`` has, for each, how often it arose and its first place, and ``amounts`` how much it
-    concerns, by unit.
+    ``kinds`` lists the kinds of document seen. ``warnings`` maps each message to its count and its
+    first place, and ``amounts`` to the total it concerns in each unit, such as characters.
     """
 
     kinds: list[str] = dataclasses.field(default_factory=list)
@@ -99,8 +103,8 @@ class Findings:
             lines.append(f"{places}: {message}" + f" ({sizes})" * bool(sizes))
         return lines
 
-    def __add__(self, other: "Findings") -> "Findings":
-        return Findings(
+    def __add__(self, other: "Diagnostics") -> "Diagnostics":
+        return Diagnostics(
             self.kinds + other.kinds,
             self.warnings | other.warnings,
             self.amounts | other.amounts,

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from charm_models.data.decoding import plain_name
-from charm_models.data.documents import Findings
+from charm_models.data.documents import Diagnostics
 from charm_models.data.readers import SUFFIXES
+from charm_models.data.text_io import plain_name
 
 LITTER = ("__MACOSX", "Thumbs.db", "desktop.ini")
 ABOUT = re.compile(
@@ -23,17 +23,18 @@ BESIDE_DATA = PROSE | {".py", ".sh", ".ipynb", ".yaml", ".yml", ".png", ".jpg", 
 HELD_OUT = {"test", "valid", "validation", "val", "dev", "eval"}
 
 
-def find_files(paths: Sequence[str | Path], findings: Findings) -> list[Path]:
-    """In a fixed order, and each once however many names lead to it."""
+def find_files(paths: Sequence[str | Path], diagnostics: Diagnostics) -> list[Path]:
+    """Expands folders and globs to files, in a fixed order. A file with several names comes
+    once."""
     files: dict[object, Path] = {}
     for path in (Path(path).expanduser() for path in paths):
-        for file in [path] if path.exists() and not path.is_dir() else _within(path, findings):
+        for file in [path] if path.exists() and not path.is_dir() else _within(path, diagnostics):
             if files.setdefault(identity(file), file) is not file:
-                findings.warn("already read under this name or another, so skipped", file)
+                diagnostics.warn("already read under this name or another, so skipped", file)
     stems: dict[Path, Path] = {}
     for file in (file for file in files.values() if plain_name(file).suffix in SUFFIXES):
         if stems.setdefault(file.parent / plain_name(file).stem, file) is not file:
-            findings.warn("another file differs only in its suffix, and both are read", file)
+            diagnostics.warn("another file differs only in its suffix, and both are read", file)
     return list(files.values())
 
 
@@ -42,8 +43,8 @@ def identity(path: Path) -> object:
     return (status.st_dev, status.st_ino) if status.st_ino else path.resolve()
 
 
-def _within(path: Path, findings: Findings) -> list[Path]:
-    """Of a folder or a glob."""
+def _within(path: Path, diagnostics: Diagnostics) -> list[Path]:
+    """The data files in a folder, or that a glob matches."""
     tops = [path] if path.is_dir() else sorted(map(Path, glob.glob(str(path), recursive=True)))
     if not tops:
         raise ValueError(f"{path} does not exist or matches nothing; check the path of the data")
@@ -51,10 +52,10 @@ def _within(path: Path, findings: Findings) -> list[Path]:
     found = list(dict.fromkeys(file for top in tops for file in _walk(top, seen)))
     data = _without_metadata(found)
     for file in sorted(set(found) - set(data)):
-        findings.warn("not data, so skipped; to train on such a file, name it", file)
+        diagnostics.warn("not data, so skipped; to train on such a file, name it", file)
     if not data:
         raise ValueError(f"{path} has no files of data; name one, or check the download")
-    _check_splits(path, data, findings)
+    _check_splits(path, data, diagnostics)
     return data
 
 
@@ -69,7 +70,10 @@ def _walk(path: Path, seen: set[object]) -> Iterator[Path]:
 
 
 def _without_metadata(files: list[Path]) -> list[Path]:
-    """Among pages of prose, a README is one more. Beside data, so are scripts and pictures not."""
+    """Drops a dataset's metadata, README and licence, and the scripts and pictures beside its data.
+
+    In a folder of Markdown or reStructuredText pages, the README is kept as one more page.
+    """
     data = [file for file in files if not METADATA.fullmatch(file.name.lower())]
     rest = [file for file in data if not ABOUT.fullmatch(file.name.lower())]
     suffixes = {plain_name(file).suffix for file in rest}
@@ -78,8 +82,8 @@ def _without_metadata(files: list[Path]) -> list[Path]:
     return data if suffixes & PROSE else rest
 
 
-def _check_splits(path: Path, files: list[Path], findings: Findings) -> None:
-    """A glob is the user's own choice, so it gets a warning where a folder is refused."""
+def _check_splits(path: Path, files: list[Path], diagnostics: Diagnostics) -> None:
+    """Refuses a folder that mixes training and test files. A glob that does gets a warning."""
     root = Path(os.path.commonpath([file.absolute() for file in files]))
     words = {
         file: set(re.findall("[a-z]+", str(file.absolute().relative_to(root)).lower()))
@@ -100,4 +104,4 @@ def _check_splits(path: Path, files: list[Path], findings: Findings) -> None:
             if "train" in train.name.lower()
             else f"{path}: {message}; name those you mean, as in --data {train.parent}"
         )
-    findings.warn(message, path)
+    diagnostics.warn(message, path)

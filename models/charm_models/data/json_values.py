@@ -2,13 +2,13 @@
 
 import json
 
-MOST_DEPTH = 100
+MAX_DEPTH = 100
 DECODER = json.JSONDecoder(strict=False)
 
 
 def parse(text: str, start: int = 0) -> tuple[object, int]:
     """The JSON value at ``start``, and its end."""
-    too_deep = f"nested over {MOST_DEPTH} deep"
+    too_deep = f"nested over {MAX_DEPTH} deep"
     try:
         value, end = DECODER.raw_decode(text, start)
     except RecursionError:
@@ -17,9 +17,9 @@ def parse(text: str, start: int = 0) -> tuple[object, int]:
         raise
     except ValueError:  # Python reads no integer of thousands of digits.
         raise json.JSONDecodeError("a number is too long", text, start) from None
-    if text.count("[", start, end) + text.count("{", start, end) > MOST_DEPTH:
+    if text.count("[", start, end) + text.count("{", start, end) > MAX_DEPTH:
         level = [value]
-        for _ in range(MOST_DEPTH):
+        for _ in range(MAX_DEPTH):
             inside = (x.values() if isinstance(x, dict) else x for x in level)
             level = [x for items in inside if not isinstance(items, str) for x in items]  # type: ignore[attr-defined]
             level = [x for x in level if isinstance(x, list | dict)]
@@ -29,7 +29,9 @@ def parse(text: str, start: int = 0) -> tuple[object, int]:
 
 
 def unpacked(value: object, name: str) -> object:
-    """The list or object that a string spells, as a table's cell must. Other values stay."""
+    """Parses a string that holds a JSON list or object, as a table's cell may. Other values are
+    returned as they are.
+    """
     if not isinstance(value, str) or not (text := value.strip()).startswith(("{", "[", '"{')):
         return value
     try:

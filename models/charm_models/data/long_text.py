@@ -16,7 +16,7 @@ WINDOWS_AT_ONCE = 16  # Keeps a tokenizer's threads busy.
 
 
 def encode(tokenizer: Tokenizer, blocks: Iterable[str]) -> Iterator[np.ndarray]:
-    """Without start tokens."""
+    """Yields the tokens of a text that comes in blocks, without start tokens."""
     windows = _windows(tokenizer, iter(blocks))
     _, text, _, first = next(windows)
     held, size, given = [text], len(text), 0  # The text since the last splice, and its tokens out.
@@ -41,6 +41,7 @@ def encode(tokenizer: Tokenizer, blocks: Iterable[str]) -> Iterator[np.ndarray]:
 
 
 def common_start(first: np.ndarray, second: np.ndarray) -> int:
+    """The length of the common prefix."""
     size = min(len(first), len(second))
     return int(np.argmax(np.append(first[:size] != second[:size], True)))
 
@@ -48,7 +49,9 @@ def common_start(first: np.ndarray, second: np.ndarray) -> int:
 def _windows(
     tokenizer: Tokenizer, blocks: Iterator[str]
 ) -> Iterator[tuple[str, str, np.ndarray, np.ndarray]]:
-    """Each block after its overlap, and the tokens of the overlap and of both."""
+    """Yields, for each block: the overlap before it, the block, and the tokens of the overlap alone
+    and of the two joined.
+    """
     last = ""
     while group := list(itertools.islice(blocks, WINDOWS_AT_ONCE)):
         *overlaps, last = itertools.accumulate(group, lambda a, b: (a + b)[-OVERLAP:], initial=last)

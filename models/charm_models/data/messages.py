@@ -8,7 +8,7 @@ from typing import Any
 from charm_models.data.json_values import shown, unpacked
 from charm_models.tokenizer.template import REASONING, check_messages
 
-Object = dict[str, Any]
+JsonObject = dict[str, Any]
 CALL = "function_call"
 ROLES = {
     "user": ("human", "prompter"),
@@ -19,8 +19,8 @@ ROLES = {
 ALIASES = {alias: role for role, aliases in ROLES.items() for alias in aliases}
 
 
-def read_messages(given: Sequence[object], tools: Sequence[Object] = ()) -> list[Object]:
-    """From OpenAI's form, old or new, or ShareGPT's. Keys of other meanings are kept."""
+def read_messages(given: Sequence[object], tools: Sequence[JsonObject] = ()) -> list[JsonObject]:
+    """Normalises messages in OpenAI's or ShareGPT's form. Unknown keys are kept."""
     messages: list[Any] = []
     for number, item in enumerate(given, 1):
         message = unpacked(item, f"message {number}")
@@ -40,8 +40,8 @@ def read_messages(given: Sequence[object], tools: Sequence[Object] = ()) -> list
     return messages
 
 
-def read_tools(given: object) -> list[Object]:
-    """Each as ``{"type": "function", "function": ...}``."""
+def read_tools(given: object) -> list[JsonObject]:
+    """Normalises tool definitions to ``{"type": "function", "function": ...}``."""
     tools = []
     for tool in _objects(given, "'tools'"):
         tool = _without_filling(tool)
@@ -53,7 +53,7 @@ def read_tools(given: object) -> list[Object]:
     return tools
 
 
-def _message(given: Mapping[str, Any]) -> Object:
+def _message(given: Mapping[str, Any]) -> JsonObject:
     message = {key: value for key, value in given.items() if value is not None}
     for name, other in [("role", "from"), ("content", "value"), ("content", "refusal")]:
         if name not in message and other in message:
@@ -81,16 +81,16 @@ def _is_text_part(part: object) -> bool:
     return is_text and str(part.get("type", "text")).endswith("text")  # type: ignore[attr-defined]
 
 
-def _same_turn(earlier: object, later: Object) -> bool:
-    def rest(message: Object) -> Object:
+def _same_turn(earlier: object, later: JsonObject) -> bool:
+    def rest(message: JsonObject) -> JsonObject:
         return {k: v for k, v in message.items() if k not in ("content", "tool_calls", *REASONING)}
 
     has_reasoning = any(name in later for name in REASONING)
     return isinstance(earlier, dict) and rest(earlier) == rest(later) and not has_reasoning
 
 
-def _calls(message: Object, tools: Sequence[Object]) -> list[Object]:
-    """Takes them out of the message."""
+def _calls(message: JsonObject, tools: Sequence[JsonObject]) -> list[JsonObject]:
+    """Removes the tool calls from the message, and returns them normalised."""
     calls = []
     for name in ("tool_calls", CALL):
         for call in _objects(message.pop(name, None), "a tool call"):
@@ -103,8 +103,10 @@ def _calls(message: Object, tools: Sequence[Object]) -> list[Object]:
     return calls
 
 
-def _arguments(function: Object, tools: Sequence[Object]) -> Object:
-    """A table's rows share their keys and types, so the tool's own parameters decide both."""
+def _arguments(function: JsonObject, tools: Sequence[JsonObject]) -> JsonObject:
+    """A call's arguments. Parquet fills in other rows' keys as nulls and may turn integers into
+    floats, so the tool's declared parameters are used to undo both.
+    """
     given = {k: v for k, v in function.items() if k not in ("name", "id", "type") and v is not None}
     if len(given) > 1 or given.keys() - {"arguments", "parameters", "args", "input"}:
         raise ValueError(f"a tool call has {', '.join(map(repr, given))}; put all in 'arguments'")
@@ -120,7 +122,7 @@ def _arguments(function: Object, tools: Sequence[Object]) -> Object:
     return {"arguments": kept}
 
 
-def _parameters(name: str, tools: Sequence[Object]) -> Object | None:
+def _parameters(name: str, tools: Sequence[JsonObject]) -> JsonObject | None:
     for tool in tools:
         if isinstance(function := tool.get("function"), dict) and function.get("name") == name:
             schema = function.get("parameters")
@@ -129,7 +131,7 @@ def _parameters(name: str, tools: Sequence[Object]) -> Object | None:
     return None
 
 
-def _objects(given: object, name: str) -> list[Object]:
+def _objects(given: object, name: str) -> list[JsonObject]:
     found = unpacked(given or [], name)
     items = [unpacked(item, name) for item in (found if isinstance(found, list) else [found])]
     objects = [item for item in items if isinstance(item, dict)]
@@ -139,7 +141,7 @@ def _objects(given: object, name: str) -> list[Object]:
 
 
 def _without_filling(schema: Any) -> Any:
-    """In a JSON schema, null is no more than the key of another row, unless it is a value."""
+    """Drops the nulls that a table filled into a JSON schema, but not a null default or const."""
     if not isinstance(schema, dict):
         return schema
     return {

@@ -1,18 +1,21 @@
-"""Lays out documents so that no sequence cuts one that is marked as whole."""
+"""Sequence packing for documents that must not be cut, such as conversations.
+
+These are called whole documents, and carry the flag `WHOLE`.
+"""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from charm_models.data.documents import Findings
-from charm_models.data.token_file import PADDING, START, STORED, UNCOUNTED, WHOLE
+from charm_models.data.documents import Diagnostics
+from charm_models.data.token_file import PADDING, START, STORED_DTYPE, UNCOUNTED, WHOLE
 
 OPEN_SEQUENCES = 64
 
 
 def pack(
-    source: Callable[[], Iterable[np.ndarray]], length: int, findings: Findings
+    source: Callable[[], Iterable[np.ndarray]], length: int, diagnostics: Diagnostics
 ) -> Iterator[np.ndarray]:
     """First the documents that may be cut, end to end; then sequences of whole ones, padded.
 
@@ -29,7 +32,7 @@ def pack(
                 message = f"longer than --length {length}, so left out; raise that to train on all"
                 counted = int(np.count_nonzero(document & PADDING == 0))
                 amounts = {"tokens": len(document), "that would count in the loss": counted}
-                findings.warn(message, f"document {number:,}", amounts)
+                diagnostics.warn(message, f"document {number:,}", amounts)
                 continue
             parts = iter([document])
         for part in parts:
@@ -63,7 +66,7 @@ def _best_fit(documents: Iterable[np.ndarray], length: int) -> Iterator[np.ndarr
 
 
 def _documents(blocks: Iterable[np.ndarray]) -> Iterator[tuple[bool, Iterator[np.ndarray]]]:
-    """Whether each is whole, and its parts."""
+    """Yields, for each document, whether it is whole and an iterator of its blocks."""
 
     def numbered() -> Iterator[tuple[tuple[int, bool], np.ndarray]]:
         key = 0, False
@@ -78,4 +81,4 @@ def _documents(blocks: Iterable[np.ndarray]) -> Iterator[tuple[bool, Iterator[np
 
 
 def _padding(size: int) -> np.ndarray:
-    return np.full(size, PADDING, STORED)
+    return np.full(size, PADDING, STORED_DTYPE)

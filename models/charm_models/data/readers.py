@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from charm_models.data import arrays, decoding, records, tables
-from charm_models.data.documents import Document, Findings, Reading, Stream, Text
+from charm_models.data import arrays, records, tables, text_io
+from charm_models.data.documents import Diagnostics, Document, ReadOptions, Text, TokenStream
 
 PIECE = 1 << 16
 RECORD_FORMATS = ("json", "csv", "parquet", "arrow")
@@ -41,82 +41,85 @@ JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 NUMBERS = re.compile(r"\[*(\d+[\s,\[\]]+){16}")
 
 
-def read_documents(path: Path, reading: Reading, findings: Findings) -> Iterator[Document]:
-    """Use each before asking for the next, since a long one is read as it is used."""
-    with decoding.open_bytes(path) as file, contextlib.ExitStack() as stack:
-        kind, head = _format(file, path, reading), decoding.head_text(file)
-        named = SUFFIXES.get(decoding.plain_name(path).suffix)
+def read_documents(
+    path: Path, options: ReadOptions, diagnostics: Diagnostics
+) -> Iterator[Document]:
+    """Yields a file's documents. A long one is read lazily, so consume each before the next."""
+    with text_io.open_bytes(path) as file, contextlib.ExitStack() as stack:
+        kind, head = _format(file, path, options), text_io.head_text(file)
+        named = SUFFIXES.get(text_io.plain_name(path).suffix)
         if kind == "text":
             if NUMBERS.match(head):
-                findings.warn("numbers are read as text; save token ids as .npy", path)
-            yield Text(_text_blocks(decoding.decode(file), path), str(path))
+                diagnostics.warn("numbers are read as text; save token ids as .npy", path)
+            yield Text(_text_blocks(text_io.decode(file), path), str(path))
         elif kind == "tokens":
-            yield Stream(arrays.raw_blocks(file, path, reading.token_dtype), str(path))
+            yield TokenStream(arrays.raw_blocks(file, path, options.token_dtype), str(path))
         elif kind == "npy":
             yield from arrays.npy_documents(stack.enter_context(_on_disk(file, path)), path)
         else:
             if kind == "json":
-                found = tables.json_records(decoding.decode(file), path, head)
+                found = tables.json_records(text_io.decode(file), path, head)
             elif kind == "csv":
                 found = tables.csv_records(
-                    decoding.decode(file), path, head, reading.field, findings
+                    text_io.decode(file), path, head, options.field, diagnostics
                 )
             else:
                 source = stack.enter_context(_on_disk(file, path))
-                found = tables.arrow_records(source, path, kind, reading.field)
+                found = tables.arrow_records(source, path, kind, options.field)
             try:
                 for record, place in found:
-                    if document := records.document(record, place, reading.field, findings):
+                    if document := records.document(record, place, options.field, diagnostics):
                         yield document
             except ValueError as error:
-                if reading.format or named or kind not in ("json", "csv"):
+                if options.format or named or kind not in ("json", "csv"):
                     raise
                 raise ValueError(f"{error}. If it is not {kind}, give --format text") from error
 
 
-def format_of(path: Path, reading: Reading) -> str:
-    with decoding.open_bytes(path) as file:
-        return _format(file, path, reading)
+def format_of(path: Path, options: ReadOptions) -> str:
+    with text_io.open_bytes(path) as file:
+        return _format(file, path, options)
 
 
 def read_text(path: Path) -> str:
     """A small text file, whole."""
-    with decoding.open_bytes(path) as file:
-        text = decoding.decode(file).read(decoding.MOST_LINE + 1)
-    if len(text) > decoding.MOST_LINE:
-        raise ValueError(f"{path} is over {decoding.MOST_LINE:,} characters; check the path")
-    if bad := decoding.NOT_TEXT.search(text):
+    with text_io.open_bytes(path) as file:
+        text = text_io.decode(file).read(text_io.MAX_LINE + 1)
+    if len(text) > text_io.MAX_LINE:
+        raise ValueError(f"{path} is over {text_io.MAX_LINE:,} characters; check the path")
+    if bad := text_io.NOT_TEXT.search(text):
         line = text.count("\n", 0, bad.start()) + 1
         raise ValueError(f"{path}, line {line}: not valid UTF-8 or UTF-16; give a text file")
     return text
 
 
-def _format(file: io.BufferedReader, path: Path, reading: Reading) -> str:
-    head, suffix = file.peek(), decoding.plain_name(path).suffix
+def _format(file: io.BufferedReader, path: Path, options: ReadOptions) -> str:
+    head, suffix = file.peek(), text_io.plain_name(path).suffix
     for magic, what in NOT_DATA.items():
-        if re.match(magic, head) and reading.format != "text":
+        if re.match(magic, head) and options.format != "text":
             raise ValueError(f"{path} is {what}")
     marked = next((kind for magic, kind in MAGIC.items() if re.match(magic, head)), None)
-    kind = reading.format or marked or SUFFIXES.get(suffix)
+    kind = options.format or marked or SUFFIXES.get(suffix)
     if kind == "npy" != marked:
         raise ValueError(f"{path} is not a NumPy array; write the tokens with np.save")
     if kind:
         return kind
-    text = decoding.head_text(file)
+    text = text_io.head_text(file)
     if JSON_START.match(text):
         return "json"
-    names = tables.csv_header(text.lstrip().partition("\n")[0], reading.field).names
+    names = tables.csv_header(text.lstrip().partition("\n")[0], options.field).names
     if len(names) > 1 and all(re.fullmatch(r"[\w.:-]*", name) for name in names):
         return "csv"
     is_binary = b"\0" in head and not head.startswith((b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff"))
     return (
-        "tokens" if (reading.token_dtype or is_binary) and suffix not in (".txt", ".md") else "text"
+        "tokens" if (options.token_dtype or is_binary) and suffix not in (".txt", ".md") else "text"
     )
 
 
 @contextlib.contextmanager
 def _on_disk(file: io.BufferedReader, path: Path) -> Iterator[Path]:
-    """For the libraries that read at random, which a pipe and a compressed file don't allow."""
+    """A path with the same bytes, for libraries that seek. A pipe or a compressed file is
+    copied."""
     if isinstance(file.raw, io.FileIO) and path.is_file():
         yield path
         return
@@ -127,12 +130,12 @@ def _on_disk(file: io.BufferedReader, path: Path) -> Iterator[Path]:
 
 
 def _text_blocks(file: IO[str], path: Path) -> Iterator[str]:
-    """The text ends with one line break, however many its editor left."""
+    """Yields the text in blocks, with its trailing whitespace replaced by one line break."""
     line, empty = 1, True
     blank = tempfile.SpooledTemporaryFile(PIECE, "w+", encoding="utf-8", newline="")  # noqa: SIM115
-    with blank, decoding.naming_damage(path):
+    with blank, text_io.naming_damage(path):
         while block := file.read(PIECE):
-            decoding.check_text(block, path, line)
+            text_io.check_text(block, path, line)
             line += block.count("\n")
             if words := block.rstrip():
                 blank.seek(0)

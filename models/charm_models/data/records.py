@@ -1,4 +1,4 @@
-"""What a record means, be it an object of JSON or a row of a table."""
+"""Interprets a record, a JSON object or a table's row, as a document."""
 
 import functools
 import re
@@ -7,12 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from charm_models.data import left_out, marks
-from charm_models.data.documents import Conversation, Document, Findings, Pair, Row, Text
+from charm_models.data import dropped_text, skip_flags
+from charm_models.data.documents import (
+    Conversation,
+    Diagnostics,
+    Document,
+    PromptCompletion,
+    Text,
+    TokenRow,
+)
 from charm_models.data.json_values import shown, unpacked
-from charm_models.data.messages import Object, read_messages, read_tools
+from charm_models.data.messages import JsonObject, read_messages, read_tools
 
-Record = Mapping[str, Any]  # As yet unchecked.
+DataRecord = Mapping[str, Any]  # As yet unchecked.
 CHATS = ("messages", "conversations")
 # Alpaca's and Dolly's. Their second field may be absent.
 INSTRUCTIONS = ("instruction,input,output", "instruction,context,response")
@@ -26,8 +33,8 @@ SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def columns(field: str | None) -> set[str]:
-    """All that `document` gives a meaning to."""
-    names = [*FIELDS, *BESIDE_IDS, *BESIDE_CHATS, *marks.NAMES, field or "text"]
+    """The names of all the fields that `document` reads."""
+    names = [*FIELDS, *BESIDE_IDS, *BESIDE_CHATS, *skip_flags.NAMES, field or "text"]
     return {*",".join(names).split(","), field or "text"}
 
 
@@ -43,37 +50,46 @@ def readable(names: tuple[str, ...], field: str | None) -> list[list[str]]:
     return ways
 
 
-def document(record: object, place: str, field: str | None, findings: Findings) -> Document | None:
-    """From ``field``, or else the first of ``FIELDS`` that is there; None if it is marked as bad.
+def document(
+    record: object, place: str, field: str | None, diagnostics: Diagnostics
+) -> Document | None:
+    """The record as a document, or None if it is flagged as not to be trained on.
 
-    Two fields are a prompt and its completion, and three an instruction, its input and the answer.
+    It is read from ``field``, or else from the first of `FIELDS` that it has. Two fields are a
+    prompt and its completion, and three are an instruction, its input and the answer.
     """
     try:
         if not isinstance(record, dict):
             raise ValueError(f'not a JSON object; write each as {{"{field or "text"}": "..."}}')
-        names = _chosen_fields(record, place, field, findings)
+        names = _chosen_fields(record, place, field, diagnostics)
         rest = {name: value for name, value in record.items() if name not in names}
-        found = _read(record, names, rest, place, findings)
+        found = _read(record, names, rest, place, diagnostics)
         # Beside a text or token ids, a label is a class and a mask is one for each token.
-        is_answer = isinstance(found, Pair | Conversation)
+        is_answer = isinstance(found, PromptCompletion | Conversation)
         given = rest if is_answer else {"train": rest.get("train")}
-        if isinstance(found, Pair) and _is_the_answer(rest.get("label"), found.completion):
+        if isinstance(found, PromptCompletion) and _is_the_answer(
+            rest.get("label"), found.completion
+        ):
             given = {**given, "label": None}
-        if name := marks.excluding(given, place, findings):
-            findings.warn(f"{name!r} marks the record as not to be trained on, so skipped", place)
+        if name := skip_flags.excluding_field(given, place, diagnostics):
+            diagnostics.warn(
+                f"{name!r} marks the record as not to be trained on, so skipped", place
+            )
             return None
     except ValueError as error:
         raise ValueError(f"{place}: {error}") from error
-    if isinstance(found, Pair):
-        left_out.check_fields(rest, found.prompt + found.completion, place, findings)
+    if isinstance(found, PromptCompletion):
+        dropped_text.check_fields(rest, found.prompt + found.completion, place, diagnostics)
     elif not isinstance(found, Conversation):  # Whose text only its template knows.
-        left_out.check_fields(
-            rest, record[names[0]] if type(found) is Text else "", place, findings
+        dropped_text.check_fields(
+            rest, record[names[0]] if type(found) is Text else "", place, diagnostics
         )
     return found
 
 
-def _chosen_fields(record: Record, place: str, field: str | None, findings: Findings) -> list[str]:
+def _chosen_fields(
+    record: DataRecord, place: str, field: str | None, diagnostics: Diagnostics
+) -> list[str]:
     ways = readable(tuple(record), field)
     names, *others = [w for w in ways if record[w[-1]] not in (None, "")] or ways or [[]]
     is_preference = all(_is_answer(record.get(name)) for name in ("chosen", "rejected"))
@@ -93,21 +109,24 @@ def _chosen_fields(record: Record, place: str, field: str | None, findings: Find
         )
     for other in others:
         chosen, other_name = ",".join(names), ",".join(other)
-        findings.warn(f"read {chosen!r} and not {other_name!r}; choose with --field", place)
+        diagnostics.warn(f"read {chosen!r} and not {other_name!r}; choose with --field", place)
     return names
 
 
 def _is_the_answer(label: object, completion: str) -> bool:
-    """As where the task is to tell true from false."""
+    """Whether the label just repeats the completion, as in a true-or-false task."""
     return str(label).lower() == completion.strip().lower()
 
 
 def _is_answer(value: object) -> bool:
-    return isinstance(value, str | list | dict) and str(value).lower() not in ("", *marks.TRUTH)
+    return isinstance(value, str | list | dict) and str(value).lower() not in (
+        "",
+        *skip_flags.TRUTH,
+    )
 
 
 def _read(
-    record: Record, names: Sequence[str], rest: Record, place: str, findings: Findings
+    record: DataRecord, names: Sequence[str], rest: DataRecord, place: str, diagnostics: Diagnostics
 ) -> Document:
     first, last = record[names[0]], record[names[-1]]
     if len(names) == 1:
@@ -115,7 +134,7 @@ def _read(
         if isinstance(value, list) and all(type(item) is int for item in value):
             return _row(record, np.array(value), place)
         if isinstance(value, list) and (names[0] in CHATS or isinstance(value[0], dict)):
-            return _conversation(rest, [], value, place, findings)
+            return _conversation(rest, [], value, place, diagnostics)
         if names[0] in (*CHATS, "input_ids") and value != "":
             raise ValueError(
                 f"{names[0]!r} is {shown(value)}; give a list of messages or of token ids"
@@ -125,20 +144,20 @@ def _read(
         prompt, answer = _turns(record, names[0], "user"), _turns(record, names[1], "assistant")
         # Some preference sets repeat the prompt before each answer.
         repeats = read_messages(answer)[: len(prompt)] == read_messages(prompt)
-        return _conversation(rest, prompt, answer[repeats * len(prompt) :], place, findings)
+        return _conversation(rest, prompt, answer[repeats * len(prompt) :], place, diagnostics)
     inputs = names[1:-1] or ["input"] * (names[0] == "instruction" and "input" in rest)
     parts = [_text(record, names[0]), *(_cell(record, name) for name in inputs)]
     question, answer_text = "\n\n".join(filter(None, parts)), _text(record, names[-1])
     system = _system(rest)
     prompt_text = f"{system}\n\n{question}" if system not in question else question
     if len(names) == 2:
-        return Pair(prompt_text, answer_text, place)
+        return PromptCompletion(prompt_text, answer_text, place)
     turns = [{"role": "user", "content": question}, {"role": "assistant", "content": answer_text}]
-    found = _conversation(rest, [], turns, place, findings)
-    return found._replace(plain=Pair(f"{prompt_text}\n\n", answer_text, place))
+    found = _conversation(rest, [], turns, place, diagnostics)
+    return found._replace(plain=PromptCompletion(f"{prompt_text}\n\n", answer_text, place))
 
 
-def _text(record: Record, name: str) -> str:
+def _text(record: DataRecord, name: str) -> str:
     if not isinstance(value := record[name], str):
         raise ValueError(f"{name!r} is {shown(value)}; give text, messages or token ids")
     if SURROGATE.search(value):
@@ -146,26 +165,26 @@ def _text(record: Record, name: str) -> str:
     return value
 
 
-def _cell(record: Record, name: str) -> str:
+def _cell(record: DataRecord, name: str) -> str:
     """A text that may be absent."""
     return "" if record.get(name) is None else _text(record, name)
 
 
-def _system(rest: Record) -> str:
+def _system(rest: DataRecord) -> str:
     texts = (_text(rest, name) for name in SYSTEM if isinstance(rest.get(name), str))
     return "\n\n".join(dict.fromkeys(filter(str.strip, texts)))
 
 
-def _turns(record: Record, name: str, role: str) -> list[Any]:
+def _turns(record: DataRecord, name: str, role: str) -> list[Any]:
     if isinstance(value := record[name], list | dict):
         return value if isinstance(value, list) else [value]
     return [{"role": role, "content": _text(record, name)}]
 
 
 def _conversation(
-    rest: Record, prompt: list[Any], given: list[Any], place: str, findings: Findings
+    rest: DataRecord, prompt: list[Any], given: list[Any], place: str, diagnostics: Diagnostics
 ) -> Conversation:
-    """No answer within ``prompt`` counts."""
+    """The messages ``prompt``, then ``given``. Only the answers in ``given`` count in the loss."""
     tools = read_tools(rest.get("tools") or rest.get("functions"))
     opening = _history(rest.get("history")) if given else []
     messages = read_messages([*opening, *prompt, *given], tools)
@@ -179,7 +198,7 @@ def _conversation(
         number
         for number, message in enumerate(messages)
         if message["role"] == "assistant"
-        and (number < answered or marks.excluding(message, place, findings))
+        and (number < answered or skip_flags.excluding_field(message, place, diagnostics))
     }
     variables = unpacked(rest.get("chat_template_kwargs") or {}, "'chat_template_kwargs'")
     if not isinstance(variables, dict):
@@ -192,7 +211,7 @@ def _conversation(
     return Conversation(messages, skipped, variables, checked, place)
 
 
-def _history(given: object) -> list[Object]:
+def _history(given: object) -> list[JsonObject]:
     """Earlier questions and answers in pairs, as beside an instruction."""
     pairs = unpacked(given, "'history'") if str(given).startswith(("[[", "[]")) else None
     if not isinstance(pairs, list) or not all(isinstance(p, list) and len(p) == 2 for p in pairs):
@@ -201,7 +220,7 @@ def _history(given: object) -> list[Object]:
     return [{"role": r, "content": text} for p in pairs for r, text in zip(roles, p, strict=True)]
 
 
-def _row(record: Record, tokens: np.ndarray, place: str) -> Row:
+def _row(record: DataRecord, tokens: np.ndarray, place: str) -> TokenRow:
     def beside(name: str, allowed: np.ndarray | None = None) -> np.ndarray | None:
         value = record.get(name)
         if isinstance(value, str) and re.match(r"\s*\[|\s*-?\d+[\s,]+-?\d", value):
@@ -226,4 +245,4 @@ def _row(record: Record, tokens: np.ndarray, place: str) -> Row:
             )
     if (positions := beside("position_ids")) is not None and (np.diff(positions[real]) != 1).any():
         raise ValueError("'position_ids' start again; give each document its own row")
-    return Row(tokens[real], None if counted.all() else counted[real], place)
+    return TokenRow(tokens[real], None if counted.all() else counted[real], place)

@@ -6,31 +6,31 @@ import itertools
 import numpy as np
 
 from charm_models.data.corpus import Corpus
-from charm_models.data.token_file import Tally
+from charm_models.data.token_file import TokenStats
 from charm_models.tokenizer.tokenizer import Tokenizer
 
-SAMPLE_TOKENS, RUN_TOKENS, MOST_RUNS = 1 << 16, 80, 12
+SAMPLE_TOKENS, RUN_TOKENS, MAX_RUNS = 1 << 16, 80, 12
 
 
 def describe(corpus: Corpus) -> str:
-    tally, files = corpus.tally, corpus.sources
+    stats, files = corpus.stats, corpus.sources
     source = f"{len(files):,} files from {files[0]} on" if files[1:] else next(iter(files), None)
-    padding = tally.padding / len(corpus)
+    padding = stats.padding / len(corpus)
     return (
-        f"{source or 'the documentation of Python'}: {tally.documents:,} document(s) of"
-        f" {', '.join(corpus.findings.kinds)}; {tally.tokens:,} tokens, of which"
-        f" {tally.counted / tally.tokens:.1%} count in the loss"
+        f"{source or 'the documentation of Python'}: {stats.documents:,} document(s) of"
+        f" {', '.join(corpus.diagnostics.kinds)}; {stats.tokens:,} tokens, of which"
+        f" {stats.counted / stats.tokens:.1%} count in the loss"
         + f"; {padding:.1%} of the sequences is padding"
         * bool(padding)
     )
 
 
 def lengths(corpus: Corpus) -> dict[str, int]:
-    """Of the documents, in tokens."""
-    tally, counts = Tally(), collections.Counter[int]()
+    """The shortest, median, 90th percentile and longest of the documents' lengths, in tokens."""
+    stats, counts = TokenStats(), collections.Counter[int]()
     for block in corpus.blocks():
-        counts.update(tally.add(block).tolist())
-    counts[tally.last] += 1
+        counts.update(stats.add(block).tolist())
+    counts[stats.last] += 1
     sizes, weights = zip(*sorted(counts.items()), strict=True)
     shares = {"shortest": 0, "median": 0.5, "90th_percentile": 0.9, "longest": 1}
     found = np.quantile(sizes, list(shares.values()), weights=weights, method="inverted_cdf")
@@ -48,12 +48,12 @@ def sample(corpus: Corpus, tokenizer: Tokenizer) -> str:
         if stop - start > RUN_TOKENS:
             half = RUN_TOKENS // 2
             return f"{shown(start, start + half)} … {shown(stop - half, stop)}"
-        if tokenizer.is_bytes and "token ids" in corpus.findings.kinds:
+        if tokenizer.is_bytes and "token ids" in corpus.diagnostics.kinds:
             return " ".join(map(str, tokens[start:stop]))
         # A token's leading space shows only after other text.
         before, both = (tokenizer.decode(tokens[:end], False) for end in (start, stop))
         return both[len(before.rstrip("\ufffd")) :]
 
     runs = list(itertools.pairwise([0, *edges, size]))
-    marked = (f"«{shown(a, b)}»" if counted[a] else shown(a, b) for a, b in runs[:MOST_RUNS])
-    return "".join(marked) + " …" * (len(runs) > MOST_RUNS or size == SAMPLE_TOKENS)
+    marked = (f"«{shown(a, b)}»" if counted[a] else shown(a, b) for a, b in runs[:MAX_RUNS])
+    return "".join(marked) + " …" * (len(runs) > MAX_RUNS or size == SAMPLE_TOKENS)

@@ -8,15 +8,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from charm_models.data import decoding, json_values, left_out, records
-from charm_models.data.documents import Findings
+from charm_models.data import dropped_text, json_values, records, text_io
+from charm_models.data.documents import Diagnostics
 
 Records = Iterator[tuple[object, str]]
-MOST_WHOLE = 1 << 30  # Characters of JSON that is not in lines.
+MAX_WHOLE = 1 << 30  # Characters of JSON that is not in lines.
 ROWS_AT_ONCE = 256
 DELIMITERS = ",\t;|"
 ONE_COLUMN = "\x1f"  # As its delimiter. Whichever one it was saved with, no cell holds this.
-MOST_TITLE_LINES = 20
+MAX_TITLE_LINES = 20
 BLANK = re.compile(r"[\s\ufeff\x1a]*")
 LIST = re.compile(r"\s*\[\s*(\{|-?\d+\s*[,\]]|-?\d+\s+-?\d)")
 # The columns in which a list of numbers or of objects is text like any other.
@@ -28,12 +28,12 @@ MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
 def json_records(file: IO[str], path: Path, head: str) -> Records:
     """JSON Lines are streamed. An array, or objects laid out over lines, is read whole."""
     if re.match(r"\s*(\[|\{[ \t]*[\r\n])", head):
-        if len(text := file.read(MOST_WHOLE + 1)) > MOST_WHOLE:
-            raise ValueError(f"{path} is over {MOST_WHOLE:,} characters; save it as JSON Lines")
-        decoding.check_text(text, path, 1)
+        if len(text := file.read(MAX_WHOLE + 1)) > MAX_WHOLE:
+            raise ValueError(f"{path} is over {MAX_WHOLE:,} characters; save it as JSON Lines")
+        text_io.check_text(text, path, 1)
         yield from _json_values(text, path, 1)
         return
-    for number, line in enumerate(decoding.lines(file, path), 1):
+    for number, line in enumerate(text_io.lines(file, path), 1):
         if not line.isspace():
             yield from _json_values(line.rstrip(), path, number)
 
@@ -56,7 +56,9 @@ def _json_values(text: str, path: Path, first_line: int) -> Records:
 
 
 class Header(NamedTuple):
-    """A CSV's names, which are none if no line names a field, and the lines ``above`` them."""
+    """A CSV's column names, the lines ``above`` them, and its dialect. ``names`` is empty if no
+    header was found.
+    """
 
     names: list[str]
     above: list[str]
@@ -64,8 +66,8 @@ class Header(NamedTuple):
 
 
 def csv_header(head: str, field: str | None) -> Header:
-    """The first line that names a field."""
-    lines, wanted = re.split(r"\r\n?|\n", head)[:MOST_TITLE_LINES], records.columns(field)
+    """Finds the header: the first line that names a field that can be read."""
+    lines, wanted = re.split(r"\r\n?|\n", head)[:MAX_TITLE_LINES], records.columns(field)
     stated = re.fullmatch(r'"?sep=(.)"?[,;]*', lines[0], re.IGNORECASE)  # As Excel writes it.
     for number, line in enumerate(lines):
         try:
@@ -82,20 +84,20 @@ def csv_header(head: str, field: str | None) -> Header:
 
 
 def csv_records(
-    file: IO[str], path: Path, head: str, field: str | None, findings: Findings
+    file: IO[str], path: Path, head: str, field: str | None, diagnostics: Diagnostics
 ) -> Records:
     """Python's reader, unlike pyarrow's, refuses a quote that is left open and knows the line."""
-    csv.field_size_limit(decoding.MOST_LINE)
-    (names, above, dialect), rows = csv_header(head, field), decoding.lines(file, path)
+    csv.field_size_limit(text_io.MAX_LINE)
+    (names, above, dialect), rows = csv_header(head, field), text_io.lines(file, path)
     # Reading them names a line that is not text.
     titles = [line for line in itertools.islice(rows, len(above)) if re.search(r"\w", line)]
     if not names and titles:
         raise ValueError(
             f"{path}, line 1: no column to read in {titles[0].strip()!r:.200}; give a header within"
-            f" {MOST_TITLE_LINES} lines, and name a column with --field"
+            f" {MAX_TITLE_LINES} lines, and name a column with --field"
         )
     if size := sum(len(line) for line in titles if not line.lower().lstrip('"').startswith("sep=")):
-        findings.warn("the lines above the header are left out", path, {"characters": size})
+        diagnostics.warn("the lines above the header are left out", path, {"characters": size})
     wanted, line = records.columns(field), len(above) + 1
     prose = PROSE | set(field.split(",") if field and "," in field else ())
     if twice := [name for name in wanted if names.count(name) > 1]:
@@ -135,13 +137,13 @@ def _cell(name: str, text: str, place: str, is_prose: bool) -> object:
 
 
 def arrow_records(source: Path, path: Path, kind: str, field: str | None) -> Records:
-    """``source`` is ``path`` unpacked, and ``kind`` is parquet or arrow."""
-    arrow, wanted = decoding.library("pyarrow", path), records.columns(field)
+    """Reads Parquet or Arrow, by ``kind``. ``source`` is the uncompressed copy of ``path``."""
+    arrow, wanted = text_io.library("pyarrow", path), records.columns(field)
     numbers = itertools.count(1)
     try:
         with arrow.OSFile(str(source)) as file:
             if kind == "parquet":
-                parquet = decoding.library("pyarrow.parquet", path)
+                parquet = text_io.library("pyarrow.parquet", path)
                 table = parquet.ParquetFile(
                     file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
                 )
@@ -168,17 +170,18 @@ def arrow_records(source: Path, path: Path, kind: str, field: str | None) -> Rec
 
 
 def _worth_reading(schema: Any, wanted: set[str]) -> list[str]:
-    """The columns that have a meaning, and those whose text would be left out."""
+    """The columns to train on, and the text columns to report as left out."""
     return [
         column.name
         for column in schema
         if column.name in wanted
-        or ("string" in str(column.type) and not left_out.is_metadata(column.name))
+        or ("string" in str(column.type) and not dropped_text.is_metadata(column.name))
     ]
 
 
 def _as_written(value: Any) -> Any:
-    """A table gives each object the keys of all the others, as nulls, and a map is its pairs."""
+    """Undoes Arrow's changes to JSON: it adds other rows' keys as nulls, and gives a map as
+    pairs."""
     if isinstance(value, list) and value and isinstance(value[0], tuple):
         value = dict(value)
     if isinstance(value, dict):

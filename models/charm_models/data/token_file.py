@@ -1,8 +1,8 @@
-"""Tokens on disk, written once and then read at random.
+"""The tokenized corpus on disk, written once and then read at random.
 
-Format 3 is the tokens, a summary in JSON, and the summary's size and CRC-32. Each of those but the
-summary is a little-endian uint32. A token is stored as twice its id, plus its marks. Format 2
-is the same, without the amounts in its findings.
+Format 3 is the tokens, a summary in JSON, and the summary's size and CRC-32. All but the summary
+are little-endian uint32s. A token is stored as twice its id, plus the flags below. Format 2 is the
+same, without the amounts in the summary's diagnostics.
 """
 
 import dataclasses
@@ -19,15 +19,15 @@ from typing import IO
 
 import numpy as np
 
-from charm_models.data.documents import Findings
+from charm_models.data.documents import Diagnostics
 
 FORMAT_VERSION = 3
-STORED, FOOTER = np.dtype("<u4"), struct.Struct("<II")
-START = 1  # Of a document.
+STORED_DTYPE, FOOTER = np.dtype("<u4"), struct.Struct("<II")
+START = 1  # The first token of a document.
 WHOLE = 1 << 30  # With START: the document belongs in one sequence.
-UNCOUNTED = 1 << 31  # No target of the loss.
+UNCOUNTED = 1 << 31  # The token is not a target of the loss.
 PADDING = START | UNCOUNTED
-MOST_TOKEN = (WHOLE >> 1) - 1
+MAX_TOKEN = (WHOLE >> 1) - 1
 TOKENS_AT_ONCE = 1 << 18
 
 
@@ -36,8 +36,8 @@ class Damaged(Exception):
 
 
 @dataclasses.dataclass
-class Tally:
-    """Of stored tokens, which come in blocks that may end inside a document."""
+class TokenStats:
+    """Running counts over stored tokens. The blocks that are added may end inside a document."""
 
     documents: int = 0
     whole: int = 0
@@ -48,7 +48,7 @@ class Tally:
     last: int = 0
 
     def add(self, block: np.ndarray) -> np.ndarray:
-        """Returns the lengths of the documents that have now ended."""
+        """Counts a block, and returns the lengths of the documents that ended in it."""
         real = block[block != PADDING]
         (starts,) = np.nonzero(real & START)
         *_, self.last = lengths = np.diff(starts, prepend=-self.last, append=len(real)).tolist()
@@ -68,7 +68,7 @@ class TokenFile:
         try:
             end = file.seek(-FOOTER.size, os.SEEK_END)
             size, checksum = FOOTER.unpack(file.read())
-            self.size = file.seek(end - size) // STORED.itemsize
+            self.size = file.seek(end - size) // STORED_DTYPE.itemsize
         except (OSError, ValueError) as error:
             raise Damaged from error
         if not 0 < size < 1 << 24 or zlib.crc32(text := file.read(size)) != checksum:
@@ -76,39 +76,39 @@ class TokenFile:
         summary = json.loads(text)
         if summary["format_version"] not in range(2, FORMAT_VERSION + 1):
             raise Damaged
-        self.tally, found = Tally(**summary["tally"]), summary["findings"]
-        self.findings = Findings(found["kinds"], found["warnings"], found.get("amounts", {}))
+        self.stats, found = TokenStats(**summary["tally"]), summary["findings"]
+        self.diagnostics = Diagnostics(found["kinds"], found["warnings"], found.get("amounts", {}))
         self.fingerprint: str = summary["fingerprint"]
 
     @property
     def longest(self) -> int:
-        """The longest document's tokens."""
-        return self.tally.longest
+        """The longest document's length in tokens."""
+        return self.stats.longest
 
     @classmethod
-    def temporary(cls, blocks: Iterable[np.ndarray], findings: Findings) -> "TokenFile":
+    def temporary(cls, blocks: Iterable[np.ndarray], diagnostics: Diagnostics) -> "TokenFile":
         file = tempfile.TemporaryFile()  # noqa: SIM115 (the TokenFile closes it)
         try:
-            cls.write(file, blocks, findings)
+            cls.write(file, blocks, diagnostics)
         except BaseException:
             file.raw.close()  # type: ignore[attr-defined]
             raise
         return cls(file)
 
     @staticmethod
-    def write(file: IO[bytes], blocks: Iterable[np.ndarray], findings: Findings) -> None:
-        """``findings`` are taken after the last block, since reading adds to them."""
-        digest, tally = hashlib.sha256(), Tally()
+    def write(file: IO[bytes], blocks: Iterable[np.ndarray], diagnostics: Diagnostics) -> None:
+        """``diagnostics`` are taken after the last block, since reading adds to them."""
+        digest, stats = hashlib.sha256(), TokenStats()
         for block in _joined(blocks):
-            data = block.astype(STORED).tobytes()
+            data = block.astype(STORED_DTYPE).tobytes()
             _write(file, data)
             digest.update(data)
-            tally.add(block)
+            stats.add(block)
         summary = {
             "format_version": FORMAT_VERSION,
             "fingerprint": digest.hexdigest()[:16],
-            "tally": vars(tally),
-            "findings": vars(findings),
+            "tally": vars(stats),
+            "findings": vars(diagnostics),
         }
         text = json.dumps(summary).encode()
         _write(file, text + FOOTER.pack(len(text), zlib.crc32(text)))
@@ -122,8 +122,10 @@ class TokenFile:
 
     def read(self, start: int, stop: int) -> np.ndarray:
         with self._lock:
-            self._file.seek(start * STORED.itemsize)
-            return np.frombuffer(self._file.read((stop - start) * STORED.itemsize), STORED)
+            self._file.seek(start * STORED_DTYPE.itemsize)
+            return np.frombuffer(
+                self._file.read((stop - start) * STORED_DTYPE.itemsize), STORED_DTYPE
+            )
 
     def blocks(self, start: int, stop: int) -> Iterator[np.ndarray]:
         for first in range(start, stop, TOKENS_AT_ONCE):
@@ -131,7 +133,7 @@ class TokenFile:
 
 
 def ids(stored: np.ndarray) -> np.ndarray:
-    return (stored >> 1 & MOST_TOKEN).astype(np.int32)
+    return (stored >> 1 & MAX_TOKEN).astype(np.int32)
 
 
 def _write(file: IO[bytes], data: bytes) -> None:
@@ -146,7 +148,7 @@ def _write(file: IO[bytes], data: bytes) -> None:
 
 
 def _joined(blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-    group, size = [np.zeros(0, STORED)], 0
+    group, size = [np.zeros(0, STORED_DTYPE)], 0
     for block in blocks:
         group.append(block)
         if (size := size + len(block) + 32) >= TOKENS_AT_ONCE:

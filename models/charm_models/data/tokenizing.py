@@ -1,4 +1,4 @@
-"""From documents to the tokens that are stored, with their marks."""
+"""Tokenizes documents into the stored form of `token_file`, with its flags."""
 
 import dataclasses
 import datetime
@@ -8,9 +8,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from charm_models.data import left_out, long_text, readers, records
-from charm_models.data.documents import Conversation, Document, Findings, Pair, Row, Stream, Text
-from charm_models.data.token_file import MOST_TOKEN, START, UNCOUNTED, WHOLE
+from charm_models.data import dropped_text, long_text, readers, records
+from charm_models.data.documents import (
+    Conversation,
+    Diagnostics,
+    Document,
+    PromptCompletion,
+    Text,
+    TokenRow,
+    TokenStream,
+)
+from charm_models.data.token_file import MAX_TOKEN, START, UNCOUNTED, WHOLE
 from charm_models.tokenizer.tokenizer import Tokenizer
 from charm_models.tokenizer.turns import Span, transcribe
 
@@ -23,9 +31,12 @@ END_UNCOUNTED = (
 )
 
 
-class Short(NamedTuple):
-    """A text that is tokenized at once. Only its ``spans`` count, if it has any. The flags say
-    whether it still needs start tokens and an end token."""
+class ShortText(NamedTuple):
+    """A text that is short enough to tokenize in one piece.
+
+    ``spans`` are the ranges of characters that count in the loss, or None for all. The two flags
+    say whether start tokens and an end token are still to be added.
+    """
 
     text: str
     spans: Sequence[Span] | None
@@ -38,76 +49,80 @@ class Short(NamedTuple):
 class Encoder:
     tokenizer: Tokenizer
     vocab_size: int
-    findings: Findings
+    diagnostics: Diagnostics
     date: datetime.date
 
     def blocks(self, documents: Iterable[Document]) -> Iterator[np.ndarray]:
-        group: list[Short] = []
+        group: list[ShortText] = []
         size = 0
         for document in documents:
             prepared = self._prepare(document)
-            if isinstance(prepared, Short):
+            if isinstance(prepared, ShortText):
                 group.append(prepared)
                 size += len(prepared.text) + 100  # Short texts cost memory too.
                 if size < CHARACTERS_AT_ONCE:
                     continue
             yield from self._group(group)
             group, size = [], 0
-            if not isinstance(prepared, Short):
+            if not isinstance(prepared, ShortText):
                 yield from prepared
         yield from self._group(group)
 
-    def _prepare(self, document: Document) -> Short | Iterator[np.ndarray]:
+    def _prepare(self, document: Document) -> ShortText | Iterator[np.ndarray]:
         match document:
             case Text(text, place):
-                self.findings.saw("text")
+                self.diagnostics.saw("text")
                 chunks = self._chunks([text] if isinstance(text, str) else text)
                 first, second = next(chunks), next(chunks, None)
                 if second is None:
-                    return Short(first, None, True, True, place)
+                    return ShortText(first, None, True, True, place)
                 return self._long(itertools.chain([first, second], chunks), place)
-            case Pair(prompt, completion, place):
-                self.findings.saw("prompts and completions")
+            case PromptCompletion(prompt, completion, place):
+                self.diagnostics.saw("prompts and completions")
                 text = prompt + self._trimmed(completion)
-                return Short(text, [(len(prompt), len(text))] * bool(completion), True, True, place)
-            case Conversation(plain=Pair() as pair) if not self.tokenizer.chat_templates:
+                return ShortText(
+                    text, [(len(prompt), len(text))] * bool(completion), True, True, place
+                )
+            case Conversation(plain=PromptCompletion() as pair) if (
+                not self.tokenizer.chat_templates
+            ):
                 text = pair.prompt + pair.completion
-                left_out.check_fields(document.rest, text, pair.place, self.findings)
+                dropped_text.check_fields(document.rest, text, pair.place, self.diagnostics)
                 return self._prepare(pair)
             case Conversation():
-                self.findings.saw("conversations")
+                self.diagnostics.saw("conversations")
                 try:
                     return self._conversation(document)
                 except ValueError as error:
                     raise ValueError(f"{document.place}: {error}") from error
-        self.findings.saw("token ids")
-        return self._row(document) if isinstance(document, Row) else self._stream(document)
+        self.diagnostics.saw("token ids")
+        return self._row(document) if isinstance(document, TokenRow) else self._stream(document)
 
-    def _conversation(self, conversation: Conversation) -> Short:
+    def _conversation(self, conversation: Conversation) -> ShortText:
         given, skipped, variables, rest, place, _ = conversation
         if any(message["role"] not in ROLES for message in given):
-            self.findings.warn("a role is unusual; only turns of 'assistant' count", place)
+            self.diagnostics.warn("a role is unusual; only turns of 'assistant' count", place)
         template, stops = (
             self.tokenizer.chat_template(variables, self.date),
             self.tokenizer.end_texts,
         )
-        transcript = transcribe(template, template.suited(given), stops, skipped)
+        transcript = transcribe(template, template.adapt_messages(given), stops, skipped)
         text, spans, _ = transcript
         if records.SURROGATE.search(text):
             raise ValueError("a message has half of a surrogate pair; fix or drop the line")
-        left_out.check_conversation(given, skipped, transcript, place, self.findings)
-        left_out.check_fields(rest, text, place, self.findings)
+        dropped_text.check_conversation(given, skipped, transcript, place, self.diagnostics)
+        dropped_text.check_fields(rest, text, place, self.diagnostics)
         start, end = spans[-1] if spans else (0, 0)
         needs_end = bool(spans) and not any(stop in text[start:] for stop in stops)
         if needs_end and not text[end:].strip():
-            self.findings.warn(NO_END, place)
-            return Short(text, spans, False, True, place)
+            self.diagnostics.warn(NO_END, place)
+            return ShortText(text, spans, False, True, place)
         if transcript.from_blocks and spans and not any(stop in text[start:end] for stop in stops):
-            self.findings.warn(END_UNCOUNTED, place)
-        return Short(text, spans, False, False, place)
+            self.diagnostics.warn(END_UNCOUNTED, place)
+        return ShortText(text, spans, False, False, place)
 
-    def _group(self, group: Sequence[Short]) -> Iterator[np.ndarray]:
-        """Many texts at once keep a tokenizer's threads busy."""
+    def _group(self, group: Sequence[ShortText]) -> Iterator[np.ndarray]:
+        """Tokenizes many texts in one call, which keeps the tokenizer's threads busy."""
         encoded = self.tokenizer.encode_pieces([short.text for short in group]) if group else []
         for short, tokens in zip(group, encoded, strict=True):
             if short.spans is not None:
@@ -117,7 +132,7 @@ class Encoder:
                 stored[0] |= START
                 yield stored
 
-    def _supervised(self, short: Short, tokens: np.ndarray) -> Iterator[np.ndarray]:
+    def _supervised(self, short: ShortText, tokens: np.ndarray) -> Iterator[np.ndarray]:
         edges = [edge for span in short.spans or () for edge in span]
         cuts = itertools.pairwise([0, *edges, len(short.text)])
         parts = self.tokenizer.encode_pieces([short.text[a:b] for a, b in cuts])
@@ -134,33 +149,33 @@ class Encoder:
             opening = opening if short.needs_start else opening[:0]
             counted = np.pad(counted, (len(opening), len(closing)), constant_values=(False, True))
             tokens = np.concatenate([opening, tokens, closing])
-        yield from self._whole(tokens, counted, short.place)
+        yield from self._unsplit(tokens, counted, short.place)
 
-    def _whole(self, tokens: np.ndarray, counted: np.ndarray, place: str) -> Iterator[np.ndarray]:
+    def _unsplit(self, tokens: np.ndarray, counted: np.ndarray, place: str) -> Iterator[np.ndarray]:
         if not counted[1:].any():  # Nothing predicts the first.
-            self.findings.warn(NOTHING_COUNTS, place)
+            self.diagnostics.warn(NOTHING_COUNTS, place)
             return
         stored = self._stored(tokens, place)
         stored[1:][~counted[1:]] |= UNCOUNTED
         stored[0] |= START | WHOLE
         yield stored
 
-    def _row(self, row: Row) -> Iterator[np.ndarray]:
+    def _row(self, row: TokenRow) -> Iterator[np.ndarray]:
         tokens, counted, place = row
         ends = self._is_end(tokens)
         if counted is not None:
-            yield from self._whole(tokens, counted, place)
+            yield from self._unsplit(tokens, counted, place)
         elif ends[:-1].any():
             # Without a mask, a run of end tokens at either edge is padding, and one of it is kept.
             (words,) = np.nonzero(~ends)
             kept = tokens[max(words[0] - 1, 0) : words[-1] + 2] if len(words) else tokens[:0]
-            yield from self._whole(kept, np.ones(len(kept), bool), place)
+            yield from self._unsplit(kept, np.ones(len(kept), bool), place)
         elif len(tokens):
             stored = self._stored(tokens, place)
             stored[0] |= START
             yield stored
 
-    def _stream(self, stream: Stream) -> Iterator[np.ndarray]:
+    def _stream(self, stream: TokenStream) -> Iterator[np.ndarray]:
         ended = True
         for tokens in stream.blocks:
             stored, ends = self._stored(tokens, stream.place), self._is_end(tokens)
@@ -191,7 +206,7 @@ class Encoder:
         yield self._trimmed(held)
 
     def _trimmed(self, text: str) -> str:
-        """A line break after an end token would call for a second one."""
+        """Strips whitespace after a spelled-out end token, or a second one would be added."""
         return text.rstrip() if text.rstrip().endswith(self.tokenizer.end_texts[:1]) else text
 
     def _wrapped(self, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -208,12 +223,13 @@ class Encoder:
         return np.array([] if found.tolist() == special else special, np.int64)
 
     def _is_end(self, tokens: np.ndarray) -> np.ndarray:
-        """Ids that come without a tokenizer have no end token."""
+        """Which ids end a document. None do under the byte tokenizer, which did not make these
+        ids."""
         ends = () if self.tokenizer.is_bytes else self.tokenizer.end_tokens
         return tokens == ends[0] if ends else np.zeros(len(tokens), bool)
 
     def _stored(self, tokens: np.ndarray, place: str) -> np.ndarray:
-        limit = min(self.vocab_size, MOST_TOKEN + 1)
+        limit = min(self.vocab_size, MAX_TOKEN + 1)
         if tokens.min() < 0 or tokens.max() >= limit:
             worst = tokens.min() if tokens.min() < 0 else tokens.max()
             raise ValueError(

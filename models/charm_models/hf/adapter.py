@@ -1,11 +1,11 @@
-"""LoRA adapters on their way out: added into their matrices, or as the files that PEFT loads."""
+"""Exports LoRA adapters: merged into their matrices, or as the files that PEFT loads."""
 
 import json
 from collections.abc import Iterator
 
 import numpy as np
 
-from charm_models.hf.tensor_files import Layers
+from charm_models.hf.tensor_files import LayerReader
 from charm_models.model import lora
 from charm_models.model.config import ModelConfig
 from charm_models.model.families import FAMILIES
@@ -15,8 +15,8 @@ from charm_models.model.weights import stored_names
 TENSORS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 
 
-def merged(config: ModelConfig, layers: Layers) -> Layers:
-    """The weights of ``config.without_lora()`` that compute the same."""
+def merged(config: ModelConfig, layers: LayerReader) -> LayerReader:
+    """A reader of the base weights with their adapters added in."""
 
     def with_adapter(name: str) -> Iterator[np.ndarray]:
         if name in config.adapted:
@@ -33,9 +33,12 @@ def merged(config: ModelConfig, layers: Layers) -> Layers:
     return with_adapter
 
 
-def peft_tensors(config: ModelConfig, layers: Layers) -> dict[str, np.ndarray]:
-    """PEFT has one adapter a module. Where GPT-2 has the query, key and value in one, theirs lie
-    side by side in it, each with its own part of the rank."""
+def peft_tensors(config: ModelConfig, layers: LayerReader) -> dict[str, np.ndarray]:
+    """The tensors of PEFT's ``adapter_model.safetensors``.
+
+    PEFT has one adapter a module, and GPT-2 has its query, key and value in one module. Their
+    adapters are concatenated there into one of a larger rank, with a block-diagonal B.
+    """
     family, tensors = FAMILIES[config.family], {}
     for key, sharing in _modules(config).items():
         adapted = [name for name in sharing if name in config.adapted]
@@ -86,20 +89,20 @@ def peft_config(config: ModelConfig, base_model: str | None) -> str:
 
 
 def _modules(config: ModelConfig) -> dict[str, list[str]]:
-    """The adapted tensors' names in the files, and all our weights that lie in each."""
+    """For each adapted tensor's key in the files, the stored names of all the weights in it."""
     keys = FAMILIES[config.family].tensors
     return {keys[name]: [n for n in keys if keys[n] == keys[name]] for name in config.adapted}
 
 
 def _tables(config: ModelConfig) -> list[str]:
-    """Those that have trained rows."""
+    """The embedding tables in which LoRA trains some rows."""
     tables = ["embedding"] if config.tied_embeddings else ["embedding", "unembedding"]
     return tables if config.lora_tokens else []
 
 
-def _factors(layers: Layers, name: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _factors(layers: LayerReader, name: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     path = next(
-        path for path in stored_names.STORED if stored_names.STORED[path] == name
+        path for path in stored_names.NAME_BY_PATH if stored_names.NAME_BY_PATH[path] == name
     ).removesuffix("kernel")
     return zip(layers(f"{path}lora.lora_a"), layers(f"{path}lora.lora_b"), strict=True)
 

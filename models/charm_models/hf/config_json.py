@@ -7,7 +7,7 @@ from typing import Any
 
 from charm_jax._base.checks import whole_number
 from charm_models.hf import rotary_json
-from charm_models.hf.hub import Document
+from charm_models.hf.hub import JsonObject
 from charm_models.model.config import ModelConfig, SpecialTokens
 from charm_models.model.families import FAMILIES
 from charm_models.model.families.family import Family, each_layer
@@ -41,10 +41,10 @@ NOT_KEPT = {
 }
 SIZES = ("vocab_size", "layers", "width", "hidden", "heads", "kv_heads", "head_dim", "max_length")
 DERIVED_IF_NULL = ("n_inner", "num_key_value_heads", "head_dim")
-MOST_LAYERS = 10_000
+MAX_LAYERS = 10_000
 
 
-def from_hf(given: Document) -> ModelConfig:
+def from_hf(given: JsonObject) -> ModelConfig:
     types, kind = {f.model_type: name for name, f in FAMILIES.items()}, given.get("model_type")
     if not isinstance(kind, str) or kind not in types:
         raise ValueError(f"model_type {kind!r} is not supported; use one of {', '.join(types)}")
@@ -64,7 +64,7 @@ def from_hf(given: Document) -> ModelConfig:
         for ours, theirs in family.fields.items():
             if theirs in DERIVED_IF_NULL and fields.get(theirs) is None:
                 continue
-            most = MOST_LAYERS if ours == "layers" else None
+            most = MAX_LAYERS if ours == "layers" else None
             value = fields[theirs]
             own[ours] = whole_number(theirs, value, most=most) if ours in SIZES else value
         own = {"kv_heads": own["heads"], "head_dim": own["width"] // own["heads"], **own}
@@ -77,7 +77,7 @@ def from_hf(given: Document) -> ModelConfig:
     return ModelConfig(types[kind], **own)
 
 
-def _other_fields(given: Document, family: Family) -> str:
+def _other_fields(given: JsonObject, family: Family) -> str:
     known = {*NOT_KEPT, *ANY_FAMILY, *family.fields.values(), *family.defaults, *family.supported}
     other = {name: value for name, value in given.items() if name not in known}
     if unapplied := [name for name in other if other[name] and not HARMLESS.fullmatch(name)]:
@@ -89,7 +89,7 @@ def _other_fields(given: Document, family: Family) -> str:
     return json.dumps(other) if other else ""
 
 
-def _special_tokens(fields: Document) -> SpecialTokens:
+def _special_tokens(fields: JsonObject) -> SpecialTokens:
     def ids(value: Any) -> Any:
         if isinstance(value, list) and all(isinstance(each, int) for each in value):
             return tuple(value)
@@ -99,7 +99,7 @@ def _special_tokens(fields: Document) -> SpecialTokens:
 
 
 def to_hf(config: ModelConfig) -> dict[str, object]:
-    """Refuses what the family's ``config.json`` has no way to say."""
+    """The fields of ``config.json``. Refuses a config that its family's format can't express."""
     family = FAMILIES[config.family]
     if config.width % config.heads and family.heads_divide_width:
         raise ValueError(
@@ -115,7 +115,7 @@ def to_hf(config: ModelConfig) -> dict[str, object]:
     }
     if not family.features.learned_positions:
         fields |= rotary_json.write(config, family.window_rotary)
-    ours, theirs = _meaning(config), _meaning(from_hf(fields))
+    ours, theirs = _behaviour(config), _behaviour(from_hf(fields))
     for name in ours:
         if ours[name] != theirs[name]:
             raise ValueError(
@@ -125,8 +125,8 @@ def to_hf(config: ModelConfig) -> dict[str, object]:
     return json.loads(config.other_fields or "{}") | fields
 
 
-def _meaning(config: ModelConfig) -> dict[str, object]:
-    """Equal for configs that compute the same."""
+def _behaviour(config: ModelConfig) -> dict[str, object]:
+    """What a config computes, in a form that is equal for equivalent configs."""
     kinds = config.layer_kinds
     return {
         **{name: getattr(config, name) for name in SIZES},

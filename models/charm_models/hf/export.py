@@ -21,7 +21,7 @@ from jax.typing import DTypeLike
 from charm_jax._base.checks import whole_number
 from charm_models._base.extras import require
 from charm_models.hf import adapter, config_json, tensor_files
-from charm_models.hf.tensor_files import Layers
+from charm_models.hf.tensor_files import LayerReader
 from charm_models.model.config import ModelConfig
 from charm_models.model.gpt import GPT, abstract_gpt
 from charm_models.model.lora import merge_lora
@@ -61,7 +61,7 @@ def save_pretrained(
     LoRA adapters are merged, and also written for PEFT in the subfolder ``adapter``.
 
     Args:
-        max_file_bytes: Of each file of weights. The host holds one file's tensors at a time.
+        max_file_bytes: The limit on each safetensors file. The host holds one file at a time.
         adapter_only: The folder gets only what PEFT loads.
         base_model: The hub name or folder that the adapter's config gives as its base.
     """
@@ -73,10 +73,12 @@ def save_pretrained(
     write(export, model.config, functools.partial(_gathered, model), tokenizer)
 
 
-def write(export: Export, config: ModelConfig, layers: Layers, tokenizer: Tokenizer | None) -> None:
-    """`save_pretrained`, for weights that need never be in memory together."""
+def write(
+    export: Export, config: ModelConfig, layers: LayerReader, tokenizer: Tokenizer | None
+) -> None:
+    """`save_pretrained` from a reader of layers, so the whole model need never be in memory."""
     check_export(config, export)
-    processes.wait_for_all()  # Each has seen the folder empty.
+    processes.barrier()  # Each has seen the folder empty.
     plain = config.without_lora()
     adapters = adapter.peft_tensors(config, layers) if config.lora_rank else {}
     merged = tensor_files.tensors(plain, adapter.merged(config, layers), export.dtype)
@@ -95,7 +97,7 @@ def write(export: Export, config: ModelConfig, layers: Layers, tokenizer: Tokeni
     finally:
         if jax.process_count() > 1:  # Each takes part in gathering every tensor, whatever failed.
             collections.deque(tensors, maxlen=0)
-        processes.wait_for_all()
+        processes.barrier()
 
 
 def check_export(config: ModelConfig, export: Export) -> None:
@@ -158,7 +160,11 @@ def _gathered(model: GPT, name: str) -> Iterator[np.ndarray]:
 
 @contextlib.contextmanager
 def _drafted(folder: Path) -> Iterator[Path]:
-    """The draft lies inside the folder, which may be a mount point. The config comes out last."""
+    """Yields a temporary folder whose files are moved into ``folder`` on success.
+
+    It is made inside ``folder``, which may be a mount point. The config is moved last, so an
+    interrupted export does not load.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=DRAFT) as scratch:
         try:
@@ -178,7 +184,9 @@ def _write_texts(folder: Path, texts: Mapping[str, str]) -> None:
 def _beside_adapter(
     texts: Mapping[str, str], config: ModelConfig, base_model: str | None
 ) -> dict[str, str]:
-    """Under its own name, the model's config would make the folder pass for a whole model."""
+    """The text files of an adapter's folder. The model's config is renamed ``base_config.json``, or
+    the folder would be taken for a whole model.
+    """
     files = {"base_config.json" if name == "config.json" else name: t for name, t in texts.items()}
     ends = {"eos_token_id": json.loads(texts["config.json"])["eos_token_id"]}
     files.setdefault(GENERATION, json.dumps(ends, indent=2))

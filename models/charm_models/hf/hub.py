@@ -10,12 +10,12 @@ from typing import Any
 from charm_models._base.extras import require
 from charm_models.model.config import PRESETS
 
-Document = Mapping[str, Any]  # A JSON object, as yet unchecked.
+JsonObject = Mapping[str, Any]  # A JSON object, as yet unchecked.
 WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-*.safetensors")
 
 
 def at_revision(source: str | Path, revision: str | None) -> str | Path:
-    """``owner/model@revision``, as `fetch` takes a branch, a tag or a commit."""
+    """Joins a hub name and a branch, tag or commit as ``owner/model@revision``, for `fetch`."""
     if revision is None:
         return source
     if Path(source).expanduser().exists() or source in (*PRESETS, "bytes"):
@@ -62,7 +62,7 @@ def _explained(error: BaseException, name: str, revision: str | None, advice: st
 
 @functools.cache
 def _download(name: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
-    """Only weights are large enough to deserve a progress bar."""
+    """Downloads the matching files, with a progress bar only for weights."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import tqdm
 
@@ -75,7 +75,7 @@ def _download(name: str, revision: str | None, patterns: tuple[str, ...]) -> Pat
     return Path(snapshot_download(name, revision=revision, allow_patterns=wanted, tqdm_class=bar))
 
 
-def read_json(path: Path) -> Document:
+def read_json(path: Path) -> JsonObject:
     if not path.is_file():
         raise ValueError(f"{path.parent} has no {path.name}; give a folder that holds a model")
     try:

@@ -10,14 +10,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from charm_jax._base.checks import positive_number, whole_number
-from charm_models.hf.hub import Document
+from charm_models.hf.hub import JsonObject
 from charm_models.model.config import ModelConfig
 from charm_models.model.families.family import FULL, SLIDING
 from charm_models.model.rotary import RotaryScaling, Scaling, YaRN, yarn_attention_factor
 
 
-def read(fields: Document, window_rotary: bool) -> dict[str, Any]:
-    """The config's rotary fields. ``fields`` has the family's defaults."""
+def read(fields: JsonObject, window_rotary: bool) -> dict[str, Any]:
+    """The RoPE fields of a `ModelConfig`. ``fields`` must include the family's defaults."""
     for name, values in {"partial_rotary_factor": (1, None), "rope_interleaved": (False,)}.items():
         if fields.get(name, values[0]) not in values:
             raise _unsupported(name, fields[name], values[0])
@@ -60,7 +60,7 @@ def write(config: ModelConfig, window_rotary: bool) -> dict[str, object]:
     return fields | {"rope_local_base_freq": base}
 
 
-def _object(fields: Document, name: str) -> Document:
+def _object(fields: JsonObject, name: str) -> JsonObject:
     if not isinstance(value := fields.get(name) or {}, Mapping):
         raise ValueError(f"{name} is {value!r}; give an object with a rope_type, or null")
     return value
@@ -70,7 +70,7 @@ def _unsupported(name: str, value: object, wanted: object) -> ValueError:
     return ValueError(f"{name} = {value!r} is not supported; use a model that has {wanted}")
 
 
-def _scaling(rotary: Document, fields: Document) -> Scaling | None:
+def _scaling(rotary: JsonObject, fields: JsonObject) -> Scaling | None:
     if rotary.get("partial_rotary_factor") not in (1, None):
         raise _unsupported("partial_rotary_factor", rotary["partial_rotary_factor"], 1)
     kind = rotary.get("rope_type", rotary.get("type", "default"))
@@ -97,7 +97,7 @@ def _scaling(rotary: Document, fields: Document) -> Scaling | None:
     )
 
 
-def _yarn(rotary: Document, original: int, longest: int) -> YaRN:
+def _yarn(rotary: JsonObject, original: int, longest: int) -> YaRN:
     yarn = YaRN(
         longest / original if rotary["factor"] is None else rotary["factor"],
         original,

@@ -20,18 +20,18 @@ from charm_models.model.config import ModelConfig
 from charm_models.model.families import FAMILIES
 from charm_models.model.families.family import HEAD
 from charm_models.model.weights import inventory
-from charm_models.model.weights.stored_names import Weights
+from charm_models.model.weights.stored_names import NamedArrays
 
 # Constants that older files carry, and the copy of a tied embedding.
 NOT_WEIGHTS = re.compile(rf".*\.attn\.(masked_)?bias|.*\.rotary_emb\.inv_freq|{re.escape(HEAD)}")
 ROWS_AT_ONCE = 4096
 # From a weight's name to each of its layers in turn, or to the whole of one that is not stacked.
-Layers = Callable[[str], Iterator[np.ndarray]]
+LayerReader = Callable[[str], Iterator[np.ndarray]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Stored:
-    """How one of our weights lies in the files, where heads and their dimension are one axis."""
+class StoredTensor:
+    """How one of our weights is stored in the files. There, heads and ``head_dim`` are one axis."""
 
     keys: tuple[str, ...]  # one a layer, if stacked
     stacked: bool
@@ -47,13 +47,13 @@ class Stored:
         return shape[::-1] if self.transposed else shape
 
 
-def _stored(config: ModelConfig) -> dict[str, Stored]:
+def _stored(config: ModelConfig) -> dict[str, StoredTensor]:
     family, result = FAMILIES[config.family], {}
     names = family.tensors
     for name, axes in inventory.logical_axes(config).items():
         stacked = axes[0] == "layers"
         sharing = [other for other in names if names[other] == names[name]]
-        result[name] = Stored(
+        result[name] = StoredTensor(
             keys=tuple(names[name].format(n) for n in range(config.layers if stacked else 1)),
             stacked=stacked,
             merges=tuple(
@@ -76,56 +76,60 @@ class Tensor(Protocol):
     def __getitem__(self, region: tuple[slice, ...]) -> np.ndarray: ...
 
 
-def read(folder: Path, config: ModelConfig, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> Weights:
+def read(
+    folder: Path, config: ModelConfig, wanted: Mapping[str, jax.ShapeDtypeStruct]
+) -> NamedArrays:
     """Each device's shard comes straight from the files, so no host holds the whole model."""
-    with _checked(folder, config) as (tensors, layout):
+    with _checked(folder, config) as (tensors, storage):
         return {
             name: jax.make_array_from_callback(
-                x.shape, x.sharding, functools.partial(_shard, tensors, layout[name], x.dtype)
+                x.shape, x.sharding, functools.partial(_shard, tensors, storage[name], x.dtype)
             )
             for name, x in wanted.items()
         }
 
 
 def read_layers(folder: Path, config: ModelConfig, name: str) -> Iterator[np.ndarray]:
-    """One weight in float32, a layer at a time."""
+    """Yields one weight in float32, a layer at a time."""
     whole = (slice(None),) * len(inventory.shapes(config)[name])
-    with _checked(folder, config) as (tensors, layout):
-        for key in layout[name].keys:
-            one = _shard(tensors, dataclasses.replace(layout[name], keys=(key,)), np.float32, whole)
-            yield one[0] if layout[name].stacked else one
+    with _checked(folder, config) as (tensors, storage):
+        for key in storage[name].keys:
+            one = _shard(
+                tensors, dataclasses.replace(storage[name], keys=(key,)), np.float32, whole
+            )
+            yield one[0] if storage[name].stacked else one
 
 
 def table_rows(folder: Path, config: ModelConfig, tokens: Sequence[int]) -> list[np.ndarray]:
     """The tokens' rows of the embedding, and of the unembedding if there is one."""
-    with _checked(folder, config) as (tensors, layout):
-        tables = (tensors[layout[n].keys[0]] for n in ("embedding", "unembedding") if n in layout)
+    with _checked(folder, config) as (tensors, storage):
+        tables = (tensors[storage[n].keys[0]] for n in ("embedding", "unembedding") if n in storage)
         rows = ([table[(slice(n, n + 1),)] for n in tokens] for table in tables)
         return [np.concatenate(each, dtype=np.float32) for each in rows]
 
 
 def has_own_head(folder: Path, config: ModelConfig) -> bool:
     """Whether the files have an unembedding that is no copy of the embedding."""
-    with _checked(folder, config) as (tensors, layout):
-        return HEAD in tensors and _differ(tensors[HEAD], tensors[layout["embedding"].keys[0]])
+    with _checked(folder, config) as (tensors, storage):
+        return HEAD in tensors and _differ(tensors[HEAD], tensors[storage["embedding"].keys[0]])
 
 
 def is_bfloat16(folder: Path, config: ModelConfig) -> bool:
-    """Whether all the matrices and tables are."""
-    with _checked(folder, config) as (tensors, layout):
-        keys = (key for name in inventory.matrices(config) for key in layout[name].keys)
+    """Whether the files have all the matrices and embedding tables in bfloat16."""
+    with _checked(folder, config) as (tensors, storage):
+        keys = (key for name in inventory.matrices(config) for key in storage[name].keys)
         return all(tensors[key].get_dtype() == "BF16" for key in keys)
 
 
 @contextlib.contextmanager
 def _checked(
     folder: Path, config: ModelConfig
-) -> Iterator[tuple[Mapping[str, Tensor], Mapping[str, Stored]]]:
-    layout = _stored(config)
+) -> Iterator[tuple[Mapping[str, Tensor], Mapping[str, StoredTensor]]]:
+    storage = _stored(config)
     with contextlib.ExitStack() as files:
         tensors = _open(folder, FAMILIES[config.family].prefix, files)
-        _check(tensors, layout, folder)
-        yield tensors, layout
+        _check(tensors, storage, folder)
+        yield tensors, storage
 
 
 def _open(folder: Path, prefix: str, files: contextlib.ExitStack) -> dict[str, Tensor]:
@@ -145,8 +149,10 @@ def _open(folder: Path, prefix: str, files: contextlib.ExitStack) -> dict[str, T
     return tensors
 
 
-def _check(tensors: Mapping[str, Tensor], layout: Mapping[str, Stored], folder: Path) -> None:
-    shapes = {key: stored.shape for stored in layout.values() for key in stored.keys}
+def _check(
+    tensors: Mapping[str, Tensor], storage: Mapping[str, StoredTensor], folder: Path
+) -> None:
+    shapes = {key: stored.shape for stored in storage.values() for key in stored.keys}
     fix = "use the config.json that belongs to these weights"
     for key, shape in shapes.items():
         if key not in tensors:
@@ -169,9 +175,12 @@ def _differ(a: Tensor, b: Tensor) -> bool:
 
 
 def _shard(
-    tensors: Mapping[str, Tensor], stored: Stored, dtype: DTypeLike, index: tuple[slice, ...] | None
+    tensors: Mapping[str, Tensor],
+    stored: StoredTensor,
+    dtype: DTypeLike,
+    index: tuple[slice, ...] | None,
 ) -> np.ndarray:
-    """``index`` cuts neither the layers nor a head."""
+    """Reads one device's shard of a weight. ``index`` must split neither the layers nor a head."""
     assert index is not None
     cuts, region, shape = iter(index[stored.stacked :]), [], []
     for sizes in stored.merges:
@@ -190,13 +199,13 @@ def _shard(
 
 
 def tensors(
-    config: ModelConfig, layers: Layers, dtype: DTypeLike
+    config: ModelConfig, layers: LayerReader, dtype: DTypeLike
 ) -> Iterator[tuple[str, np.ndarray]]:
-    """Each tensor of the files after its name, made only when it is asked for."""
-    layout = _stored(config)
-    for stored in (stored for stored in layout.values() if stored.part == 0):
+    """Yields ``(key, tensor)`` for the files, making each tensor only when it is asked for."""
+    storage = _stored(config)
+    for stored in (stored for stored in storage.values() if stored.part == 0):
         sharing = sorted(
-            (n for n in layout if layout[n].keys == stored.keys), key=lambda n: layout[n].part
+            (n for n in storage if storage[n].keys == stored.keys), key=lambda n: storage[n].part
         )
         shape = tuple(map(math.prod, stored.merges))
         for key, *parts in zip(stored.keys, *map(layers, sharing), strict=True):
@@ -207,13 +216,15 @@ def tensors(
             yield full, np.ascontiguousarray(joined.T if stored.transposed else joined)
 
 
-def write(folder: Path, named: Iterable[tuple[str, np.ndarray]], most_bytes: int) -> None:
-    """In files of at most ``most_bytes``, or of one tensor, so that only one file's are held."""
+def write(folder: Path, named: Iterable[tuple[str, np.ndarray]], max_bytes: int) -> None:
+    """Writes safetensors files of at most ``max_bytes`` each, and their index. A larger tensor gets
+    a file of its own. Only one file's tensors are in memory at a time.
+    """
     held: dict[str, np.ndarray] = {}
     numbers: dict[str, int] = {}
     number, size, total = 1, 0, 0
     for key, tensor in named:
-        if held and size + tensor.nbytes > most_bytes:
+        if held and size + tensor.nbytes > max_bytes:
             save(folder / str(number), held)
             held, size, number = {}, 0, number + 1
         held[key], numbers[key] = tensor, number

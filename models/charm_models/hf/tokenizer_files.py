@@ -19,7 +19,7 @@ FILES = (
 
 
 def load_hf_tokenizer(source: str | Path) -> Tokenizer:
-    """That of a model in a folder or on the Hugging Face hub."""
+    """The tokenizer of a model in a folder or on the Hugging Face hub."""
     folder = hub.fetch(source, "config.json", *FILES)
     config, is_bytes = (
         _settings(folder, "config.json"),
@@ -43,7 +43,7 @@ def load_hf_tokenizer(source: str | Path) -> Tokenizer:
         raise ValueError(
             f"can't read the tokenizer of {source} ({error}); fix or download it again"
         ) from error
-    return Tokenizer(files, _end_tokens(folder, tokenizer)).ending_turns()
+    return Tokenizer(files, _end_tokens(folder, tokenizer)).with_turn_end()
 
 
 def _end_tokens(folder: Path, tokenizer: Tokenizer) -> tuple[int, ...]:
@@ -55,5 +55,5 @@ def _end_tokens(folder: Path, tokenizer: Tokenizer) -> tuple[int, ...]:
     return tuple(dict.fromkeys(token for token in tokens if token is not None))
 
 
-def _settings(folder: Path, name: str) -> hub.Document:
+def _settings(folder: Path, name: str) -> hub.JsonObject:
     return hub.read_json(folder / name) if (folder / name).is_file() else {}

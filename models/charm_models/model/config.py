@@ -1,4 +1,4 @@
-"""What a model is: its family, its sizes and its features."""
+"""A model's configuration: its family, its sizes and its features, and the presets."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -53,17 +53,18 @@ class ModelConfig:
     Attributes:
         family: ``"llama"``, ``"gpt2"``, ``"mistral"``, ``"qwen2"``, ``"qwen3"`` or ``"gemma3"``.
         max_length: The longest sequences that it was trained on, or its learned positions.
-        windows: How many tokens a query sees, itself included, in each layer; None is all. A
-            shorter pattern repeats.
+        windows: How many tokens a query sees, itself included, in each layer; None is full
+            attention. A pattern shorter than ``layers`` repeats.
         window_rotary_base: Gives the layers with a window rotary positions of their own, with
             ``window_rotary_scaling``.
         attention_scale: Multiplies ``q·k``; ``1 / sqrt(head_dim)`` by default.
-        lora_rank: Of the adapter on each of ``lora_targets``, by default all the blocks' matrices.
-            Its result is scaled by ``lora_alpha / lora_rank``, by default 1.
+        lora_rank: The rank of the adapter on each of ``lora_targets``, which by default are all
+            the blocks' matrices. An adapter's result is scaled by ``lora_alpha / lora_rank``, by
+            default 1.
         lora_tokens: The tokens whose rows of the embeddings are trained with the adapters.
-        frozen_dtype: In which the matrices and embeddings under the adapters are kept.
-        other_fields: Those of a pretrained model's ``config.json`` that have no meaning here, as
-            JSON. They are only kept for its export.
+        frozen_dtype: The dtype of the frozen matrices and embeddings under LoRA.
+        other_fields: The fields of a pretrained model's ``config.json`` that are not used here,
+            as JSON. They are kept only so that an export can write them back.
 
     The fields from ``norm`` on are those of `Features`, and None stands for the family's own.
     """
@@ -160,7 +161,7 @@ class ModelConfig:
 
     @property
     def features(self) -> Features:
-        """The family's, with those that this config sets."""
+        """The family's features, overridden by those that this config sets."""
         own = {name: value for name in FEATURES if (value := getattr(self, name)) is not None}
         return dataclasses.replace(FAMILIES[self.family].features, **own)
 
@@ -179,7 +180,8 @@ class ModelConfig:
 
     @property
     def layer_kinds(self) -> tuple[LayerKind, ...]:
-        """One for each of ``windows``, and repeated like them."""
+        """The attention settings of each entry of ``windows``. The pattern repeats over the
+        layers."""
 
         def rotary(window: int | None) -> Rotary | None:
             if self.features.learned_positions:
@@ -191,8 +193,10 @@ class ModelConfig:
         return tuple(LayerKind(window, rotary(window)) for window in self.windows)
 
     @property
-    def reach(self) -> int:
-        """The longest sequences that the model knows: those of its training, or of its scaling."""
+    def max_context(self) -> int:
+        """The longest sequence that the model supports: its trained length, or more by RoPE
+        scaling.
+        """
         scaling = self.rotary_scaling
         stretched = scaling.factor * (scaling.original_length or 0) if scaling else 0
         return max(self.max_length, int(stretched))
@@ -205,7 +209,7 @@ class ModelConfig:
             )
 
     def flops_per_token(self, length: int) -> int:
-        """The matmuls of a forward and a backward pass, with causal attention over ``length``.
+        """The matmul FLOPs of a forward and a backward pass, with causal attention over ``length``.
 
         Under LoRA the frozen matrices get no gradient, and the adapters are not counted.
         """
@@ -220,7 +224,7 @@ class ModelConfig:
 
 
 def lora_targets(given: Sequence[str]) -> tuple[str, ...]:
-    """By our names and in one order, whichever names and order they are given in."""
+    """Normalises LoRA targets, given by our names or PEFT's, to our names in a fixed order."""
     known = [*LORA_TARGETS, *LORA_TARGETS.values()]
     if isinstance(given, str) or not given or any(name not in known for name in given):
         raise ValueError(f"the LoRA targets are {given!r}; list some of {', '.join(known)}")
@@ -250,7 +254,7 @@ def preset(name: str, length: int = 1) -> ModelConfig:
 
 
 def config_to_dict(config: ModelConfig) -> dict[str, Any]:
-    """For JSON. Keyword-only fields are left out where they have their defaults."""
+    """The config as a JSON object. Keyword-only fields that have their defaults are left out."""
     fields = dataclasses.asdict(config)
     return {
         field.name: fields[field.name]

@@ -1,4 +1,4 @@
-"""Cross-entropy that holds the logits of only a few tokens at a time."""
+"""Chunked cross-entropy, which never holds the logits of all the tokens at once."""
 
 import functools
 
@@ -13,13 +13,18 @@ LOGITS_AT_ONCE = 1 << 27
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
-def cross_entropy_sum(hidden: Array, table: Array, targets: Array, most_logits: int) -> Array:
-    """Of ``hidden [..., D] @ table [V, D]ᵀ``, summed over the tokens that have a target."""
-    return _forward(hidden, table, targets, most_logits)[0]
+def cross_entropy_sum(hidden: Array, table: Array, targets: Array, max_logits: int) -> Array:
+    """The cross-entropy of the logits ``hidden [..., D] @ table [V, D]ᵀ``, summed over the targets.
+
+    Tokens are taken in chunks of at most ``max_logits`` logits.
+    """
+    return _forward(hidden, table, targets, max_logits)[0]
 
 
-def cross_entropies(hidden: Array, table: Array, targets: Array, most_logits: int) -> Array:
-    """Each token's own, and 0 without a target. For evaluation: its gradient holds every logit."""
+def cross_entropies(hidden: Array, table: Array, targets: Array, max_logits: int) -> Array:
+    """Each token's loss, and 0 where it has no target. Only for evaluation: differentiating it
+    would keep every logit.
+    """
     matrix = table.astype(hidden.dtype)
 
     def chunk(inputs: tuple[Array, Array]) -> Array:
@@ -27,13 +32,13 @@ def cross_entropies(hidden: Array, table: Array, targets: Array, most_logits: in
         log_p = jax.nn.log_softmax(jnp.matmul(x, matrix.T, preferred_element_type=jnp.float32))
         return -jnp.sum(log_p, -1, where=label[:, None] == jnp.arange(len(table)))
 
-    losses = lax.map(chunk, _chunks(hidden, targets, most_logits // len(table)))
+    losses = lax.map(chunk, _chunks(hidden, targets, max_logits // len(table)))
     return losses.ravel()[: targets.size].reshape(targets.shape)
 
 
-def _chunks(hidden: Array, targets: Array, most_tokens: int) -> tuple[Array, Array]:
+def _chunks(hidden: Array, targets: Array, max_tokens: int) -> tuple[Array, Array]:
     tokens, width = targets.size, hidden.shape[-1]
-    chunks = -(-tokens // max(most_tokens, 1))
+    chunks = -(-tokens // max(max_tokens, 1))
     spare = -tokens % chunks
     rows = jnp.pad(hidden.reshape(tokens, width), ((0, spare), (0, 0)))
     labels = jnp.pad(targets.reshape(tokens), (0, spare), constant_values=NO_TARGET)
@@ -41,12 +46,12 @@ def _chunks(hidden: Array, targets: Array, most_tokens: int) -> tuple[Array, Arr
 
 
 def _forward(
-    hidden: Array, table: Array, targets: Array, most_logits: int
+    hidden: Array, table: Array, targets: Array, max_logits: int
 ) -> tuple[Array, tuple[Array, Array]]:
     # The result is a scalar, so its gradients can be taken while each chunk's logits exist.
     # That spares the backward pass their matmul; XLA drops the work where nothing reads it.
     tokens, (vocab, width) = targets.size, table.shape
-    inputs = _chunks(hidden, targets, most_logits // vocab)
+    inputs = _chunks(hidden, targets, max_logits // vocab)
     matrix = table.astype(hidden.dtype)
     product = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
 

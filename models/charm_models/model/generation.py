@@ -1,4 +1,4 @@
-"""Sampling, with a cache of keys and values that is sharded along the sequence."""
+"""Sampling: a prefill, then one decoding step a token, on a KV cache sharded over ``seq``."""
 
 import dataclasses
 import functools
@@ -24,13 +24,15 @@ from charm_models.parallel.parallelism import Parallelism
 from charm_models.parallel.tensor import local_size
 
 # Prompts and caches are padded to a multiple, so that similar lengths share a compiled program.
-BUCKET = 64
+LENGTH_BUCKET = 64
 
 Cache = tuple[Array, Array]
 
 
 @dataclasses.dataclass(frozen=True)
 class Sampling:
+    """Picks a token from logits: greedily at temperature 0, or else by top-k and top-p sampling."""
+
     temperature: float = 0.0
     top_k: int | None = None
     top_p: float = 1.0
@@ -52,8 +54,10 @@ class Sampling:
             logits / self.temperature, min(self.top_k or len(logits), len(logits))
         )
         if self.top_p < 1:
-            chances = jax.nn.softmax(ranked)
-            ranked = jnp.where(jnp.cumsum(chances) - chances < self.top_p, ranked, -jnp.inf)
+            probabilities = jax.nn.softmax(ranked)
+            ranked = jnp.where(
+                jnp.cumsum(probabilities) - probabilities < self.top_p, ranked, -jnp.inf
+            )
         return tokens[jax.random.categorical(key, ranked)]
 
 
@@ -116,35 +120,36 @@ def _generate(
     seed: int,
     stop: Collection[int],
 ) -> Iterator[tuple[int, int]]:
-    """Each new token, after its prompt's number."""
+    """Yields ``(prompt index, token)`` for each new token."""
     lengths = np.array([len(prompt) for prompt in prompts])
     padded, capacity = (
-        model.parallel.padded_length(-(-int(length) // BUCKET) * BUCKET)
+        model.parallel.padded_length(-(-int(length) // LENGTH_BUCKET) * LENGTH_BUCKET)
         for length in (lengths.max(), lengths.max() + count)
     )
     rows = np.stack([np.pad(np.asarray(p, np.int32), (0, padded - len(p))) for p in prompts])
-    model = _gather(model)
+    model = _without_fsdp(model)
     cache = prefill(model, rows, capacity)
     # Decoding starts with a prompt's last token, and overwrites the padding's keys as it goes.
     every = np.arange(len(rows))
-    tokens, going = rows[every, lengths - 1], every.tolist()
+    tokens, active = rows[every, lengths - 1], every.tolist()
     for step in range(count):
         numbers = np.array([tokens, lengths - 1 + step, seed + every]).astype(np.uint32)
         chosen, cache = _decode(model, cache, numbers, sampling)
         tokens = np.asarray(chosen)
-        if not (going := [row for row in going if int(tokens[row]) not in stop]):
+        if not (active := [row for row in active if int(tokens[row]) not in stop]):
             return
-        yield from ((row, int(tokens[row])) for row in going)
+        yield from ((row, int(tokens[row])) for row in active)
 
 
 @jax.jit
-def _gather(model: GPT) -> GPT:
-    """Once, in place of once for every token."""
+def _without_fsdp(model: GPT) -> GPT:
+    """Gathers the weights once, so that the decoding steps need not."""
     return without_fsdp(model, model.parallel)
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def prefill(model: GPT, prompts: Array, capacity: int) -> Cache:
+    """Runs the padded prompts through the model, and returns a KV cache of ``capacity`` tokens."""
     config, parallel = model.config, model.parallel
     shards = parallel.size("seq")
     order = np.asarray(charm_jax.positions(prompts.shape[1], CACHE_LAYOUT, shards))
@@ -169,7 +174,7 @@ def prefill(model: GPT, prompts: Array, capacity: int) -> Cache:
 
 @functools.partial(jax.jit, static_argnums=3, donate_argnums=1)
 def _decode(model: GPT, cache: Cache, numbers: Array, sampling: Sampling) -> tuple[Array, Cache]:
-    """``numbers`` has each row's token, position and seed."""
+    """One decoding step. ``numbers`` is ``[3, B]``: each row's last token, position and seed."""
     parallel = model.parallel
 
     def choose(scores: Array, position: Array, seed: Array) -> Array:

@@ -20,7 +20,7 @@ from charm_models.model.layers.norm import Norm
 from charm_models.model.loss import all_logits, loss_total
 from charm_models.model.weights import initial, stored_names
 from charm_models.model.weights.skeleton import MakeBlock, build_modules, skeleton
-from charm_models.model.weights.stored_names import Weights
+from charm_models.model.weights.stored_names import NamedArrays
 from charm_models.parallel.batch import Batch, shard_batch
 from charm_models.parallel.fsdp import fsdp_all_gather
 from charm_models.parallel.parallelism import Parallelism, ParallelKeywords, parallelism
@@ -32,11 +32,11 @@ class GPT(nnx.Module):
     Args:
         mesh: With any of the axes ``data``, ``seq`` and ``tensor``, all Auto or all Explicit. By
             default that of ``jax.set_mesh``, or else one device.
-        seed: Of the random weights, which are the same on every mesh. 0 by default.
-        arrays: Weights to start from in their place, as `arrays` returns them. Adapters and the
-            weights that ``block`` adds may be left out.
+        seed: The seed of the random weights, which are the same on every mesh. 0 by default.
+        arrays: Initial weights by name, as `arrays` returns them. Adapters and the weights that
+            ``block`` adds may be left out, and are then initialised from the seed.
         block: Makes each layer, with the arguments of `Block`.
-        options: ``dtype`` (of the arithmetic: float32 or bfloat16), ``remat``, the loss's
+        options: ``dtype`` (the compute dtype: float32 or bfloat16), ``remat``, the loss's
             ``layout``, attention's ``schedule``, ``topology`` and ``implementation``, and the
             matmuls' ``tensor_mode``, ``partial_dtype`` and ``switch``.
     """
@@ -47,7 +47,7 @@ class GPT(nnx.Module):
         *,
         mesh: Mesh | None = None,
         seed: int | None = None,
-        arrays: Weights | None = None,
+        arrays: NamedArrays | None = None,
         block: MakeBlock = Block,
         **options: Unpack[ParallelKeywords],
     ) -> None:
@@ -61,8 +61,11 @@ class GPT(nnx.Module):
         self.final_norm: Norm = modules.final_norm
 
     def on_shards(self, tokens: Array, context: Context) -> tuple[Array, Array]:
-        """Inside ``shard_map``: ``[B/d, T/(s·t)]`` tokens give the last hidden states, and the
-        table that turns them into logits."""
+        """The forward pass on one device, inside ``shard_map``.
+
+        Takes ``[B/d, T/(s·t)]`` tokens. Returns their final hidden states, and the ``[V, D]``
+        unembedding table that turns those into logits.
+        """
         embedding, final_norm = fsdp_all_gather((self.embedding, self.final_norm), self.parallel)
         x = embedding(tokens, context)
         x = stack.scan(self.blocks, x, context, self.config, self.parallel)
@@ -70,7 +73,7 @@ class GPT(nnx.Module):
 
     def __call__(self, tokens: Tokens, segment_ids: Tokens | None = None) -> Array:
         """``[B, T]`` tokens of any batch and length give float32 ``[B, T, V]`` logits."""
-        tokens, _, segment_ids = inputs.checked(self.config, tokens, None, segment_ids)
+        tokens, _, segment_ids = inputs.check_inputs(self.config, tokens, None, segment_ids)
         return all_logits(self, tokens, segment_ids)
 
     def loss(
@@ -85,22 +88,22 @@ class GPT(nnx.Module):
         total, count = loss_total(self, self._batch(tokens, mask, segment_ids))
         return total / jnp.maximum(count, 1)
 
-    def arrays(self) -> Weights:
+    def arrays(self) -> NamedArrays:
         """The weights by name. Those of the layers are stacked along their first axis."""
         return stored_names.arrays(self)
 
     def _batch(
-        self, tokens: Tokens, mask: Tokens | None, segment_ids: Tokens | None, parts: int = 1
+        self, tokens: Tokens, mask: Tokens | None, segment_ids: Tokens | None, microbatches: int = 1
     ) -> Batch[Array]:
-        checked = inputs.checked(self.config, tokens, mask, segment_ids)
-        if (length := checked[0].shape[1]) > self.config.reach:
+        checked = inputs.check_inputs(self.config, tokens, mask, segment_ids)
+        if (length := checked[0].shape[1]) > self.config.max_context:
             warnings.warn(
-                f"{length:,} tokens are more than the {self.config.reach:,} that this model knows;"
-                " give it a larger max_length, with a rotary_scaling or a larger rotary_base if it"
-                " is pretrained",
+                f"{length:,} tokens are more than the {self.config.max_context:,} that this model"
+                " knows; give it a larger max_length, with a rotary_scaling or a larger rotary_base"
+                " if it is pretrained",
                 stacklevel=3,
             )
-        return shard_batch(self.parallel, self.parallel.layout, parts, *checked)
+        return shard_batch(self.parallel, self.parallel.layout, microbatches, *checked)
 
 
 def make_gpt(

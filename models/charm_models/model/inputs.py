@@ -1,4 +1,4 @@
-"""From a user's tokens in natural order to a batch on the mesh."""
+"""Checks the tokens, masks and ids that a user passes to a model or a layer."""
 
 from collections.abc import Sequence
 
@@ -16,9 +16,10 @@ from charm_models.parallel.batch import Rows
 Tokens = ArrayLike | Sequence[Sequence[int]]
 
 
-def checked(
+def check_inputs(
     config: ModelConfig, tokens: Tokens, mask: Tokens | None, segment_ids: Tokens | None
 ) -> tuple[Rows, Rows | None, Rows | None]:
+    """The arguments of `GPT.loss` as arrays, with their shapes and values checked."""
     tokens = _array(tokens)
     if tokens.ndim != 2 or not tokens.size:
         raise ValueError(f"tokens have shape {tokens.shape}; give [batch, length], both from 1")

@@ -29,7 +29,7 @@ from charm_models.parallel.params import (
     put_on_mesh,
 )
 
-# The name of each table's trained rows.
+# For each embedding table, the stored name of what LoRA adds to its trained rows.
 TOKEN_DELTAS = {
     "embedding": "embedding.token_deltas",
     "unembedding": "embedding.unembedding_deltas",
@@ -54,7 +54,7 @@ def add_lora(
         alpha: Scales an adapter's result by ``alpha / rank``; by default, by 1.
         targets: Some of query, key, value, out, gate, up and down, or PEFT's names for them, such
             as ``q_proj``. By default, all.
-        tokens: Those whose rows of a GPT's embeddings are trained too.
+        tokens: Token ids whose rows in a GPT's embedding tables are trained too.
     """
     rank = whole_number("rank", rank)
     alpha = None if alpha is None else positive_number("alpha", alpha)
@@ -82,6 +82,7 @@ def attach(
     tokens: tuple[int, ...],
     key: Array,
 ) -> None:
+    """Adds the adapters in place. Unlike `add_lora`, it leaves the model's config alone."""
     projections, embeddings = _modules(model, Projection), _modules(model, Embedding)
     if not projections:
         raise ValueError("the model has no Attention or MLP to adapt; use nnx.LoRA on its layers")
@@ -122,7 +123,7 @@ def with_params(model: Tree, params: nnx.State) -> Tree:
 
 
 def cast_frozen(model: nnx.Module, dtype: str) -> None:
-    """Puts the matrices and tables in ``dtype``, in place."""
+    """Casts the matrices and embedding tables to ``dtype``, in place."""
     for weight in jax.tree.leaves(model, is_leaf=is_variable):
         if (spec := param_spec(weight)) and spec.kind in ("matrix", "table"):
             weight.set_value(weight.get_value().astype(dtype))
@@ -173,17 +174,21 @@ def _deltas(embedding: Embedding, count: int) -> nnx.LoRAParam:
 
 
 def _adapter(projection: Projection, rank: int, rngs: nnx.Rngs) -> nnx.LoRA:
-    kernel, parallel, inputs = _kernel_spec(projection), projection.parallel, projection.inputs
+    kernel, parallel, input_axes = (
+        _kernel_spec(projection),
+        projection.parallel,
+        projection.input_axes,
+    )
     layers = projection.kernel.shape[: -len(kernel.axes)]
     he_uniform = initializers.he_uniform(batch_axis=tuple(range(len(layers))))
     a, b = (
         ParamSpec("adapter", axes, kernel.config).metadata(parallel, len(layers) + 2)
-        for axes in [(kernel.axes[0], "lora_rank"), ("lora_rank", kernel.axes[inputs])]
+        for axes in [(kernel.axes[0], "lora_rank"), ("lora_rank", kernel.axes[input_axes])]
     )
     lora = nnx.LoRA(
-        math.prod(kernel.shape[:inputs]),
+        math.prod(kernel.shape[:input_axes]),
         rank,
-        math.prod(kernel.shape[inputs:]),
+        math.prod(kernel.shape[input_axes:]),
         a_initializer=lambda key, shape, dtype: he_uniform(key, (*layers, *shape), dtype),
         b_initializer=lambda key, shape, dtype: jnp.zeros((*layers, *shape), dtype),
         a_metadata=a,
@@ -196,7 +201,7 @@ def _adapter(projection: Projection, rank: int, rngs: nnx.Rngs) -> nnx.LoRA:
 
 
 def _modules(model: nnx.Module, kind: type) -> list[tuple[str, Any]]:
-    """Each after its name in the module that holds it."""
+    """The submodules of this type, each with its attribute's name in its parent."""
     found = (pair for pair in nnx.iter_modules(model) if isinstance(pair[1], kind))
     return [(str(path[-1]) if path else "", module) for path, module in found]
 

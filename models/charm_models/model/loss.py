@@ -1,4 +1,4 @@
-"""A model's logits, loss and gradients, over the whole mesh."""
+"""A model's logits, loss and gradients: each runs `GPT.on_shards` under ``shard_map``."""
 
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
@@ -17,7 +17,7 @@ from charm_models.parallel.batch import NO_TARGET, Batch, batch_specs, check_bat
 from charm_models.parallel.parallelism import Parallelism
 
 Result = TypeVar("Result")
-BUCKETS = 32  # Of positions, by their number of binary digits.
+POSITION_BUCKETS = 32  # A position's bucket is its bit length.
 
 
 class Decoder(Protocol):
@@ -30,6 +30,8 @@ class Decoder(Protocol):
 
 @jax.jit
 def all_logits(model: Decoder, tokens: Array, segment_ids: Array | None) -> Array:
+    """``[B, T, V]`` logits of ``[B, T]`` tokens, both in natural order."""
+
     def local(model: Decoder, batch: Batch[Array]) -> Array:
         return logits(*model.on_shards(batch.tokens, Context(batch.positions, batch.segments)))
 
@@ -83,14 +85,19 @@ def loss_total(model: Decoder, batch: Batch[Array]) -> tuple[Array, Array]:
 
 @jax.jit
 def loss_by_position(model: Decoder, batch: Batch[Array]) -> tuple[Array, Array]:
-    """`loss_total` in `BUCKETS`. Bucket n has the tokens that follow more than ``2 ** (n - 1)``
-    others of their document, and at most ``2 ** n``."""
+    """`loss_total` for each of `POSITION_BUCKETS` ranges of positions, which double in size.
+
+    Bucket n has the targets that are predicted from more than ``2 ** (n - 1)`` tokens of their
+    document, and from at most ``2 ** n``.
+    """
     parallel = model.parallel
 
     def local(model: Decoder, batch: Batch[Array]) -> tuple[Array, Array]:
         losses = cross_entropies(*_hidden(model, batch), batch.targets, LOGITS_AT_ONCE)
-        digits = 32 - lax.clz(parallel.own_tokens(batch.positions))
-        hit = (digits[..., None] == jnp.arange(BUCKETS)) & (batch.targets != NO_TARGET)[..., None]
+        digits = 32 - lax.clz(parallel.local_tokens(batch.positions))
+        hit = (digits[..., None] == jnp.arange(POSITION_BUCKETS)) & (batch.targets != NO_TARGET)[
+            ..., None
+        ]
         sums = jnp.where(hit, losses[..., None], 0).sum((0, 1)), hit.sum((0, 1))
         return _sum_over_mesh(parallel, sums)
 

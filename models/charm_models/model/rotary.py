@@ -14,8 +14,11 @@ from charm_models._base.fields import check_fields
 
 @dataclasses.dataclass(frozen=True)
 class RotaryScaling:
-    """Stretches rotary wavelengths by ``factor``: all of them, or, given ``original_length``,
-    only those that are long next to it, as Llama 3 does."""
+    """Stretches RoPE's wavelengths by ``factor``.
+
+    Without ``original_length`` all are stretched, which is linear position interpolation. With it,
+    only those that are long compared with that length are, as in Llama 3.
+    """
 
     factor: float
     original_length: int | None = None
@@ -28,11 +31,13 @@ class RotaryScaling:
 
 @dataclasses.dataclass(frozen=True)
 class YaRN:
-    """Stretches by ``factor`` the waves that turn fewer than ``beta_slow`` times in
-    ``original_length``, keeps those that turn more than ``beta_fast`` times, and blends the rest.
+    """YaRN's scaling of RoPE.
 
-    Queries and keys grow by ``attention_factor``, by default ``1 + ln(factor) / 10``. With
-    ``truncate``, the blend starts and ends on whole channels.
+    Frequencies that make fewer than ``beta_slow`` rotations in ``original_length`` tokens are
+    divided by ``factor``. Those that make more than ``beta_fast`` are kept, and the rest are
+    interpolated. With ``truncate``, the interpolation starts and ends on whole channels.
+
+    Queries and keys are multiplied by ``attention_factor``, by default ``1 + ln(factor) / 10``.
     """
 
     factor: float
@@ -55,14 +60,14 @@ Rotation = Callable[[Array], Array]  # Applies RoPE to queries or keys, [B, T, N
 
 
 class Rotary(NamedTuple):
-    """One layer's settings."""
+    """One layer's RoPE settings."""
 
     head_dim: int
     base: float
     scaling: Scaling | None
 
     def frequencies(self) -> np.ndarray:
-        """Radians a position for each pair of channels."""
+        """The angle per position of each pair of channels, in radians, after scaling."""
         plain, scaling = rotary.frequencies(self.head_dim, self.base), self.scaling
         if scaling is None:
             return plain
@@ -76,7 +81,7 @@ class Rotary(NamedTuple):
         return plain * (kept + (1 - kept) / scaling.factor)
 
     @property
-    def gain(self) -> float:
+    def logit_scale(self) -> float:
         """What attention's logits are multiplied by."""
         if not isinstance(self.scaling, YaRN):
             return 1.0

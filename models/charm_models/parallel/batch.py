@@ -1,4 +1,4 @@
-"""What the model is trained on, and how that lies on the mesh."""
+"""A training batch, and how it is sharded over the mesh."""
 
 from typing import Generic, NamedTuple, TypeVar
 
@@ -18,8 +18,12 @@ Rows = Array | np.ndarray
 
 
 class Batch(NamedTuple, Generic[Leaf]):
-    """``[B, T]`` each, or their shapes or specs. ``segments`` is ``None`` when no sequence holds
-    two documents."""
+    """Four ``[B, T]`` arrays, or their shapes or partition specs, in the mesh's token layout.
+
+    ``targets`` has each token's successor, or `NO_TARGET`. ``positions`` start again with each
+    packed document. ``segments`` has the documents' ids, and is None if no sequence holds two
+    documents.
+    """
 
     tokens: Leaf
     targets: Leaf
@@ -43,6 +47,7 @@ def abstract_batch(
 
 
 def check_batch(parallel: Parallelism, size: int, accumulate: int) -> None:
+    """Refuses a batch size that does not divide into data shards and microbatches."""
     unit = parallel.size("data") * accumulate
     if size % unit:
         raise ValueError(
@@ -59,7 +64,11 @@ def shard_batch(
     mask: Rows | None,
     segment_ids: Rows | None,
 ) -> Batch[Array]:
-    """Padded so that each device's rows divide into ``microbatches``, and put in the layout."""
+    """Turns ``[B, T]`` tokens in natural order into a `Batch` on the mesh, in ``layout``.
+
+    The length is padded to fit the mesh, and the batch so that each device's rows divide into
+    ``microbatches``. Padding has no targets.
+    """
     # No argument need be on the mesh, so only the results' shardings name its devices.
     where = jax.tree.map(parallel.sharding, batch_specs(parallel, segment_ids is not None))
     build = jax.jit(_build_batch, static_argnums=(0, 1, 2), out_shardings=where)

@@ -1,4 +1,4 @@
-"""How a model is spread over devices, and how it computes there."""
+"""The mesh that a model runs on, and the options for how it computes there."""
 
 import dataclasses
 import math
@@ -49,12 +49,17 @@ class ParallelKeywords(_Keywords, total=False):
 
 @dataclasses.dataclass(frozen=True)
 class Parallelism:
-    """A mesh with any of the axes ``data``, ``seq`` and ``tensor``, and the options on it.
+    """A mesh with any of the axes ``data``, ``seq`` and ``tensor``, and a model's options on it.
 
-    ``schedule``, ``topology`` and ``implementation`` go to ``charm_jax``'s attention, and
-    ``tensor_mode``, ``partial_dtype`` and ``switch`` to ``cais_jax``'s matmuls. ``dtype`` is that
-    of the arithmetic, and by default of the partial sums: weights stay float32. With ``remat``, the
-    backward pass recomputes each layer but its attention.
+    Attributes:
+        dtype: The compute dtype. Weights stay float32.
+        schedule, topology, implementation: Passed to ``charm_jax``'s attention.
+        tensor_mode, switch, partial_dtype: Passed to ``cais_jax``'s matmuls. Partial sums travel
+            in ``dtype`` by default.
+        remat: The backward pass recomputes each layer, except for its attention.
+        layout: The order of the tokens over ``seq`` while a loss is computed.
+        packed_window: A promise that no token of a packed document is further than this from the
+            document's start. Attention uses it as a sliding window, to skip distant shards.
     """
 
     mesh: Mesh
@@ -66,8 +71,8 @@ class Parallelism:
     switch: cais_jax.Switch | None = None
     remat: bool = True
     partial_dtype: DTypeLike | None = None
-    layout: Layout = "zigzag"  # Of the tokens from which a loss is computed.
-    packed_window: int | None = None  # A promise that no packed document reaches further back.
+    layout: Layout = "zigzag"
+    packed_window: int | None = None
 
     def __post_init__(self) -> None:
         if unknown := set(self.mesh.axis_names) - set(AXES):
@@ -92,6 +97,7 @@ class Parallelism:
             object.__setattr__(self, "topology", charm_jax.Topology.from_mesh(self.mesh, "seq"))
 
     def size(self, *axes: str) -> int:
+        """The product of these axes' sizes. An axis that the mesh lacks has size 1."""
         return math.prod(self.mesh.shape.get(axis, 1) for axis in axes)
 
     def axes(self, *names: str) -> tuple[str, ...]:
@@ -121,12 +127,13 @@ class Parallelism:
         return P(self.axes("data") or None, self.axes("seq") or None)
 
     def padded_length(self, length: int) -> int:
-        """The least length from ``length`` that the layouts and the mesh divide."""
+        """``length``, rounded up so that it splits over ``seq`` in any layout, and over
+        ``tensor``."""
         unit = self.size("seq") * math.lcm(2, self.size("tensor"))
         return -(-length // unit) * unit
 
     def pad(self, x: Array, spec: P) -> Array:
-        """Under ``jit``: a global ``[B, T, ...]`` with zeros after it, sharded as ``spec``."""
+        """Under ``jit``: zero-pads a global ``[B, T, ...]`` to fit the mesh, and shards it."""
         spare = -len(x) % self.size("data"), self.padded_length(x.shape[1]) - x.shape[1]
         if any(spare):
             x = self.place(x, self._spec_without(spare))
@@ -140,11 +147,11 @@ class Parallelism:
         return self.place(x, self._spec_without(spare))[: shape[0], : shape[1]]
 
     def _spec_without(self, spare: tuple[int, int]) -> P:
-        """An axis without its padding does not divide among its devices."""
+        """`token_spec`, with each padded axis unsharded: its true size does not divide evenly."""
         return P(*(None if n else names for n, names in zip(spare, self.token_spec, strict=True)))
 
-    def own_tokens(self, x: Array) -> Array:
-        """Inside ``shard_map``: ``[B/d, T/s] -> [B/d, T/(s·t)]``"""
+    def local_tokens(self, x: Array) -> Array:
+        """Inside ``shard_map``: this device's slice, ``[B/d, T/s] -> [B/d, T/(s·t)]``."""
         if self.size("tensor") == 1:
             return x
         size = x.shape[1] // self.size("tensor")
@@ -161,7 +168,7 @@ def is_supported(dtype: DTypeLike) -> bool:
 
 
 def parallelism(mesh: Mesh | None = None, **options: Unpack[ParallelKeywords]) -> Parallelism:
-    """With no mesh given, that of ``jax.set_mesh``, or else one device."""
+    """A `Parallelism` on ``mesh``, which defaults to that of ``jax.set_mesh``, or to one device."""
     if mesh is None:
         mesh = compat.ambient_concrete_mesh()
     if mesh is None:

@@ -1,11 +1,11 @@
-"""Agreement among the processes of a run. With one process, nothing is exchanged."""
+"""Small collectives among the processes of a multi-host run. One process exchanges nothing."""
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
 
-def gather(value: int) -> list[int]:
+def all_gather(value: int) -> list[int]:
     """Every process's value, in order."""
     if jax.process_count() == 1:
         return [int(value)]
@@ -13,9 +13,9 @@ def gather(value: int) -> list[int]:
     return multihost_utils.process_allgather(halves).view(np.int64).ravel().tolist()
 
 
-def largest(value: int) -> int:
-    return max(gather(value))
+def all_max(value: int) -> int:
+    return max(all_gather(value))
 
 
-def wait_for_all() -> None:
-    gather(0)
+def barrier() -> None:
+    all_gather(0)

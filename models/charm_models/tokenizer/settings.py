@@ -19,7 +19,9 @@ CLASS_TOKENS = {
 
 
 def read(files: Files) -> dict[str, Any]:
-    """``special_tokens_map.json`` overrides the config, unless that lists its added tokens."""
+    """The tokenizer's settings. ``special_tokens_map.json`` overrides ``tokenizer_config.json``,
+    unless that lists its added tokens.
+    """
     settings = json.loads(files.get(CONFIG, "{}"))
     if "added_tokens_decoder" not in settings:
         settings |= json.loads(files.get("special_tokens_map.json", "{}"))
@@ -29,7 +31,8 @@ def read(files: Files) -> dict[str, Any]:
 
 
 def named_tokens(files: Files) -> dict[str, str]:
-    """Such as ``eos_token``. A chat template has them as variables."""
+    """The text of each named token, such as ``eos_token``. A chat template gets them as
+    variables."""
     return {name: token["content"] for name, token in _named(read(files)).items()}
 
 
@@ -95,7 +98,7 @@ def _special(token: str | Mapping[str, Any]) -> dict[str, Any]:
 def _added_tokens(
     description: Mapping[str, Any], settings: Mapping[str, Any], files: Files
 ) -> list[dict[str, Any]]:
-    """A token that the vocabulary lacks takes the next free id, whichever it is listed by."""
+    """The added tokens of all the files. One that the vocabulary lacks takes the next free id."""
     tokens = {token["content"]: token for token in description.get("added_tokens", [])}
     vocabulary = description["model"]["vocab"]
     if isinstance(vocabulary, list):  # A unigram model's pieces and their scores.

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     import jinja2
 
 Message = Mapping[str, Any]  # A JSON object with a role and, usually, content.
-MOST_MESSAGES = 1000
+MAX_MESSAGES = 1000
 REASONING = ("reasoning_content", "thinking", "reasoning")  # Templates read the first two.
 GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 A_CALL: dict[str, Any] = {
@@ -58,8 +58,8 @@ class ChatTemplate:
                 " template as --chat-template"
             ) from error
 
-    def suited(self, messages: Sequence[Message]) -> list[Message]:
-        """The same conversation, in the terms that this template knows."""
+    def adapt_messages(self, messages: Sequence[Message]) -> list[Message]:
+        """Rewrites roles, tool arguments and call ids into the forms that this template accepts."""
         result = [dict(message) for message in messages]
         for message in result:
             if message["role"] == "developer" and "developer" not in self.source:
@@ -75,8 +75,8 @@ def check_messages(messages: object) -> None:
     form = 'give a list such as [{"role": "user", "content": "..."}]'
     if not isinstance(messages, list | tuple) or not messages:
         raise ValueError(f"the messages are {messages!r:.40}; {form}")
-    if len(messages) > MOST_MESSAGES:
-        raise ValueError(f"{len(messages):,} messages are over {MOST_MESSAGES:,}; split them")
+    if len(messages) > MAX_MESSAGES:
+        raise ValueError(f"{len(messages):,} messages are over {MAX_MESSAGES:,}; split them")
     for number, message in enumerate(messages, 1):
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise ValueError(f"message {number} has no role; {form}")
@@ -95,7 +95,8 @@ def check_syntax(source: str) -> None:
 
 
 def _as_templates_read(message: Message) -> Message:
-    """A table gives every message every key, and templates ask whether a key is there."""
+    """Drops null keys, which a template would take as present, and gives reasoning both its
+    names."""
     present = {key: value for key, value in message.items() if value is not None}
     for name in REASONING:
         if name in present:

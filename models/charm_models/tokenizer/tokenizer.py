@@ -41,7 +41,7 @@ class Tokenizer:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Of the vocabulary and its merges."""
+        """A hash of the vocabulary and its merges."""
         if self.is_bytes:
             return "bytes"
         model = json.loads(self.files[settings.VOCABULARY])["model"]
@@ -76,12 +76,15 @@ class Tokenizer:
         return None
 
     def with_chat_template(self, source: str) -> "Tokenizer":
-        """With this Jinja in place of its own templates. The end of its turns is an end token."""
+        """A copy with this Jinja template in place of its own, which stops at the end of its
+        turns."""
         template.check_syntax(source)
-        return Tokenizer(settings.with_template(self.files, source), self.end_tokens).ending_turns()
+        return Tokenizer(
+            settings.with_template(self.files, source), self.end_tokens
+        ).with_turn_end()
 
-    def ending_turns(self) -> "Tokenizer":
-        """With `turn_end` among the end tokens, where a base model's files don't list it."""
+    def with_turn_end(self) -> "Tokenizer":
+        """A copy with `turn_end` among its end tokens. A base model's files don't list it."""
         if self.turn_end is None or self.turn_end in self.end_tokens:
             return self
         return Tokenizer(self.files, (*self.end_tokens, self.turn_end))
@@ -109,14 +112,16 @@ class Tokenizer:
         return wrapped[: wrapped.index(bare[0])] if len(bare) else []
 
     def encode(self, text: str) -> list[int]:
-        """With ``start_tokens``, unless the text spells them out itself."""
+        """The text's tokens, after ``start_tokens`` unless the text begins with those itself."""
         tokens, start = self.encode_pieces([text])[0].tolist(), self.start_tokens
         return tokens if tokens[: len(start)] == start else start + tokens
 
     def encode_chat(
         self, messages: Sequence[Message], add_generation_prompt: bool = False
     ) -> list[int]:
-        """Through the model's chat template, which can end by asking for the assistant's turn."""
+        """A conversation's tokens, by the chat template. ``add_generation_prompt`` appends the
+        header of the assistant's next turn.
+        """
         template.check_messages(messages)
         text = self.chat_template().render(messages, add_generation_prompt)
         return self.encode_pieces([text])[0].tolist()

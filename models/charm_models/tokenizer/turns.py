@@ -31,10 +31,10 @@ def transcribe(
     stops: Sequence[str],
     skipped: Collection[int] = (),
 ) -> Transcript:
-    """The assistant's turns count, but for the messages whose numbers are ``skipped``.
+    """Renders a conversation, and finds the assistant's turns but those in ``skipped``.
 
-    The template's ``generation`` blocks say where a turn is. Without them, it runs from after its
-    header through the one of ``stops`` that ends it.
+    The template's ``generation`` blocks say where a turn is. Without them, a turn runs from after
+    its header through the one of ``stops`` that ends it.
     """
     text = template.render(messages)
     answers = [n for n, message in enumerate(messages) if n and message["role"] == "assistant"]
@@ -100,7 +100,9 @@ def _start(
 
 
 def _end(through: str, text: str, start: int, stops: Sequence[str]) -> int:
-    """``through`` is the conversation's text up to this turn's end."""
+    """Where the turn at ``start`` ends in ``text``. ``through`` is the conversation rendered up to
+    it.
+    """
     if text.startswith(through):
         ends = [at + len(stop) for stop in stops if (at := through.rfind(stop, start)) >= 0]
         return max(ends, default=max(len(through), start))

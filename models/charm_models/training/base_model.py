@@ -1,4 +1,4 @@
-"""The frozen model under a run's LoRA adapters, which its checkpoints name and don't hold."""
+"""The frozen base model of a LoRA run. Checkpoints refer to it, and don't hold its weights."""
 
 import dataclasses
 import os
@@ -10,8 +10,11 @@ from charm_models.training.run_folder import is_remote
 
 @dataclasses.dataclass(frozen=True)
 class BaseModel:
-    """``source`` is a hub name with its commit, or a folder. ``from_run`` is the way to that folder
-    from the run's, by which it is found when the two have moved together."""
+    """Where the base model is.
+
+    ``source`` is a hub name with its commit, or a folder. ``from_run`` is that folder's path
+    relative to the run's, which finds it when the two have been moved together.
+    """
 
     source: str
     from_run: str | None = None
@@ -26,7 +29,7 @@ class BaseModel:
         return cls(str(folder.resolve()), way)
 
     def located(self, run: Path) -> str:
-        """Its source today."""
+        """``source``, or the relative folder if ``source`` is gone."""
         if self.from_run and not Path(self.source).is_dir() and (run / self.from_run).is_dir():
             return str((run / self.from_run).resolve())
         return self.source

@@ -13,15 +13,19 @@ from charm_models.hf import tensor_files
 from charm_models.model.config import ModelConfig
 from charm_models.tokenizer.tokenizer import Tokenizer
 
-ALIKE = 0.05  # The most distance between two such rows, in lengths of an ordinary one.
+ALIKE = 0.05  # Two rows this close, relative to an ordinary row's norm, count as equal.
 ORDINARY_ROWS = 256
 
 
 def untrained(
     used: Sequence[int], config: ModelConfig, tokenizer: Tokenizer, weights: Path | None
 ) -> tuple[int, ...]:
-    """Of the added tokens that are ``used``: all, if the model does not end its text with the
-    template's end of a turn, and otherwise those whose row in ``weights`` is like another's."""
+    """Which of the special tokens in ``used`` the base model has not learned.
+
+    All of them, if the model's own EOS is not the token with which the chat template ends a turn.
+    Otherwise those whose embedding in the folder ``weights`` nearly equals that of another special
+    or unused token.
+    """
     own_ends = np.array(config.special_tokens.eos_token_id).ravel().tolist()
     if tokenizer.turn_end in used and tokenizer.turn_end not in own_ends:
         return tuple(used)

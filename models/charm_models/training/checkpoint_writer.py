@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 
 from charm_models.model.config import config_to_dict
-from charm_models.model.weights.stored_names import Weights
+from charm_models.model.weights.stored_names import NamedArrays
 from charm_models.parallel import processes
 from charm_models.training import failures
 from charm_models.training.checkpoints import FORMAT_VERSION, Record, checksums_of, crc
@@ -18,21 +18,24 @@ from charm_models.training.run_folder import absolute, is_remote, move, steps
 
 
 class SaveFailed(Exception):
-    """The checkpoints before it are as they were."""
+    """A save failed. Earlier checkpoints are intact."""
 
 
 class Writer:
-    """Saves in the background and keeps the newest ``keep``. Checkpoints after ``step`` are those
-    that `restore` passed over: they are renamed, to make way, and never deleted."""
+    """Saves checkpoints in the background, and keeps the newest ``keep``.
+
+    ``step`` is where the run resumes. Any later checkpoints are those that `restore` found damaged:
+    they are renamed to free their names, and never deleted.
+    """
 
     def __init__(self, folder: Path, keep: int, step: int) -> None:
         import orbax.checkpoint as ocp
 
-        processes.wait_for_all()
+        processes.barrier()
         if jax.process_index() == 0:
             for later in (found for found in steps(folder) if found > step):
                 move(folder / str(later), next(_free_names(folder, f"damaged-{later}")))
-        processes.wait_for_all()
+        processes.barrier()
         options = ocp.CheckpointManagerOptions(
             max_to_keep=keep, cleanup_tmp_directories=True, lightweight_initialize=True
         )
@@ -42,8 +45,8 @@ class Writer:
         failures.ignore_late_answers()
         self._started = self.saved_step = step
 
-    def save(self, record: Record, trees: Mapping[str, Weights]) -> None:
-        """Returns once the arrays are off the devices."""
+    def save(self, record: Record, trees: Mapping[str, NamedArrays]) -> None:
+        """Starts a save, and returns once the arrays are copied off the devices."""
         import orbax.checkpoint as ocp
 
         body = dataclasses.asdict(record) | {"checksums": checksums_of(trees)}
@@ -56,14 +59,14 @@ class Writer:
         items = {name: ocp.args.StandardSave(tree) for name, tree in trees.items()}
         arguments = ocp.args.Composite(record=ocp.args.JsonSave(document), **items)
         self._wait()
-        if processes.largest(max(steps(self._folder), default=0) > self.saved_step):
+        if processes.all_max(max(steps(self._folder), default=0) > self.saved_step):
             raise SaveFailed(f"another run is saving in {self._folder}; give another folder")
         self._started = record.step
         with self._failures():
             self._manager.save(record.step, args=arguments, force=True)
 
     def check(self) -> None:
-        """Raises `SaveFailed` if a save has ended so. Doesn't wait for one."""
+        """Raises `SaveFailed` if a background save has failed. Doesn't wait for one to end."""
         if self._started != self.saved_step and not self._manager.is_saving_in_progress():
             self._wait()
 

@@ -1,10 +1,11 @@
-"""Checkpoints: Orbax folders named by step, which open on any mesh.
+"""Reads checkpoints: Orbax folders named by their step, which open on any mesh.
 
-Format 1 has the items ``weights``, ``mu`` and ``nu`` (float32 arrays by name), and ``record``
-(JSON: the version, a `Record`, and checksums of all of it). Format 2 is the same, with a config
-that format 1 can't say. Under LoRA, only the adapters have moments. Format 3 has more
-fields in its config, and its record may name a `BaseModel`. Then ``weights`` has only the adapters,
-and the checksums of the other weights are those that the base must have.
+A checkpoint has four items. ``weights``, ``mu`` and ``nu`` are arrays by stored name; under LoRA,
+only the adapters have Adam's moments. ``record`` is JSON: the format version, a `Record`, and
+checksums of both it and the arrays.
+
+Formats 2 and 3 each add fields to the config. In format 3 the record may also name a `BaseModel`.
+Then ``weights`` has only the adapters, and the other weights' checksums identify that base.
 """
 
 import contextlib
@@ -24,7 +25,7 @@ from charm_models.data import token_file
 from charm_models.hf import tensor_files
 from charm_models.model.config import ModelConfig, config_from_dict
 from charm_models.model.weights import inventory
-from charm_models.model.weights.stored_names import Weights
+from charm_models.model.weights.stored_names import NamedArrays
 from charm_models.parallel import processes
 from charm_models.parallel.parallelism import Parallelism
 from charm_models.tokenizer.tokenizer import Tokenizer
@@ -45,8 +46,11 @@ class Damaged(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class Record:
-    """All but the arrays. ``position`` counts the sequences trained on, and ``settings`` has the
-    rest of the run's configuration. With a ``base``, the frozen weights are not saved."""
+    """A checkpoint's metadata.
+
+    ``position`` counts the sequences trained on so far, and ``settings`` has the run's other
+    options. If there is a ``base``, the frozen weights are read from it, and not saved.
+    """
 
     step: int
     position: int
@@ -69,7 +73,7 @@ class Checkpoint:
     record: Record
     checksums: Mapping[str, dict[str, int]]
 
-    def read(self, parallel: Parallelism, trees: Sequence[str] = TREES) -> dict[str, Weights]:
+    def read(self, parallel: Parallelism, trees: Sequence[str] = TREES) -> dict[str, NamedArrays]:
         config, base = self.record.config, self.record.base
         every, trained = (
             inventory.abstract(config, parallel),
@@ -87,7 +91,7 @@ class Checkpoint:
         return arrays
 
     def layers(self, parallel: Parallelism, name: str) -> Iterator[np.ndarray]:
-        """One weight, as `tensor_files.Layers` gives it, without reading the others."""
+        """Yields one weight a layer at a time, as a `tensor_files.LayerReader` does."""
         config = self.record.config
         if self.record.base and name not in inventory.abstract_trained(config, parallel):
             with self._base_folder() as folder:
@@ -103,7 +107,7 @@ class Checkpoint:
 
     def _read_saved(
         self, wanted: Mapping[str, Mapping[str, jax.ShapeDtypeStruct]]
-    ) -> dict[str, Weights]:
+    ) -> dict[str, NamedArrays]:
         arrays = _read_arrays(self.path, wanted)
         for tree, found in checksums_of(arrays).items():
             if not found.items() <= self.checksums[tree].items():
@@ -132,7 +136,7 @@ def is_checkpoint(source: str | Path) -> bool:
 
 
 def newest_record(folder: Path) -> Record:
-    """Of the newest checkpoint whose record can be read."""
+    """The record of the newest checkpoint whose record can be read."""
     return from_newest(folder, lambda checkpoint: checkpoint.record, lambda _: None)
 
 
@@ -142,8 +146,8 @@ def restore(
     warn: Warn,
     trees: Sequence[str] = TREES,
     base: str | None = None,
-) -> tuple[Record, dict[str, Weights]]:
-    """The newest checkpoint that is whole."""
+) -> tuple[Record, dict[str, NamedArrays]]:
+    """The record and the arrays of the newest checkpoint that is not damaged."""
     return from_newest(
         folder, lambda found: (found.record, found.read(parallel, trees)), warn, base
     )
@@ -152,8 +156,10 @@ def restore(
 def from_newest(
     folder: Path, use: Callable[[Checkpoint], Result], warn: Warn, base: str | None = None
 ) -> Result:
-    """What ``use`` makes of the newest checkpoint that it does not find damaged. ``base`` is where
-    the base model is now, if the checkpoint names one."""
+    """Returns ``use(checkpoint)`` for the newest checkpoint on which it does not raise `Damaged`.
+
+    ``base`` overrides the location of the base model, if the checkpoint names one.
+    """
     reasons = []
     for path in _candidates(folder):
         try:
@@ -199,7 +205,7 @@ def _read_record(path: Path) -> tuple[Record, dict[str, dict[str, int]]]:
 
 def _read_arrays(
     path: Path, wanted: Mapping[str, Mapping[str, jax.ShapeDtypeStruct]]
-) -> dict[str, Weights]:
+) -> dict[str, NamedArrays]:
     import orbax.checkpoint as ocp
     from etils import epath
 
@@ -213,20 +219,22 @@ def _read_arrays(
             arrays[name] = handler.restore(epath.Path(absolute(path) / name), args=arguments)
     except Exception as error:  # What Orbax and TensorStore raise depends on which file is hurt.
         failure = error
-    if processes.largest(failure is not None):
+    if processes.all_max(failure is not None):
         reason = failures.reason(failure or "in another process")
         raise Damaged(f"its arrays can't be read: {reason}") from failure
     return arrays
 
 
-def checksums_of(trees: Mapping[str, Weights]) -> dict[str, dict[str, int]]:
-    """Orbax stores none. Sums of bit patterns wrap, so they are the same on every mesh."""
+def checksums_of(trees: Mapping[str, NamedArrays]) -> dict[str, dict[str, int]]:
+    """A checksum of each array, since Orbax stores none. It is the sum of the bit patterns modulo
+    2³², which does not depend on the order of summation, and so not on the mesh.
+    """
     sums = {name: _bit_sums(tree) for name, tree in trees.items()}
     return jax.tree.map(int, sums)
 
 
 @jax.jit
-def _bit_sums(tree: Weights) -> dict[str, Array]:
+def _bit_sums(tree: NamedArrays) -> dict[str, Array]:
     return {
         name: jnp.sum(lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32), dtype=jnp.uint32)
         for name, x in tree.items()

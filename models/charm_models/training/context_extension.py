@@ -1,4 +1,4 @@
-"""Context extension: a pretrained model's config, for longer sequences than it knows."""
+"""Context extension: changes a pretrained model's RoPE settings for longer sequences."""
 
 import dataclasses
 import math
@@ -22,10 +22,10 @@ def extended(
     rotary_scaling: Scaling | None = None,
     may_shorten: bool = False,
 ) -> ModelConfig:
-    """With room for ``length``, and the rotary settings that are given in place of its own.
+    """The config for sequences of ``length``, with the given RoPE settings in place of its own.
 
-    Layers that have rotary settings of their own for their window keep them. A scaling that
-    reaches less far than the one that it replaces is refused, unless it ``may_shorten``.
+    Sliding-window layers that have their own RoPE settings keep them. A scaling that would give a
+    shorter context than the model has now is refused, unless ``may_shorten``.
     """
     if config.features.learned_positions:
         if rotary_base is not None or rotary_scaling is not None:
@@ -39,23 +39,23 @@ def extended(
         rotary_base=config.rotary_base if rotary_base is None else rotary_base,
         rotary_scaling=config.rotary_scaling if rotary_scaling is None else rotary_scaling,
     )
-    reach = new.reach
+    limit = new.max_context
     if rotary_scaling is not None and rotary_scaling != config.rotary_scaling:
         original = rotary_scaling.original_length or unscaled_length(config)
-        reach = int(rotary_scaling.factor * original)
+        limit = int(rotary_scaling.factor * original)
         if config.rotary_scaling is None:
-            reach = max(reach, config.max_length)
-        elif reach < config.max_length and not may_shorten:
+            limit = max(limit, config.max_length)
+        elif limit < config.max_length and not may_shorten:
             raise ValueError(
-                f"this rotary scaling reaches {reach:,} tokens, and would replace the model's own,"
+                f"this rotary scaling reaches {limit:,} tokens, and would replace the model's own,"
                 f" which reaches {config.max_length:,}; drop it, or give a factor of at least"
                 f" {math.ceil(config.max_length / original)}"
             )
     if length is None:
         return new
-    if length > reach and new.rotary_base <= config.rotary_base:
+    if length > limit and new.rotary_base <= config.rotary_base:
         warnings.warn(
-            f"{length:,} tokens are more than the {reach:,} that this model knows, so its loss will"
+            f"{length:,} tokens are more than the {limit:,} that this model knows, so its loss will"
             " jump there; stretch its positions with YaRN (--rotary-scaling yarn, and a large"
             " enough factor) or a larger rotary base (--rotary-base)",
             stacklevel=3,

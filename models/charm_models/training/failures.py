@@ -1,4 +1,4 @@
-"""Makes one line of what Orbax and TensorStore say when they fail."""
+"""Reduces the errors of Orbax and TensorStore to one line, and silences their repeats."""
 
 import contextlib
 import functools
@@ -14,7 +14,9 @@ TENSORSTORE_STATUS = re.compile(r"[A-Z_]+: ")
 
 @contextlib.contextmanager
 def without_tracebacks() -> Iterator[None]:
-    """Each of Orbax's threads logs a failure, which then reaches the `Writer` anyway."""
+    """Hides the errors that Orbax's threads log. The `Writer` gets the same failure, and reports
+    it.
+    """
 
     def is_news(record: logging.LogRecord) -> bool:
         return record.levelno < logging.ERROR
@@ -57,6 +59,6 @@ def _is_late_answer(record: logging.LogRecord) -> bool:
 
 
 def reason(error: object) -> str:
-    """TensorStore's messages run to pages, with the cause deep inside."""
+    """The cause in an error's message. TensorStore's run to pages, with the cause deep inside."""
     cause = re.search(r"No space left on device|Disk quota exceeded|File too large", str(error))
     return cause[0] if cause else re.split(r"\n|\. ", str(error))[0][:200]

@@ -32,8 +32,11 @@ class NotFinite(ArithmeticError):
 
 
 @dataclasses.dataclass(frozen=True)
-class Loop:
-    """Evaluations and checkpoints come every so many steps, if at all, and after the last."""
+class LoopConfig:
+    """The data and the sizes of a run, and how often it evaluates and saves.
+
+    Evaluations and checkpoints also come after the last step; with an interval of None, only then.
+    """
 
     corpus: Corpus
     steps: int
@@ -52,11 +55,14 @@ def train(
     state: State[Array],
     record: checkpoints.Record,
     parallel: Parallelism,
-    loop: Loop,
+    loop: LoopConfig,
     writer: Writer | None,
     report: Callable[[Metrics], None],
 ) -> tuple[State[Array], int]:
-    """Goes on from ``record``. Returns the last state, and the signal that ended the run or 0."""
+    """Trains from the step and data position in ``record``.
+
+    Returns the last state, and the number of the signal that stopped the run, or 0.
+    """
     config, stop = record.config, 0
     source = batches.training_batches(
         loop.corpus, parallel, loop.batch, loop.length, loop.seed, record.position
@@ -82,7 +88,7 @@ def train(
                 "flops_per_second": rate * config.flops_per_token(loop.length),
             }
             # Every process must stop at the same step, whichever of them was told to.
-            stop = processes.largest(received[0] if received else 0)
+            stop = processes.all_max(received[0] if received else 0)
             if loop.held_out and not stop and _due(record.step, loop.eval_every, loop):
                 metrics["eval_loss"] = evaluate(state.model, loop)
             report(metrics)
@@ -93,7 +99,7 @@ def train(
     return state, stop
 
 
-def evaluate(model: GPT, loop: Loop) -> float:
+def evaluate(model: GPT, loop: LoopConfig) -> float:
     """The mean loss of the first ``eval_batches`` batches' worth of held-out sequences."""
     assert loop.held_out is not None
     size, most = loop.batch // loop.accumulate, loop.eval_batches * loop.accumulate
@@ -104,7 +110,7 @@ def evaluate(model: GPT, loop: Loop) -> float:
     return total / max(targets, 1)
 
 
-def _due(step: int, every: int | None, loop: Loop) -> bool:
+def _due(step: int, every: int | None, loop: LoopConfig) -> bool:
     return step == loop.steps or (every is not None and step % every == 0)
 
 

@@ -22,7 +22,7 @@ from charm_models.model.lora import merge_lora
 from charm_models.model.rotary import Scaling
 from charm_models.model.weights import inventory
 from charm_models.model.weights.skeleton import MakeBlock
-from charm_models.model.weights.stored_names import Weights
+from charm_models.model.weights.stored_names import NamedArrays
 from charm_models.parallel.parallelism import Parallelism, ParallelKeywords, parallelism
 from charm_models.tokenizer.tokenizer import Tokenizer
 from charm_models.training import checkpoints
@@ -50,7 +50,7 @@ def from_pretrained(
     Args:
         revision: A branch, tag or commit on the hub.
         max_length: The length to be trained on, if more than the model's. Its export records it.
-        rotary_base, rotary_scaling: In place of the model's own.
+        rotary_base, rotary_scaling: RoPE settings that replace the model's own.
         base: Where the base model of a checkpoint's adapters is, if it has moved.
         lora_rank, lora_alpha, lora_targets: New adapters, as `add_lora` gives. The weights under
             them stay in bfloat16 if they are stored so.
@@ -69,7 +69,7 @@ def from_pretrained(
     if lora_rank and not checkpoints.is_checkpoint(source):
         dtype = frozen_dtype(source, config, hub.fetch_weights(source))
         config = dataclasses.replace(config, frozen_dtype=dtype)
-    config = as_stored(source, config)
+    config = untie_if_needed(source, config)
     arrays = load_weights(
         source, config, parallel, warnings.warn, None if base is None else str(base)
     )
@@ -83,7 +83,7 @@ def load_tokenizer(name_or_folder: str | Path, *, revision: str | None = None) -
         return Tokenizer()
     if checkpoints.is_checkpoint(name_or_folder):
         record = checkpoints.newest_record(checkpoints.location(name_or_folder))
-        return record.tokenizer.ending_turns()
+        return record.tokenizer.with_turn_end()
     return load_hf_tokenizer(name_or_folder)
 
 
@@ -98,8 +98,10 @@ def load_config(source: str | Path) -> ModelConfig:
         raise ValueError(f"config.json of {source}: {error}") from error
 
 
-def as_stored(source: str | Path, config: ModelConfig) -> ModelConfig:
-    """Untied if the files have an unembedding of their own, which transformers then uses too."""
+def untie_if_needed(source: str | Path, config: ModelConfig) -> ModelConfig:
+    """Unties the config's embeddings if the files have a distinct ``lm_head``, as transformers
+    does.
+    """
     if checkpoints.is_checkpoint(source) or not config.tied_embeddings:
         return config
     if not tensor_files.has_own_head(hub.fetch_weights(source), config.without_lora()):
@@ -113,7 +115,9 @@ def as_stored(source: str | Path, config: ModelConfig) -> ModelConfig:
 
 
 def frozen_dtype(source: str | Path, config: ModelConfig, folder: Path | None) -> str:
-    """The narrowest that loses nothing of the weights in ``folder``, or else by the config."""
+    """The dtype for the frozen weights under LoRA: bfloat16 if they are stored so, else float32.
+    Without a ``folder`` of weights to look at, ``config.json`` decides.
+    """
     if folder:
         is_narrow = tensor_files.is_bfloat16(folder, config.without_lora())
     else:
@@ -138,8 +142,10 @@ def load_weights(
     parallel: Parallelism,
     warn: checkpoints.Warn,
     base: str | None = None,
-) -> Weights:
-    """Without adapters, whether or not ``config`` has them."""
+) -> NamedArrays:
+    """The source's weights by stored name. A checkpoint's adapters are merged in, and any that
+    ``config`` asks for are not included.
+    """
     check_base_is_used(source, base)
     if checkpoints.is_checkpoint(source):
         folder = checkpoints.location(source)
@@ -171,13 +177,13 @@ def export_files(
         checkpoints.from_newest(checkpoints.location(source), write, warnings.warn, base)
         return
     export.check_export(config := load_config(source), target)  # Before any download.
-    config = as_stored(source, config)
+    config = untie_if_needed(source, config)
     layers = functools.partial(tensor_files.read_layers, hub.fetch_weights(source), config)
     export.write(target, config, layers, tokenizer)
 
 
 def base_name(record: checkpoints.Record, run: Path | None) -> str | None:
-    """The model on which PEFT is to load a run's adapters. Warns if its config won't do."""
+    """The base model to name in an exported adapter's config. Warns if the run changed its RoPE."""
     if not record.config.lora_rank:
         return None
     if record.settings.get("rotary_changed"):
@@ -197,7 +203,7 @@ def _as_trained(record: checkpoints.Record) -> ModelConfig:
 
 
 def fingerprint(source: str | Path) -> str:
-    """Tells one model's weights from another's, wherever they are kept, by a sample of them."""
+    """A hash that identifies a model's weights wherever they are kept, from a sample of them."""
     digest = hashlib.sha256()
     if checkpoints.is_checkpoint(source):
         record = checkpoints.newest_record(checkpoints.location(source))

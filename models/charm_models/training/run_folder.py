@@ -15,7 +15,7 @@ LOCK = ".lock"
 
 
 def location(source: str | Path) -> Path:
-    """A folder, or a URL that Orbax can save to. `pathlib` would take that for a local name."""
+    """The path of a folder or a ``gs://`` URL, which `pathlib` would take for a local name."""
     scheme, is_url, rest = str(source).partition("://")
     if not is_url or scheme == "file":
         return Path(unquote(rest) if is_url else source).expanduser()
@@ -55,14 +55,16 @@ def locked(folder: Path) -> Iterator[None]:
                 taken = True
             except NotImplementedError:  # Some network file systems have no locks either.
                 pass
-        if processes.largest(taken):
+        if processes.all_max(taken):
             raise ValueError(f"another run is using {folder}; stop it, or give another folder")
         yield
 
 
 def steps(folder: Path) -> list[int]:
-    """Of the finished checkpoints, newest first. Orbax renames each into place as its last act,
-    or in a bucket, adds a file."""
+    """The steps of the finished checkpoints, newest first.
+
+    Orbax finishes one by renaming its folder, or in a bucket, by adding ``commit_success.txt``.
+    """
     if is_remote(folder):
         paths = [path.parent for path in folder.glob("*/commit_success.txt")]
     else:
@@ -71,7 +73,7 @@ def steps(folder: Path) -> list[int]:
 
 
 def _leave_nothing(folder: Path, new: Sequence[Path]) -> None:
-    """While the lock is still held. ``new`` are the folders that were made for it."""
+    """Removes the lock file, and those of the ``new`` folders that are still empty."""
     with contextlib.suppress(OSError):
         (folder / LOCK).unlink()
         for path in new:

@@ -20,7 +20,7 @@ from charm_models.model.config import ModelConfig
 from charm_models.model.gpt import GPT, abstract_gpt, make_gpt
 from charm_models.model.lora import trainable_params, with_params
 from charm_models.model.weights import stored_names
-from charm_models.model.weights.stored_names import Weights
+from charm_models.model.weights.stored_names import NamedArrays
 from charm_models.parallel.batch import Batch, Leaf, abstract_batch, check_batch
 from charm_models.parallel.parallelism import Parallelism, ParallelKeywords
 from charm_models.parallel.params import is_variable, param_spec
@@ -29,8 +29,11 @@ from charm_models.training.trainer import update
 
 @dataclasses.dataclass(frozen=True)
 class AdamW:
-    """The rate rises linearly over ``warmup_steps``, then falls along a cosine to ``final_rate``
-    times its peak at ``decay_steps``. Only matrices decay. A ``clip`` of 0 leaves gradients be."""
+    """AdamW with gradient clipping, a linear warm-up and a cosine decay.
+
+    The learning rate peaks after ``warmup_steps``, and falls to ``final_rate`` times the peak at
+    ``decay_steps``. Biases and norms have no weight decay. A ``clip`` of 0 turns clipping off.
+    """
 
     learning_rate: float = 3e-4
     warmup_steps: int = 10
@@ -48,8 +51,8 @@ class AdamW:
                 wanted = "from 0 to under 1" if limit == 1 else "from 0, and finite"
                 raise ValueError(f"{name} is {value}; give a number {wanted}")
 
-    def rate(self, done: Array) -> Array:
-        """For the update that follows ``done`` others."""
+    def learning_rate_at(self, done: Array) -> Array:
+        """The learning rate of the next update, after ``done`` updates."""
         decay = max(self.decay_steps - self.warmup_steps, 1)
         rising = optax.linear_schedule(0, self.learning_rate, max(self.warmup_steps, 1))
         falling = optax.cosine_decay_schedule(self.learning_rate, decay, self.final_rate)
@@ -57,7 +60,7 @@ class AdamW:
 
     def transformation(self) -> optax.GradientTransformation:
         adamw = optax.adamw(
-            self.rate,
+            self.learning_rate_at,
             self.beta1,
             self.beta2,
             weight_decay=self.weight_decay,
@@ -82,7 +85,7 @@ class State(NamedTuple, Generic[Leaf]):
     mu: nnx.State
     nu: nnx.State
 
-    def stored_trees(self) -> dict[str, Weights]:
+    def stored_trees(self) -> dict[str, NamedArrays]:
         """The arrays as a checkpoint holds them."""
         trees = {"weights": self.model, "mu": self.mu, "nu": self.nu}
         return {name: stored_names.arrays(tree) for name, tree in trees.items()}
@@ -110,7 +113,7 @@ def initial_state(model: GPT) -> State[Array]:
 
 
 def restored_state(
-    config: ModelConfig, parallel: Parallelism, step: int, trees: Mapping[str, Weights]
+    config: ModelConfig, parallel: Parallelism, step: int, trees: Mapping[str, NamedArrays]
 ) -> State[Array]:
     """The inverse of `State.stored_trees`, for a checkpoint of ``step``."""
     model = make_gpt(config, parallel, trees["weights"])
@@ -133,7 +136,7 @@ def make_step(
             transformation, accumulate, state.model, params, moments, batch
         )
         mu, nu = (optax.tree_utils.tree_get(moments, name) for name in ("mu", "nu"))
-        metrics["learning_rate"] = optimizer.rate(state.step)
+        metrics["learning_rate"] = optimizer.learning_rate_at(state.step)
         return State(state.step + 1, with_params(state.model, params), mu, nu), metrics
 
     shardings = _shardings(abstract_state(config, parallel)), parallel.sharding(P())

@@ -55,7 +55,7 @@ class Trainer:
     optimiser sees them as `GPT.arrays` names them, and its ``state`` is sharded as they are.
 
     Args:
-        accumulate: Takes each batch in this many parts, with the same result.
+        accumulate: Gradient accumulation: takes each batch as this many microbatches.
     """
 
     def __init__(

@@ -44,7 +44,7 @@ class EvaluateOptions:
 
 
 @flags.grouped
-def evaluate(source: models.Source, options: EvaluateOptions) -> None:
+def evaluate(source: models.ModelSource, options: EvaluateOptions) -> None:
     """Measure a model's loss and perplexity on data: in all, and by position in the sequence."""
     with startup.started(startup.Where(options.mesh), cpu_devices=1) as mesh:
         from charm_cli.evaluate.run import run

@@ -11,8 +11,8 @@ from charm_models.model.config import ModelConfig
 from charm_models.model.weights import inventory
 from charm_models.parallel.batch import check_batch
 from charm_models.parallel.parallelism import Parallelism
-from charm_models.training.arrangement import arrange
-from charm_models.training.loop import Loop
+from charm_models.training.layout_choice import choose_layout
+from charm_models.training.loop import LoopConfig
 from jax.sharding import Mesh
 
 from charm_cli._base.mistakes import Mistake
@@ -21,7 +21,7 @@ from charm_cli.evaluate.command import LENGTH, EvaluateOptions
 from charm_cli.runtime import corpora, devices, limits, models
 
 
-def run(source: models.Source, options: EvaluateOptions, mesh: Mesh) -> None:
+def run(source: models.ModelSource, options: EvaluateOptions, mesh: Mesh) -> None:
     with models.loading():
         parallel = Parallelism(mesh, dtype=options.dtype or devices.usual_dtype(mesh))
         config, tokenizer = source.load_config(), source.load_tokenizer()
@@ -39,7 +39,7 @@ def run(source: models.Source, options: EvaluateOptions, mesh: Mesh) -> None:
         if options.length:
             for_length(options.length)  # A mistake is told before the data is read.
         paths = options.data or []
-        reading = corpora.reading(paths, options.field, options.format, options.token_dtype)
+        reading = corpora.reader_keywords(paths, options.field, options.format, options.token_dtype)
         data = corpus.load_corpus(
             paths, tokenizer, config.vocab_size, cache_dir=options.cache_dir, **reading
         )
@@ -48,10 +48,12 @@ def run(source: models.Source, options: EvaluateOptions, mesh: Mesh) -> None:
             config, scaling, LENGTH, data.longest_whole
         )
         config, data = for_length(length), data.pack(length)
-        parallel, _ = arrange(config, parallel, Loop(data, steps=1, batch=size, length=length))
+        parallel, _ = choose_layout(
+            config, parallel, LoopConfig(data, steps=1, batch=size, length=length)
+        )
         model = source.load_model(config, parallel)
     corpora.describe("data", data, say)
-    sums = np.zeros((2, loss.BUCKETS))
+    sums = np.zeros((2, loss.POSITION_BUCKETS))
     most = options.batches or sys.maxsize
     for batch in batches.evaluation_batches(data, parallel, size, length, most):
         sums += jax.device_get(loss.loss_by_position(model, batch))

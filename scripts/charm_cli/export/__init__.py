@@ -1,1 +1,1 @@
-"""``charm-jax export``"""
+"""``charm-jax export``: writes a checkpoint as a Hugging Face folder. See `command`."""

@@ -14,7 +14,7 @@ from charm_cli.runtime import models, startup
 
 @flags.grouped
 def export(
-    source: models.Source,
+    source: models.ModelSource,
     output: Annotated[Path | None, typer.Option(help="A new or empty folder.")] = None,
     dtype: Annotated[str, typer.Option(help="Of the weights: float32 or bfloat16.")] = "float32",
     max_file_gb: Annotated[float, typer.Option(help="The most in one file of weights.")] = 5.0,

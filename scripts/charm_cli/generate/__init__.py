@@ -1,1 +1,1 @@
-"""``charm-jax generate``"""
+"""``charm-jax generate``: samples text from a model. See `command`."""

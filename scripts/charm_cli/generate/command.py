@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 @flags.grouped
 def generate(
-    source: models.Source,
+    source: models.ModelSource,
     prompt: Annotated[
         list[str] | None, typer.Option(help="The text to go on from; may repeat.")
     ] = None,
@@ -62,9 +62,9 @@ def generate(
 
     with startup.started(startup.Where(mesh), cpu_devices=1) as grid, models.loading():
         generation.Sampling(temperature, top_k, top_p)
-        config, coder = source.load_config(), source.load_tokenizer()
+        config, tokenizer = source.load_config(), source.load_tokenizer()
         texts = [readers.read_text(path) for path in prompt_file] if prompt_file else prompt or [""]
-        prompts = [_encode(coder, text, chat, system) for text in texts]
+        prompts = [_encode(tokenizer, text, chat, system) for text in texts]
         for tokens in prompts:
             generation.check_prompt(config, np.array(tokens), max_new_tokens)
         length = max(map(len, prompts)) + max_new_tokens - 1
@@ -75,7 +75,7 @@ def generate(
         gpt = source.load_model(config, Parallelism(grid, dtype or devices.usual_dtype(grid)))
 
     options: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
-    options |= {"seed": seed, "stop_tokens": coder.end_tokens}
+    options |= {"seed": seed, "stop_tokens": tokenizer.end_tokens}
     answers: Iterable[Iterable[int]]
     if len(prompts) == 1:  # Its tokens are shown as they come.
         answers = [charm_models.generate(gpt, prompts[0], max_new_tokens, **options)]
@@ -83,23 +83,23 @@ def generate(
         answers = charm_models.generate_batch(gpt, prompts, max_new_tokens, **options)
     if json:
         documents = [
-            {"prompt": text, "text": "".join(coder.decode_stream(ids, tokens)), "tokens": ids}
+            {"prompt": text, "text": "".join(tokenizer.decode_stream(ids, tokens)), "tokens": ids}
             for text, tokens, ids in zip(texts, prompts, map(list, answers), strict=True)
         ]
         print_json(documents if len(documents) > 1 else documents[0])
         return
     for number, (text, tokens, new) in enumerate(zip(texts, prompts, answers, strict=True), 1):
         heading = f"--- {number} ---\n" * (len(texts) > 1)
-        _show(heading + ("" if chat else text), coder.decode_stream(new, tokens))
+        _show(heading + ("" if chat else text), tokenizer.decode_stream(new, tokens))
 
 
-def _encode(coder: "Tokenizer", text: str, chat: bool, system: str | None) -> list[int]:
+def _encode(tokenizer: "Tokenizer", text: str, chat: bool, system: str | None) -> list[int]:
     if chat:
         turns = [("system", system)] * (system is not None) + [("user", text)]
         messages = [{"role": role, "content": content} for role, content in turns]
-        return coder.encode_chat(messages, add_generation_prompt=True)
+        return tokenizer.encode_chat(messages, add_generation_prompt=True)
     # With no prompt, the end of one document stands for the start of the next.
-    return coder.encode(text) or list(coder.end_tokens[:1])
+    return tokenizer.encode(text) or list(tokenizer.end_tokens[:1])
 
 
 def _show(start: str, pieces: Iterable[str]) -> None:

@@ -15,14 +15,14 @@ FORMAT = "text, json, csv, parquet, arrow, npy or tokens. Default: each file's o
 TOKEN_DTYPE = "Of raw token files, such as uint16."
 
 
-def reading(
+def reader_keywords(
     sources: Sequence[Path], field: str | None, format: str | None, token_dtype: str | None
 ) -> dict[str, Any]:
-    """Keywords for ``load_corpus``, each of which some file has a use for."""
+    """The flags as keywords for ``load_corpus``. Refuses a flag that applies to no file."""
     from charm_models.data import arrays, files, readers
-    from charm_models.data.documents import Findings, Reading
+    from charm_models.data.documents import Diagnostics, ReadOptions
 
-    given = Reading(
+    given = ReadOptions(
         field,
         format and choice("--format", format, readers.FORMATS),
         token_dtype and choice("--token-dtype", token_dtype, arrays.TOKEN_DTYPES),
@@ -31,7 +31,7 @@ def reading(
         ("field", readers.RECORD_FORMATS, "JSON Lines or a table"),
         ("token_dtype", ["tokens"], "a file of raw tokens"),
     ]:
-        paths = files.find_files(sources, Findings()) if getattr(given, name) else []
+        paths = files.find_files(sources, Diagnostics()) if getattr(given, name) else []
         # A pipe can be read only once.
         uses = (not p.is_file() or readers.format_of(p, given) in formats for p in paths)
         if paths and not any(uses):
@@ -40,7 +40,7 @@ def reading(
 
 
 def check_template_is_used(path: Path | None, *read: "Corpus | None") -> None:
-    if path and not any(corpus and "conversations" in corpus.findings.kinds for corpus in read):
+    if path and not any(corpus and "conversations" in corpus.diagnostics.kinds for corpus in read):
         raise Mistake("--chat-template does nothing without conversations; give some, or drop it")
 
 
@@ -48,5 +48,5 @@ def describe(name: str, corpus: "Corpus", say: Callable[[str], None]) -> None:
     from charm_models.data import summary
 
     say(f"{name}: {summary.describe(corpus)}")
-    for line in corpus.findings.lines():
+    for line in corpus.diagnostics.lines():
         say(f"warning: {line}")

@@ -20,21 +20,21 @@ if TYPE_CHECKING:
 
 LENGTH_UNIT = 128
 REVISION = "A branch, tag or commit of a model on the hub."
-BASE = "The rotary base (theta), in place of the model's."
-SCALING = (
+ROTARY_BASE = "The rotary base (theta), in place of the model's."
+ROTARY_SCALING = (
     "Stretch rotary positions: yarn, linear or llama3. To the length, by a factor as yarn:4, or"
     " from another original length as yarn:4:32768."
 )
 CHAT_TEMPLATE = "A Jinja file, in place of the tokenizer's chat template."
 BASE_MODEL = "Where the base model of a run's LoRA adapters is, if it has moved."
-RotaryBase = Annotated[float | None, typer.Option(help=BASE)]
-RotaryScaling = Annotated[str | None, typer.Option(help=SCALING)]
+RotaryBase = Annotated[float | None, typer.Option(help=ROTARY_BASE)]
+RotaryScaling = Annotated[str | None, typer.Option(help=ROTARY_SCALING)]
 Dtype = Annotated[str | None, typer.Option(help="bfloat16 (default on accelerators) or float32.")]
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
-    """A model that has weights."""
+class ModelSource:
+    """The flags that name a model with weights, and its tokenizer."""
 
     model: Annotated[
         str | None,
@@ -79,14 +79,14 @@ class Source:
         from charm_models.model.gpt import make_gpt
         from charm_models.training import pretrained
 
-        config = pretrained.as_stored(self.name, config)
+        config = pretrained.untie_if_needed(self.name, config)
         arrays = pretrained.load_weights(self.name, config, parallel, warnings.warn, self.base)
         return make_gpt(config, parallel, arrays)
 
 
 @contextlib.contextmanager
 def loading(warn: Callable[[str], None] = lambda text: say(f"warning: {text}")) -> Iterator[None]:
-    """Refusals are the user's mistakes, and warnings are about their files, a line each."""
+    """While a model or data loads: reports a refusal as a usage error, and each warning once."""
     with mistakes(), warnings.catch_warnings():
         said: set[str] = set()
 
@@ -118,7 +118,7 @@ def extended(
     scaling: str | None,
     may_shorten: bool = False,
 ) -> "ModelConfig":
-    """For ``length`` tokens, with ``--rotary-base`` and ``--rotary-scaling``."""
+    """The config for ``length`` tokens, under ``--rotary-base`` and ``--rotary-scaling``."""
     from charm_models.model import rotary
     from charm_models.training import context_extension
 
@@ -140,10 +140,14 @@ def extended(
 
 
 def default_length(config: "ModelConfig", scaling: str | None, usual: int, needed: int) -> int:
-    """``usual``, or more if a chat of ``needed`` tokens must fit, as far as the model reaches."""
+    """The default of ``--length``: ``usual``, or enough for a chat of ``needed`` tokens, but no
+    more than the model's context.
+    """
     from charm_models.model.rotary import YaRN
 
-    most: float = config.reach if isinstance(config.rotary_scaling, YaRN) else config.max_length
+    most: float = (
+        config.max_context if isinstance(config.rotary_scaling, YaRN) else config.max_length
+    )
     if scaling is not None:
         _, factor, original = _scaling_flag(config, scaling)
         most = math.inf if factor is None else max(most, factor * original)

@@ -9,7 +9,7 @@ from pathlib import Path
 from charm_models.data import files, summary
 from charm_models.data.corpus import Corpus, load_corpus
 from charm_models.tokenizer.tokenizer import Tokenizer
-from charm_models.training.loop import Loop
+from charm_models.training.loop import LoopConfig
 
 from charm_cli._base.flags import spelled
 from charm_cli._base.mistakes import Mistake
@@ -22,10 +22,10 @@ from charm_cli.train.options import TrainOptions
 def load(
     options: TrainOptions, tokenizer: Tokenizer, vocab_size: int, date: datetime.date
 ) -> tuple[Corpus, Corpus | None]:
-    """What is trained on and what is held out."""
+    """The training corpus, and the held-out one if there is any."""
     sources = [*(options.data or []), *(options.eval_data or [])]
     _check_apart(options, sources)
-    reading = corpora.reading(sources, options.field, options.format, options.token_dtype)
+    reading = corpora.reader_keywords(sources, options.field, options.format, options.token_dtype)
 
     def read(paths: Sequence[Path]) -> Corpus:
         return load_corpus(
@@ -37,24 +37,24 @@ def load(
     if held_out:
         trained = set(map(files.identity, training.sources))
         for path in (path for path in held_out.sources if files.identity(path) in trained):
-            held_out.findings.warn("is in --data too, so it is not held out", path)
+            held_out.diagnostics.warn("is in --data too, so it is not held out", path)
     corpora.check_template_is_used(options.chat_template, training, held_out)
     return training.split(options.holdout) if options.holdout else (training, held_out)
 
 
-def describe(loop: Loop) -> None:
+def describe(loop: LoopConfig) -> None:
     for name, corpus in {"data": loop.corpus, "held out": loop.held_out}.items():
         if corpus:
             corpora.describe(name, corpus, report.say)
 
 
 def facts(corpus: Corpus) -> Row:
-    tally = corpus.tally
+    stats = corpus.stats
     return {
         "files": len(corpus.sources),
-        "documents": tally.documents,
-        "counted_tokens": tally.counted,
-        "padding_tokens": tally.padding,
+        "documents": stats.documents,
+        "counted_tokens": stats.counted,
+        "padding_tokens": stats.padding,
         **{f"{name}_document": size for name, size in summary.lengths(corpus).items()},
     }
 

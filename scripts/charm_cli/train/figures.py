@@ -70,7 +70,7 @@ def description(setup: Setup) -> Row:
         "schedule": str(parallel.schedule),
         "tensor_mode": parallel.tensor_mode if parallel.size("tensor") > 1 else None,
         "dtype": str(parallel.dtype),
-        "corpus_tokens": loop.corpus.tally.tokens,
+        "corpus_tokens": loop.corpus.stats.tokens,
         "length": loop.length,
         "steps": loop.steps,
         "epochs": setup.epochs,
@@ -104,7 +104,7 @@ def attention(setup: Setup, program: Program, modelled: bool) -> Row:
 
 
 def memory(compiled: Compiled, chip: Chip) -> Row:
-    """By the compiler's own account."""
+    """A step's memory per device, as the compiler reports it."""
     use = compiled.memory_analysis()
     assert use is not None
     state = use.argument_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
@@ -126,14 +126,14 @@ def memory(compiled: Compiled, chip: Chip) -> Row:
 
 
 def all_counters(counters: Counters) -> dict[str, int]:
-    """Each process has counted its own devices' ports."""
-    columns = {name: processes.gather(value) for name, value in vars(counters).items()}
+    """The switch's counters, summed over the processes."""
+    columns = {name: processes.all_gather(value) for name, value in vars(counters).items()}
     each = [Counters(*values) for values in zip(*columns.values(), strict=True)]
     return dataclasses.asdict(sum(each[1:], each[0]))
 
 
 def show(facts: Row, as_json: bool, counters: dict[str, int] | None = None) -> None:
-    if not report.is_speaker():
+    if not report.is_main_process():
         return
     if as_json:
         print_json({**facts, "switch": counters} if counters else facts)

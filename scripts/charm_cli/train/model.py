@@ -20,7 +20,7 @@ from charm_cli.train.options import SIZES, TrainOptions
 
 
 def load(options: TrainOptions, saved: Record | None) -> tuple[ModelConfig, Tokenizer]:
-    """As the flags and the model's small files say. ``saved`` is the run that is resumed."""
+    """The config and the tokenizer, without reading any weights. ``saved`` is the run to resume."""
     sizes = {name: getattr(options, name) for name in SIZES if getattr(options, name)}
     if options.model in PRESETS:
         tokenizer = pretrained.load_tokenizer(options.tokenizer or "bytes")
@@ -41,7 +41,7 @@ def load(options: TrainOptions, saved: Record | None) -> tuple[ModelConfig, Toke
         warnings.warn(f"config.json's {', '.join(rates)}: training has no dropout", stacklevel=1)
     is_same = saved and saved.tokenizer.fingerprint == tokenizer.fingerprint
     if saved and saved.has_older_data_format and is_same:
-        tokenizer = saved.tokenizer.ending_turns()  # Today's rules might tokenize differently.
+        tokenizer = saved.tokenizer.with_turn_end()  # Today's rules might tokenize differently.
     targets = tuple(flags.names(options.lora_targets)) if options.lora_targets else None
     config = dataclasses.replace(
         config, lora_rank=options.lora_rank, lora_alpha=options.lora_alpha, lora_targets=targets
@@ -67,12 +67,14 @@ def for_weights(
     corpus: Corpus,
     saved: Record | None,
 ) -> ModelConfig:
-    """With what depends on the weights themselves. A resumed run keeps what it began with."""
+    """Completes the config with what depends on the weights: tied embeddings, and under LoRA the
+    trained token rows and the frozen dtype. A resumed run keeps those that it began with.
+    """
     folder, tokens = weight_files(options), saved.config.lora_tokens if saved else ()
     if saved and options.model not in PRESETS:
         config = dataclasses.replace(config, tied_embeddings=saved.config.tied_embeddings)
     elif folder:
-        config = pretrained.as_stored(folder, config)
+        config = pretrained.untie_if_needed(folder, config)
     if not config.lora_rank:
         return config
     if options.lora_token_rows is not None or not (saved or options.model in PRESETS):
@@ -88,7 +90,7 @@ def for_weights(
 
 
 def origin(options: TrainOptions, saved: Record | None) -> str:
-    """Tells the weights that the run began from."""
+    """Identifies the weights that the run began from, so that a resumed run can be checked."""
     if options.model in PRESETS:
         return "random"
     if _is_hf(options) and not weight_files(options):
@@ -97,8 +99,9 @@ def origin(options: TrainOptions, saved: Record | None) -> str:
 
 
 def base_model(options: TrainOptions, saved: Record | None) -> BaseModel | None:
-    """Where LoRA's frozen weights stay. Random ones, and those of a run, which may delete its older
-    checkpoints, are saved with the adapters."""
+    """The base model that checkpoints refer to, or None if they must hold the frozen weights too.
+    They must for random weights, and for those of another run, which may delete its checkpoints.
+    """
     if options.lora_rank and weight_files(options) and not (saved and saved.base is None):
         return BaseModel.of(options.model, options.folder)
     return None

@@ -61,8 +61,8 @@ class TrainOptions:
     kv_heads: Annotated[int | None, _size("Key and value heads")] = None
     head_dim: Annotated[int | None, _size("A head's size")] = None
     vocab_size: Annotated[int | None, _size("The vocabulary's size")] = None
-    rotary_base: Annotated[float | None, _flag(MODEL, models.BASE)] = None
-    rotary_scaling: Annotated[str | None, _flag(MODEL, models.SCALING)] = None
+    rotary_base: Annotated[float | None, _flag(MODEL, models.ROTARY_BASE)] = None
+    rotary_scaling: Annotated[str | None, _flag(MODEL, models.ROTARY_SCALING)] = None
     lora_rank: Annotated[int | None, _flag(MODEL,
         "Train only LoRA adapters of this rank.", min=1)] = None
     lora_alpha: Annotated[float | None, _flag(MODEL,
@@ -159,7 +159,7 @@ class TrainOptions:
 
     @functools.cached_property
     def folder(self) -> Path | None:
-        """Of the checkpoints."""
+        """The folder of the checkpoints."""
         from charm_models.training.run_folder import location
 
         return None if self.checkpoint_dir is None else location(self.checkpoint_dir)

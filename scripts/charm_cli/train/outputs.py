@@ -72,14 +72,16 @@ def claimed(options: TrainOptions) -> Iterator[None]:
 
 
 def export(save: Callable[[Path], None], folder: Path, has_checkpoint: bool) -> None:
-    """A folder can fill up or vanish during a run, and the weights must outlive that."""
+    """Exports the model. If that fails and there is no checkpoint, it exports to a temporary
+    folder, so that the weights are not lost.
+    """
     failure = None
     try:
         with mistakes():
             save(folder)
     except Mistake as mistake:
         failure = mistake
-    if not processes.largest(failure is not None):
+    if not processes.all_max(failure is not None):
         report.say(f"exported to {folder}")
         return
     reason = failure or "the export failed"

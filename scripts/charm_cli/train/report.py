@@ -17,15 +17,15 @@ from charm_cli._base import output
 from charm_cli._base.mistakes import Mistake, mistakes
 
 LINES_IN_A_LOG = 10
-MOST_STEPS_A_LINE = 100
+MAX_STEPS_PER_LINE = 100
 
 
-def is_speaker() -> bool:
+def is_main_process() -> bool:
     return jax.process_index() == 0
 
 
 def say(message: str) -> None:
-    if is_speaker():
+    if is_main_process():
         output.say(message)
 
 
@@ -34,7 +34,7 @@ def warn(message: str) -> None:
 
 
 def check_metrics_file(path: Path) -> None:
-    """Earlier metrics may be set aside, and nothing else."""
+    """Refuses a path that can't be written, or that holds anything but earlier metrics."""
     if path.is_dir():
         raise Mistake(f"--metrics {path} is a folder; give a file")
     if path.is_file():
@@ -50,7 +50,7 @@ def check_metrics_file(path: Path) -> None:
 def metrics_writer(path: Path | None, done: int) -> Iterator[Callable[[Metrics], object]]:
     """Keeps the lines of the steps that are ``done``, so that each step stands once. If there are
     others, the file is first copied beside itself."""
-    if path is None or not is_speaker():
+    if path is None or not is_main_process():
         yield lambda metrics: None
         return
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -67,7 +67,7 @@ def metrics_writer(path: Path | None, done: int) -> Iterator[Callable[[Metrics],
 @contextlib.contextmanager
 def tensorboard_writer(folder: Path | None) -> Iterator[Callable[[Metrics], object]]:
     """When a resumed run repeats steps, TensorBoard shows the later ones."""
-    if folder is None or not is_speaker():
+    if folder is None or not is_main_process():
         yield lambda metrics: None
         return
     from tensorboard.summary import Writer
@@ -87,7 +87,7 @@ def tensorboard_writer(folder: Path | None) -> Iterator[Callable[[Metrics], obje
 
 
 def _or_warn(write: Callable[[Metrics], object], path: Path) -> Callable[[Metrics], None]:
-    """A run is worth more than its log."""
+    """Wraps a writer so that an I/O error gives one warning, and does not stop the run."""
     failed = False
 
     def careful(metrics: Metrics) -> None:
@@ -114,11 +114,11 @@ def _size_through(path: Path, step: int) -> int:
 
 @contextlib.contextmanager
 def progress_bar(done: int, steps: int) -> Iterator[Callable[[Metrics], None]]:
-    """A log gets a line now and then in place of the bar."""
+    """Yields a function that shows each step: as a bar on a terminal, else as occasional lines."""
     console = Console(stderr=True)
-    live = console.is_terminal and is_speaker()
+    live = console.is_terminal and is_main_process()
     columns = "step", MofNCompleteColumn(), BarColumn(), "{task.description}", TimeRemainingColumn()
-    every = min(max(steps // LINES_IN_A_LOG, 1), MOST_STEPS_A_LINE)
+    every = min(max(steps // LINES_IN_A_LOG, 1), MAX_STEPS_PER_LINE)
     with Progress(*columns, console=console, disable=not live) as bar:
         task = bar.add_task("", total=steps, completed=done)
 

@@ -31,7 +31,7 @@ from charm_cli.train.setup import Setup, check_processes_agree, check_same_run, 
 
 def run(options: TrainOptions, mesh: Mesh) -> int:
     """Returns the exit status."""
-    processes.wait_for_all()  # Opens the connections now, while the processes are in step.
+    processes.barrier()  # Opens the connections now, while the processes are in step.
     with outputs.claimed(options):
         return _run(options, mesh)
 
@@ -133,7 +133,7 @@ def _train(
     summary: Row = {}
     with mistakes():
         writer = Writer(folder, options.keep or KEEP, record.step) if folder else None
-    processes.wait_for_all()
+    processes.barrier()
     with contextlib.ExitStack() as stack:
         write = stack.enter_context(report.metrics_writer(options.metrics, record.step))
         plot = stack.enter_context(report.tensorboard_writer(options.tensorboard))

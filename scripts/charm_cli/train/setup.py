@@ -16,8 +16,8 @@ from charm_models.parallel import processes
 from charm_models.parallel.batch import check_batch
 from charm_models.parallel.parallelism import Parallelism
 from charm_models.training import checkpoints, step
-from charm_models.training.arrangement import arrange
-from charm_models.training.loop import Loop
+from charm_models.training.layout_choice import choose_layout
+from charm_models.training.loop import LoopConfig
 from jax.sharding import Mesh
 
 import cais_jax
@@ -40,7 +40,7 @@ from charm_jax.layouts import LAYOUTS
 # What a resumed run must share with the saved one, or its data position means nothing.
 IDENTITY = ("length", "seed", "data")
 # What a resumed run keeps, unless a flag changes it.
-CURVE = ("learning_rate", "warmup_steps", "decay_steps")
+LR_SCHEDULE = ("learning_rate", "warmup_steps", "decay_steps")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,23 +50,27 @@ class Setup:
     record: checkpoints.Record
     parallel: Parallelism
     optimizer: step.AdamW
-    loop: Loop
-    attention: Estimate  # Of one call.
+    loop: LoopConfig
+    attention: Estimate  # For one attention call.
     epochs: float
 
 
 def set_up(options: TrainOptions, mesh: Mesh, saved: checkpoints.Record | None = None) -> Setup:
-    """``saved`` is the run that is resumed. It keeps its length, its date and its curve."""
+    """Builds and checks the run. If it resumes ``saved``, it keeps that run's sequence length, date
+    and learning rate schedule unless a flag changes them.
+    """
     parallel = _parallelism(options, mesh)
     layout = None if options.layout is None else choice("--layout", options.layout, LAYOUTS)
     check_batch(parallel, options.batch, options.accumulate)
-    _optimizer(options, options.steps or STEPS, saved)  # Its mistakes are told at once.
+    _optimizer(
+        options, options.steps or STEPS, saved
+    )  # Checks these flags before any data is read.
     config, tokenizer = model.load(options, saved)
     if options.export:
         check_export(config, export(options, options.export))
     length = options.length or (int(saved.settings["length"]) if saved else None)
     if length:
-        model.for_length(options, config, length, saved)  # So are these.
+        model.for_length(options, config, length, saved)  # Likewise.
     # The weights may yet turn out to be in bfloat16.
     least = dataclasses.replace(config, frozen_dtype="bfloat16") if config.lora_rank else config
     _check_memory(options, least, length or 1, mesh)
@@ -82,7 +86,7 @@ def set_up(options: TrainOptions, mesh: Mesh, saved: checkpoints.Record | None =
         options, training.pack(length), held_out and held_out.pack(length), length, saved
     )
     optimizer = _optimizer(options, loop.steps, saved)
-    parallel, attention = arrange(config, parallel, loop, layout)
+    parallel, attention = choose_layout(config, parallel, loop, layout)
     settings: checkpoints.Settings = {
         "model": options.model,
         "origin": model.origin(options, saved),
@@ -107,17 +111,25 @@ def export(options: TrainOptions, folder: Path) -> Export:
 
 
 def check_processes_agree(options: TrainOptions, setup: Setup) -> None:
-    """Hosts with other data would train in silence on a mixture, and with other steps, hang."""
+    """Refuses hosts that differ. With other data they would silently train on a mixture, and with
+    other steps they would hang.
+    """
     saved = checkpoints.steps(options.folder) if options.folder else None
     loop, settings = setup.loop, {**setup.record.settings, "model": None}
-    rhythm = loop.steps, loop.checkpoint_every, loop.eval_every, loop.eval_batches, loop.accumulate
+    intervals = (
+        loop.steps,
+        loop.checkpoint_every,
+        loop.eval_every,
+        loop.eval_batches,
+        loop.accumulate,
+    )
     held_out = loop.held_out and loop.held_out.fingerprint
     parallel = setup.parallel
     mesh = dict(parallel.mesh.shape), parallel.topology, options.schedule, options.tensor_mode
     settings["partial_dtype"] = options.partial_dtype
-    run = settings, rhythm, held_out, mesh, options.layout
+    run = settings, intervals, held_out, mesh, options.layout
     shared = setup.record.config, run, saved, batches.has_grain()
-    if len(set(processes.gather(zlib.crc32(repr(shared).encode())))) > 1:
+    if len(set(processes.all_gather(zlib.crc32(repr(shared).encode())))) > 1:
         raise Mistake(
             "the processes differ in their options, data or checkpoints; give each the same"
             " command, files and packages, and a --checkpoint-dir that they share"
@@ -146,7 +158,7 @@ def check_same_run(folder: Path, saved: checkpoints.Record, setup: Setup) -> lis
         )
     changed = [name for name in new.settings if saved.settings.get(name) != new.settings[name]]
     notes = []
-    findings = setup.loop.corpus.findings
+    diagnostics = setup.loop.corpus.diagnostics
     if "data" in changed and saved.has_older_data_format:
         changed.remove("data")
         notes.append(
@@ -156,7 +168,9 @@ def check_same_run(folder: Path, saved: checkpoints.Record, setup: Setup) -> lis
     for name in (name for name in IDENTITY if name in changed):
         was = f"{spelled(name)} {saved.settings[name]}"
         if name == "data":
-            was = "other --data" + " or another chat template" * ("conversations" in findings.kinds)
+            was = "other --data" + " or another chat template" * (
+                "conversations" in diagnostics.kinds
+            )
         raise Mistake(
             f"{folder} holds a run with {was}; repeat that to resume, or go on from its weights"
             f" with --model {folder} and a new --checkpoint-dir"
@@ -194,15 +208,17 @@ def _parallelism(options: TrainOptions, mesh: Mesh) -> Parallelism:
 
 def _optimizer(options: TrainOptions, steps: int, saved: checkpoints.Record | None) -> step.AdamW:
     fresh = options.model in PRESETS or options.lora_rank
-    curve: dict[str, Any] = {
+    schedule: dict[str, Any] = {
         "learning_rate": 3e-3 if options.model == "tiny" else 3e-4 if fresh else 3e-5,
         "warmup_steps": min(WARMUP_STEPS, (options.decay_steps or steps) // 5),
         "decay_steps": steps,
     }
     if saved:
-        curve = {name: saved.settings[name] for name in CURVE}
-    curve |= {name: value for name in CURVE if (value := getattr(options, name)) is not None}
-    return step.AdamW(**curve, weight_decay=options.weight_decay, clip=options.clip)
+        schedule = {name: saved.settings[name] for name in LR_SCHEDULE}
+    schedule |= {
+        name: value for name in LR_SCHEDULE if (value := getattr(options, name)) is not None
+    }
+    return step.AdamW(**schedule, weight_decay=options.weight_decay, clip=options.clip)
 
 
 def _check_memory(options: TrainOptions, config: ModelConfig, length: int, mesh: Mesh) -> None:
@@ -212,7 +228,7 @@ def _check_memory(options: TrainOptions, config: ModelConfig, length: int, mesh:
 
 def _date(saved: checkpoints.Record | None) -> datetime.date:
     """For chat templates that write it: the day on which the run began, on process 0."""
-    today = datetime.date.fromordinal(processes.gather(datetime.date.today().toordinal())[0])
+    today = datetime.date.fromordinal(processes.all_gather(datetime.date.today().toordinal())[0])
     return datetime.date.fromisoformat(str(saved.settings.get("date", today))) if saved else today
 
 
@@ -222,13 +238,13 @@ def _loop(
     held_out: Corpus | None,
     length: int,
     saved: checkpoints.Record | None,
-) -> tuple[Loop, float]:
-    """Also how many passes over the data will have been made at its end."""
+) -> tuple[LoopConfig, float]:
+    """The loop's settings, and the number of epochs that will be done at its end."""
     done, position = (saved.step, saved.position) if saved else (0, 0)
     steps, sequences = options.steps or STEPS, training.sequences(length)
     if options.epochs is not None:
         steps = done + math.ceil((round(options.epochs * sequences, 6) - position) / options.batch)
-    loop = Loop(
+    loop = LoopConfig(
         corpus=training,
         steps=max(steps, 1),
         batch=options.batch,

@@ -1,4 +1,8 @@
-"""The model families. A new one is a file here and a line in this table."""
+"""The model families: which features each has, and how Hugging Face's files describe it.
+
+Start with `family` for the fields, then `llama`, which most of the others extend. A new family is a
+file here and a line in this table.
+"""
 
 from charm_models.model.families import gemma3, gpt2, llama, mistral, qwen2, qwen3
 

@@ -22,10 +22,10 @@ class Features:
         norm: RMSNorm, or LayerNorm, which has a bias.
         norm_from_one: A norm multiplies by one plus its scale.
         post_norms: Attention's and the MLP's results have a norm too.
-        qk_norm: So has each head of the queries and the keys.
-        activation: The GELU is the tanh one.
+        qk_norm: Each head of the queries and the keys is normalised.
+        activation: The MLP's activation. GELU is the tanh approximation.
         gated: The MLP is a gated linear unit, such as SwiGLU.
-        biases, qkv_biases: Every projection has a bias, or those into the heads do.
+        biases, qkv_biases: Every projection has a bias, or the query, key and value ones do.
         learned_positions: A table of ``max_length`` positions, in place of rotary ones.
         scaled_embeddings: Embeddings are multiplied by the square root of the width.
     """
@@ -44,18 +44,19 @@ class Features:
 
 @dataclasses.dataclass(frozen=True)
 class Family:
-    """
+    """How Hugging Face's files describe a family of models.
+
     Attributes:
-        tensors: Each weight's name in the files, after ``prefix``, with ``{}`` for the layer.
-            Weights that share a name lie side by side.
+        tensors: From each weight's stored name to its key in the safetensors files, without
+            ``prefix`` and with ``{}`` for the layer. Weights that share a key are concatenated.
         transposed: The layers' matrices are stored as ``[out, in]``.
         fields: Each `ModelConfig` field's name in ``config.json``.
         defaults: What ``transformers`` takes for the fields that ``config.json`` leaves out.
-        supported: Fields that change what a model computes, with the values that ours computes.
+        supported: Fields that change what a model computes, with the values that are implemented.
         read: The remaining `ModelConfig` fields, from those of ``config.json``.
-        write: Its inverse.
+        write: The inverse of ``read``.
         window_rotary: ``config.json`` has separate rotary settings for the layers with a window.
-        heads_divide_width: ``transformers`` insists that they do.
+        heads_divide_width: ``transformers`` requires the number of heads to divide the width.
     """
 
     model_type: str
@@ -74,7 +75,7 @@ class Family:
 
 
 def read_windows(fields: Fields, window: int | None, slides: Callable[[int], bool]) -> Windows:
-    """From ``layer_types``, or else from whether each layer's number ``slides``."""
+    """The layers' windows, from ``layer_types`` or else from ``slides(layer)``, as a pattern."""
     layers = fields["num_hidden_layers"]
     types = fields.get("layer_types") or [SLIDING if slides(n) else FULL for n in range(layers)]
     if not isinstance(types, list) or len(types) != layers:

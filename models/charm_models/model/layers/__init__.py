@@ -1,7 +1,11 @@
-"""The GPT's modules. Each is written for one device's shard, and also takes global arrays.
+"""The GPT's layers. They use only the public names of ``charm_jax`` and ``cais_jax``.
 
-Shapes carry their sharding: ``d``, ``s`` and ``t`` are the sizes of ``data``, ``seq`` and
-``tensor``. The residual stream is ``[B/d, T/(s·t), D]``. A sub-layer gathers it over ``tensor``,
-projects it to ``[B/d, T/s, F/t]``, and scatters its result back. `cais_jax.fuse` hides those
-collectives behind the matmuls beside them.
+Start with `block`, then `attention` and `mlp`. Each is written for one device's shard, and `base`
+lets it take global arrays too. `stack` scans the blocks, and `context` has the positions, segment
+ids and KV cache that they receive.
+
+Shapes carry their sharding: ``d``, ``s`` and ``t`` are the sizes of the mesh axes ``data``, ``seq``
+and ``tensor``. The residual stream is ``[B/d, T/(s·t), D]``. As in Megatron's sequence parallelism,
+a sub-layer all-gathers it over ``tensor``, projects it to ``[B/d, T/s, F/t]``, and reduce-scatters
+its result. `cais_jax.fuse` hides those collectives behind the matmuls beside them.
 """

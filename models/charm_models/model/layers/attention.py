@@ -53,25 +53,25 @@ class Attention(Layer):
         if context.cache:
             context.cache.write(key, value, context, self.parallel.axes("seq"))
         if context.decoding:
-            mixed = self._attend_to_cache(query, context)
+            attended = self._attend_to_cache(query, context)
         else:
-            mixed = self._attend(query, key, value, context)
-        return self.out(mixed.reshape(rows, length, -1), context)
+            attended = self._attend(query, key, value, context)
+        return self.out(attended.reshape(rows, length, -1), context)
 
     def _attend(self, query: Array, key: Array, value: Array, context: Context) -> Array:
         parallel = self.parallel
 
         def attend(kind: LayerKind) -> Array:
-            lefts = [kind.window - 1] if kind.window else []
+            windows_left = [kind.window - 1] if kind.window else []
             if context.segment_ids is not None and parallel.packed_window is not None:
-                lefts.append(parallel.packed_window)
+                windows_left.append(parallel.packed_window)
             return charm_jax.shard_attention(
                 query,
                 key,
                 value,
                 scale=self._scale(kind),
                 is_causal=True,
-                local_window_size=(min(lefts), 0) if lefts else None,
+                local_window_size=(min(windows_left), 0) if windows_left else None,
                 segment_ids=context.segment_ids,
                 layout=context.layout,
                 axis_name=parallel.axes("seq"),
@@ -85,15 +85,19 @@ class Attention(Layer):
         distinct = list(dict.fromkeys(kinds))
         if len(distinct) == 1:
             return attend(kinds[0])
-        branch = _of_layer([distinct.index(kind) for kind in kinds], context)
+        branch = _for_this_layer([distinct.index(kind) for kind in kinds], context)
         return lax.switch(branch, [functools.partial(attend, kind) for kind in distinct])
 
     def _attend_to_cache(self, query: Array, context: Context) -> Array:
-        """No key travels here, and a traced window saves a GPU from waiting at a branch."""
+        """Attention of one new token a row to the KV cache.
+
+        No key travels between devices here, so a static window would save nothing. A traced one
+        spares the GPU a wait at a branch.
+        """
         assert context.cache is not None and context.positions is not None
         kinds, mask = self.config.layer_kinds, None
         if any(kind.window for kind in kinds):
-            left = _of_layer([(kind.window or NO_WINDOW) - 1 for kind in kinds], context)
+            left = _for_this_layer([(kind.window or NO_WINDOW) - 1 for kind in kinds], context)
             mask = charm_jax.masks.window(left)
         keys, values = (part[context.layer] for part in context.cache.arrays)
         scales = [self._scale(kind) for kind in kinds]
@@ -102,7 +106,7 @@ class Attention(Layer):
             keys,
             values,
             mask=mask,
-            scale=scales[0] if len(set(scales)) == 1 else _of_layer(scales, context),
+            scale=scales[0] if len(set(scales)) == 1 else _for_this_layer(scales, context),
             is_causal=True,
             query_offset=context.positions[:, 0],
             replicated_queries=True,
@@ -114,7 +118,7 @@ class Attention(Layer):
 
     def _scale(self, kind: LayerKind) -> float:
         scale = self.config.attention_scale or self.config.head_dim**-0.5
-        return scale * (kind.rotary.gain if kind.rotary else 1)
+        return scale * (kind.rotary.logit_scale if kind.rotary else 1)
 
     def _rotation(self, length: int, context: Context) -> rotary.Rotation:
         settings = [kind.rotary for kind in self.config.layer_kinds if kind.rotary]
@@ -125,9 +129,10 @@ class Attention(Layer):
             shards = self.parallel.size("seq")
             order = jnp.asarray(charm_jax.positions(length * shards, context.layout, shards))
             positions = order.reshape(shards, 1, length)[lax.axis_index(self.parallel.axes("seq"))]
-        frequencies = _of_layer([each.frequencies() for each in settings], context)
+        frequencies = _for_this_layer([each.frequencies() for each in settings], context)
         return rotary.rotation(positions, frequencies)
 
 
-def _of_layer(pattern: list[int] | list[float] | list[np.ndarray], context: Context) -> Array:
+def _for_this_layer(pattern: list[int] | list[float] | list[np.ndarray], context: Context) -> Array:
+    """The current layer's entry in a pattern that repeats over the layers."""
     return jnp.asarray(np.array(pattern))[context.layer % len(pattern)]

@@ -28,7 +28,7 @@ Method = Callable[[Any, Array, Context], Array]
 
 
 class Layer(nnx.Module):
-    """A module with a config, and a mesh with its options."""
+    """The base of the built-in layers: it holds the config, the mesh and the options."""
 
     def __init__(self, config: ModelConfig, **options: Unpack[LayerKeywords]) -> None:
         for name, fix in {
@@ -42,14 +42,18 @@ class Layer(nnx.Module):
 
 
 def sharded(method: Method) -> Callable[..., Array]:
-    """Lets a `Layer`'s ``__call__`` for shards also take a global ``[B, T, D]`` of any size."""
+    """Decorates a `Layer`'s ``__call__`` that is written for one device's shard.
+
+    Inside ``shard_map`` it gathers the layer's weights and calls it. Outside, it takes a global
+    ``[B, T, D]`` of any size, pads it, and enters ``shard_map`` itself.
+    """
 
     @functools.wraps(method)
     def call(layer: Layer, x: Array, context: Context | None = None) -> Array:
         if not isinstance(context := Context() if context is None else context, Context):
             raise ValueError(f"context is a {type(context).__name__}; give a Context")
         if set(layer.parallel.mesh.axis_names) <= set(jax.sharding.get_abstract_mesh().manual_axes):
-            return run(method, fsdp_all_gather(layer, layer.parallel), x, context)
+            return call_pure(method, fsdp_all_gather(layer, layer.parallel), x, context)
         x = jnp.asarray(x)
         _check(layer, x, context)
         return _on_global_arrays(method, layer, x, context)
@@ -57,8 +61,10 @@ def sharded(method: Method) -> Callable[..., Array]:
     return call
 
 
-def run(method: Method, module: nnx.Module, x: Array, context: Context) -> Array:
-    """The module is a copy, so a change to it would be lost."""
+def call_pure(method: Method, module: nnx.Module, x: Array, context: Context) -> Array:
+    """Calls the method, and refuses it if it changes the module's variables: the module is a
+    gathered copy, so the change would be lost.
+    """
     module = jax.tree.map(lambda leaf: leaf, module)
     before = jax.tree.leaves(module)
     result = method(module, x, context)
@@ -71,7 +77,8 @@ def run(method: Method, module: nnx.Module, x: Array, context: Context) -> Array
     return result
 
 
-def fused(function: Function, parallel: Parallelism, context: Context) -> Function:
+def fuse_collectives(function: Function, parallel: Parallelism, context: Context) -> Function:
+    """Wraps the function in `cais_jax.fuse` if it has collectives over ``tensor`` to hide."""
     if parallel.size("tensor") == 1 or context.decoding:
         return function
     return cais_jax.fuse(  # type: ignore[return-value]
@@ -108,7 +115,9 @@ def _on_global_arrays(method: Method, layer: Layer, x: Array, context: Context) 
     def local(layer: Layer, x: Array, ids: list[Array | None], number: int | Array) -> Array:
         own = dataclasses.replace(context, positions=ids[0], segment_ids=ids[1], layer=number)
         x = parallel.vary(x)
-        return fused(run, parallel, own)(method, fsdp_all_gather(layer, parallel), x, own)
+        return fuse_collectives(call_pure, parallel, own)(
+            method, fsdp_all_gather(layer, parallel), x, own
+        )
 
     tokens, sequence = parallel.token_spec, parallel.sequence_spec
     ids = jax.tree.map(

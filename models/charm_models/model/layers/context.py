@@ -1,4 +1,4 @@
-"""What a layer is told about its tokens."""
+"""The second argument of a layer: positions, segment ids, the layout and the KV cache."""
 
 import dataclasses
 
@@ -52,7 +52,8 @@ class Context:
         segment_ids: ``[B, T]``; tokens attend within their document.
         layout: The order of the tokens, and of the two arrays above.
         layer: The layer's number, which picks its window and rotary settings. It may be traced.
-        decoding: `generate` is giving every device the same one new token of each row.
+        decoding: True in a decoding step of `generate`, where each row has one new token, which
+            is replicated on every device.
     """
 
     positions: Array | None = None
@@ -61,7 +62,7 @@ class Context:
     layer: int | Array = 0
     decoding: bool = dataclasses.field(default=False, metadata={"static": True})
     cache: KVCache | None = dataclasses.field(default=None, metadata={"static": True})
-    # The angles that all layers share, taken once.
+    # RoPE with its angles computed once, where all layers have the same settings.
     rotation: tuple[Rotary, Rotation] | None = dataclasses.field(
         default=None, metadata={"static": True}
     )

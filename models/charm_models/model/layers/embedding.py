@@ -1,4 +1,4 @@
-"""Tokens into the residual stream, and the table that turns it into logits."""
+"""The token embedding, learned positions, and the unembedding that gives the logits."""
 
 import math
 
@@ -39,13 +39,13 @@ class Embedding(nnx.Module):
             x *= math.sqrt(self.config.width)
         if self.positions is not None:
             assert positions is not None
-            own = positions if context.decoding else self.parallel.own_tokens(positions)
+            own = positions if context.decoding else self.parallel.local_tokens(positions)
             x += jnp.take(self.positions[...], own, 0, mode="clip")  # Only padding lies past it.
         return self.parallel.vary(x.astype(self.parallel.dtype))
 
     @property
     def output_table(self) -> Array:
-        """``[V, D]``"""
+        """The ``[V, D]`` unembedding, with any rows that LoRA has trained."""
         table, deltas = self.tokens, self.token_deltas
         if self.unembedding is not None:
             table, deltas = self.unembedding, self.unembedding_deltas

@@ -1,4 +1,4 @@
-"""Megatron's pair of projections, and the collectives over ``tensor`` around them."""
+"""Megatron's column-parallel and row-parallel linear layers, and their collectives."""
 
 import math
 
@@ -25,14 +25,16 @@ def gather_tokens(x: Array, parallel: Parallelism, context: Context) -> Array:
 
 
 class Projection(nnx.Module):
-    """A kernel whose first ``inputs`` axes are contracted, a bias, and a place for LoRA."""
+    """A linear layer with an optional bias and LoRA adapter. The kernel's first ``input_axes`` axes
+    are contracted with the input.
+    """
 
     def __init__(
-        self, kernel: ParamSpec, inputs: int, bias: bool, parallel: Parallelism, rngs: nnx.Rngs
+        self, kernel: ParamSpec, input_axes: int, bias: bool, parallel: Parallelism, rngs: nnx.Rngs
     ) -> None:
-        self.parallel, self.inputs = parallel, inputs
+        self.parallel, self.input_axes = parallel, input_axes
         self.kernel = make_param(kernel, parallel, rngs)
-        vector = ParamSpec("vector", kernel.axes[inputs:], kernel.config)
+        vector = ParamSpec("vector", kernel.axes[input_axes:], kernel.config)
         self.bias = make_param(vector, parallel, rngs) if bias else None
         self.lora: nnx.LoRA | None = nnx.data(None)
         self.lora_scale = 1.0
@@ -70,7 +72,7 @@ class ColumnParallel(Projection):
 
 
 class RowParallel(Projection):
-    """``[B/d, T/s, F/t] -> [B/d, T/(s·t), D]``: out of them, and summed over the devices."""
+    """``[B/d, T/s, F/t] -> [B/d, T/(s·t), D]``: a partial product, then a reduce-scatter."""
 
     def __init__(
         self,

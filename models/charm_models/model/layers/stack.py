@@ -1,4 +1,4 @@
-"""Many blocks as one module whose weights are stacked, so that one of them is compiled."""
+"""Scan over layers: the blocks' weights are stacked, so that only one block is compiled."""
 
 import dataclasses
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from jax import Array, lax
 import charm_jax
 from charm_models.model import rotary
 from charm_models.model.config import ModelConfig
-from charm_models.model.layers.base import fused, run
+from charm_models.model.layers.base import call_pure, fuse_collectives
 from charm_models.model.layers.context import Context, KVCache
 from charm_models.parallel.fsdp import fsdp_all_gather
 from charm_models.parallel.parallelism import Parallelism
@@ -27,6 +27,7 @@ Carry = tuple[Array, tuple[Array, Array] | None]  # The residual stream, and the
 
 
 def stack(make: Callable[[nnx.Rngs], Module], layers: int, key: Array) -> Module:
+    """One module whose arrays have a leading axis of ``layers`` independently made blocks."""
     blocks = jax.vmap(lambda key: make(nnx.Rngs(key)))(jax.random.split(key, layers))
     return map_variables(
         lambda v: v.replace(v.get_value(), out_sharding=(None, *partition_spec(v))), blocks
@@ -36,7 +37,7 @@ def stack(make: Callable[[nnx.Rngs], Module], layers: int, key: Array) -> Module
 def scan(
     blocks: nnx.Module, x: Array, context: Context, config: ModelConfig, parallel: Parallelism
 ) -> Array:
-    """Inside ``shard_map``: each block in turn, with its weights gathered as it starts."""
+    """Inside ``shard_map``: runs the blocks in turn, all-gathering each one's weights first."""
     _check_stacked(blocks, config.layers)
     settings = {kind.rotary for kind in config.layer_kinds}
     if len(settings) == 1 and (shared := settings.pop()) and context.positions is not None:
@@ -47,14 +48,14 @@ def scan(
         x, kept = carry
         cache = None if kept is None else KVCache(kept)
         own = dataclasses.replace(context, layer=number, cache=cache)
-        y = run(lambda block, *arguments: block(*arguments), block, x, own)
+        y = call_pure(lambda block, *arguments: block(*arguments), block, x, own)
         y = parallel.vary(y.astype(x.dtype))
         return y, cache.arrays if cache else None
 
     def layer(carry: Carry, inputs: tuple[Array, nnx.Module]) -> tuple[Carry, None]:
         number, shards = inputs
         block = fsdp_all_gather(map_variables(_unstacked, shards), parallel)
-        return fused(call, parallel, context)(block, number, carry), None
+        return fuse_collectives(call, parallel, context)(block, number, carry), None
 
     if parallel.remat:
         policy = jax.checkpoint_policies.save_only_these_names(*charm_jax.CHECKPOINT_NAMES)

@@ -1,4 +1,4 @@
-"""Gives a model its first weights, each made in its shards or sent to them."""
+"""Initialises a model's weights directly in their shards, so no device holds them all."""
 
 import zlib
 from collections.abc import Callable, Mapping
@@ -10,7 +10,7 @@ from flax import nnx
 from jax import Array, ShapeDtypeStruct
 
 from charm_models.model.weights import stored_names
-from charm_models.model.weights.stored_names import Weights
+from charm_models.model.weights.stored_names import NamedArrays
 from charm_models.parallel.params import param_spec
 
 Build = Callable[[Array], nnx.Module]  # From a random key.
@@ -19,11 +19,15 @@ Build = Callable[[Array], nnx.Module]  # From a random key.
 def initialize(
     build: Build, empty: nnx.Module, seed: int | None, given: Mapping[str, Any] | None
 ) -> nnx.Module:
-    """Those ``given``, which need not have the adapters or a user's own, and the rest at random."""
+    """Fills the skeleton ``empty`` with the ``given`` arrays, and draws the others from ``seed``.
+
+    ``given`` must have every built-in weight. It may leave out adapters and a custom block's
+    weights.
+    """
     wanted = stored_names.arrays(empty)
     missing = wanted.keys() - (given or {}).keys()
     if given is not None:
-        optional = missing - set(stored_names.STORED.values())
+        optional = missing - set(stored_names.NAME_BY_PATH.values())
         for name in sorted((wanted.keys() | given.keys()) - optional):
             found, needed = (tree[name].shape if name in tree else None for tree in (given, wanted))
             if found != needed:
@@ -42,8 +46,8 @@ def _distribute(x: Any, wanted: Array) -> Array:
     return jax.device_put(x.astype(wanted.dtype), wanted.sharding)
 
 
-def _draw(build: Build, seed: int, shardings: dict[str, jax.sharding.Sharding]) -> Weights:
-    """A matrix depends on the seed and its name, and not on the mesh or on the other weights."""
+def _draw(build: Build, seed: int, shardings: dict[str, jax.sharding.Sharding]) -> NamedArrays:
+    """Random weights. A matrix depends only on the seed and its name, not on the mesh."""
 
     def make(name: str, variable: nnx.Variable) -> Array:
         spec = param_spec(variable)
@@ -53,7 +57,7 @@ def _draw(build: Build, seed: int, shardings: dict[str, jax.sharding.Sharding]) 
         drawn = jax.random.normal(key, variable.shape, jnp.float32) * spec.stddev
         return drawn.astype(variable.dtype)
 
-    def draw() -> Weights:
+    def draw() -> NamedArrays:
         variables = stored_names.variables(build(jax.random.key(seed)))
         return {name: make(name, variables[name]) for name in shardings}
 

@@ -1,4 +1,4 @@
-"""The weights that a config has, by name, for code that holds them apart from a model."""
+"""The shapes and sizes of a config's weights, by stored name, without making any."""
 
 import jax
 import numpy as np
@@ -14,15 +14,17 @@ from charm_models.parallel.params import param_spec
 
 
 def abstract(config: ModelConfig, parallel: Parallelism) -> dict[str, jax.ShapeDtypeStruct]:
+    """Each weight's shape, dtype and sharding, as a file's reader needs them."""
     return stored_names.arrays(skeleton(config, parallel))  # type: ignore[return-value]
 
 
 def abstract_trained(config: ModelConfig, parallel: Parallelism) -> dict[str, jax.ShapeDtypeStruct]:
+    """`abstract`, for the weights that training updates."""
     return stored_names.arrays(lora.trainable_params(skeleton(config, parallel)))  # type: ignore[return-value]
 
 
 def matrices(config: ModelConfig) -> set[str]:
-    """The weights that decay."""
+    """The names of the matrices, embedding tables and adapters: all but the vectors."""
     specs = {name: param_spec(v) for name, v in stored_names.variables(_unsharded(config)).items()}
     return {name for name, spec in specs.items() if spec and spec.kind != "vector"}
 

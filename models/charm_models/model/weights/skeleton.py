@@ -24,6 +24,7 @@ MakeBlock = Callable[..., nnx.Module]
 def build_modules(
     config: ModelConfig, parallel: Parallelism, block: MakeBlock, key: Array
 ) -> nnx.Module:
+    """The GPT's embedding, stacked blocks and final norm, with the config's LoRA adapters."""
     rngs, options = nnx.Rngs(key), parallel.layer_options
     adapted, config = config, config.without_lora()
     parts = nnx.Dict(

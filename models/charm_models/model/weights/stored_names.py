@@ -1,4 +1,7 @@
-"""A model's weights as a flat dictionary, which is what checkpoints and optimisers hold."""
+"""Maps the NNX tree to and from a flat dictionary of arrays by their stored names.
+
+Checkpoints, the families' tables for Hugging Face's files and `GPT.arrays` use these names.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -9,12 +12,12 @@ from jax import Array
 
 from charm_models.parallel.params import is_variable, param_spec
 
-Weights = dict[str, Array]
+NamedArrays = dict[str, Array]
 Tree = TypeVar("Tree")
 
-# By path. Checkpoints store these names, and a seed's weights depend on them. Any other weight is
-# named by its path.
-STORED = {
+# The built-in weights' names. They must never change: checkpoints store them, and a seed's weights
+# depend on them. Any other weight is named by its path in the tree.
+NAME_BY_PATH = {
     "embedding.tokens": "embedding",
     "embedding.positions": "positions",
     "embedding.unembedding": "unembedding",
@@ -24,11 +27,11 @@ STORED = {
     "blocks.attention.key_norm.scale": "key_scale",
 }
 for _norm in ("attention", "mlp", "post_attention", "post_mlp"):
-    STORED |= {f"blocks.{_norm}_norm.{part}": f"{_norm}_{part}" for part in ("scale", "bias")}
+    NAME_BY_PATH |= {f"blocks.{_norm}_norm.{part}": f"{_norm}_{part}" for part in ("scale", "bias")}
 for _layer, _names in {"attention": "query key value out", "mlp": "up gate down"}.items():
     for _name in _names.split():
-        STORED[f"blocks.{_layer}.{_name}.kernel"] = _name
-        STORED[f"blocks.{_layer}.{_name}.bias"] = f"{_name}_bias"
+        NAME_BY_PATH[f"blocks.{_layer}.{_name}.kernel"] = _name
+        NAME_BY_PATH[f"blocks.{_layer}.{_name}.bias"] = f"{_name}_bias"
 
 
 def map_named(function: Callable[[str, Any], Any], model: Tree) -> Tree:
@@ -36,24 +39,25 @@ def map_named(function: Callable[[str, Any], Any], model: Tree) -> Tree:
 
     def one(keys: jax.tree_util.KeyPath, variable: Any) -> Any:
         path = jax.tree_util.keystr(keys, simple=True, separator=".")
-        return function(STORED.get(path, path) if param_spec(variable) else path, variable)
+        return function(NAME_BY_PATH.get(path, path) if param_spec(variable) else path, variable)
 
     return jax.tree.map_with_path(one, model, is_leaf=is_variable)
 
 
 def variables(model: object) -> dict[str, Any]:
-    """The model's own, and no copies."""
+    """The tree's variables by stored name. They are not copies, so setting one changes the tree."""
     found: dict[str, Any] = {}
     map_named(found.setdefault, model)
     return found
 
 
-def arrays(model: object) -> Weights:
+def arrays(model: object) -> NamedArrays:
+    """The tree's arrays by stored name."""
     return {name: value(v) for name, v in variables(model).items()}
 
 
 def with_arrays(model: Tree, given: Mapping[str, Any]) -> Tree:
-    """A copy that has these in place of its own."""
+    """A copy of the tree in which the ``given`` arrays replace those of the same names."""
 
     def one(name: str, variable: Any) -> Any:
         new = given.get(name, value(variable))

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from charm_cli.main import run
 from charm_models.data.corpus import Corpus
-from charm_models.data.documents import Findings
+from charm_models.data.documents import Diagnostics
 from charm_models.data.token_file import TokenFile
 from charm_models.model.config import preset
 from charm_models.parallel.parallelism import Parallelism
-from charm_models.training.arrangement import arrange
-from charm_models.training.loop import Loop
+from charm_models.training.layout_choice import choose_layout
+from charm_models.training.loop import LoopConfig
 from models.commands import SMALL, lines, words
 from models.plain_gpt import mesh
 
@@ -19,7 +19,7 @@ from models.plain_gpt import mesh
 def corpus(lengths):
     stored = np.zeros(sum(lengths), np.int64)
     stored[np.cumsum(lengths) - lengths] = 1
-    return Corpus(TokenFile.temporary(np.array_split(stored, 7), Findings()), 0, len(stored))
+    return Corpus(TokenFile.temporary(np.array_split(stored, 7), Diagnostics()), 0, len(stored))
 
 
 def test_lengths_are_read_across_blocks(monkeypatch):
@@ -40,8 +40,10 @@ def test_lengths_are_read_across_blocks(monkeypatch):
     ],
 )
 def test_the_layout_suits_the_corpus(lengths, held_out, layout, window):
-    loop = Loop(corpus(lengths), 1, batch=1, length=65536, held_out=held_out and corpus(held_out))
-    parallel, _ = arrange(preset("tiny", loop.length), Parallelism(mesh(seq=8)), loop)
+    loop = LoopConfig(
+        corpus(lengths), 1, batch=1, length=65536, held_out=held_out and corpus(held_out)
+    )
+    parallel, _ = choose_layout(preset("tiny", loop.length), Parallelism(mesh(seq=8)), loop)
     assert (parallel.layout, parallel.packed_window) == (layout, window)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from charm_models.data.documents import Findings
+from charm_models.data.documents import Diagnostics
 
 # A field and the truth value with which it says so.
 NOT_TRAINED = {
@@ -22,7 +22,9 @@ TRUTH = {
 }
 
 
-def excluding(fields: Mapping[str, object], place: str, findings: Findings) -> str | None:
+def excluding_field(
+    fields: Mapping[str, object], place: str, diagnostics: Diagnostics
+) -> str | None:
     """The name of the field that keeps this answer out of the loss, if there is one."""
     for name in filter(fields.__contains__, NAMES):
         if (value := fields[name]) in (None, "", []):
@@ -42,7 +44,7 @@ def excluding(fields: Mapping[str, object], place: str, findings: Findings) -> s
         if name.endswith("weight") and truth is None:
             if word.startswith("-"):
                 return name
-            findings.warn(f"a {name!r} other than 0 is taken as 1", place)
+            diagnostics.warn(f"a {name!r} other than 0 is taken as 1", place)
         elif truth is not None and truth == (NOT_TRAINED | BAD_ANSWER).get(name):
             return name
     return None

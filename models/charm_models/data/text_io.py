@@ -1,4 +1,4 @@
-"""From a file to its bytes and its text."""
+"""Opens data files: decompresses them, detects their encoding, and names any damage."""
 
 import contextlib
 import importlib
@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import IO
 
 HEAD = 1 << 16
-MOST_LINE = 1 << 27  # Characters.
+MAX_LINE = 1 << 27  # Characters.
 COMPRESSED_SUFFIXES = {".gz", ".bz2", ".xz", ".zst"}
 NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 BINARY = "binary data; for raw token ids, give --token-dtype"
@@ -29,14 +29,14 @@ def library(name: str, path: Path) -> ModuleType:
 
 
 def plain_name(path: Path) -> Path:
-    """In lower case, without the suffixes of compression."""
+    """The file's name in lower case, without a suffix of compression."""
     name = Path(path.name.lower())
     return plain_name(Path(name.stem)) if name.suffix in COMPRESSED_SUFFIXES else name
 
 
 @contextlib.contextmanager
 def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
-    """Unpacked, if its suffix is that of a compression."""
+    """Opens the file, and decompresses it as it is read if its suffix says so."""
     with path.open("rb", buffering=HEAD) as file, naming_damage(path):
         assert isinstance(file, io.BufferedReader)
         if path.suffix.lower() not in COMPRESSED_SUFFIXES:
@@ -50,6 +50,7 @@ def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
 
 @contextlib.contextmanager
 def naming_damage(path: Path) -> Iterator[None]:
+    """Turns errors of decoding and decompression into a ValueError that names the file."""
     try:
         yield
     except UnicodeError as error:
@@ -64,7 +65,7 @@ def naming_damage(path: Path) -> Iterator[None]:
 
 
 def head_text(file: io.BufferedReader) -> str:
-    """The beginning, which stays unread."""
+    """The beginning of the file as text, without consuming it."""
     head = file.peek()
     return head.decode(json.detect_encoding(head), "ignore")
 
@@ -85,9 +86,9 @@ def check_text(text: str, path: Path, line: int) -> None:
 
 
 def lines(file: IO[str], path: Path) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(MOST_LINE + 1), ""), 1):
-        if len(line) > MOST_LINE:
-            raise ValueError(f"{path}, line {number}: over {MOST_LINE:,} characters; split it")
+    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
+        if len(line) > MAX_LINE:
+            raise ValueError(f"{path}, line {number}: over {MAX_LINE:,} characters; split it")
         check_text(line, path, number)
         # Files joined with cat keep their byte-order marks, and DOS ends a file with Ctrl-Z.
         yield line.strip("\ufeff\x1a")

@@ -9,18 +9,19 @@ from charm_jax.layouts import Layout
 from charm_models.model.config import ModelConfig
 from charm_models.parallel.parallelism import Parallelism
 from charm_models.parallel.tensor import local_size
-from charm_models.training.loop import Loop
+from charm_models.training.loop import LoopConfig
 
 
-def arrange(
-    config: ModelConfig, parallel: Parallelism, loop: Loop, layout: Layout | None = None
+def choose_layout(
+    config: ModelConfig, parallel: Parallelism, loop: LoopConfig, layout: Layout | None = None
 ) -> tuple[Parallelism, charm_jax.Estimate]:
-    """The options to train with, and the modelled cost of the widest attention call under them.
+    """Returns ``parallel`` with a layout and a schedule, and the planner's estimate for them.
 
-    One long document takes zigzag. Packed ones take snake, or where that is modelled to be faster,
-    natural order with a window of the longest, in which distant shards never meet.
+    A single long document gets zigzag. Packed documents get snake, or the contiguous layout if the
+    planner finds that faster. Contiguous then comes with a sliding window of the longest document,
+    so that distant shards exchange nothing. The estimate is for the layer with the widest window.
     """
-    lengths, ways = None, [dataclasses.replace(parallel, layout=layout or "zigzag")]
+    lengths, candidates = None, [dataclasses.replace(parallel, layout=layout or "zigzag")]
     if loop.corpus.packed:
         lengths = loop.corpus.sample_lengths(loop.length)
     if lengths is not None and parallel.size("seq") > 1:
@@ -28,23 +29,25 @@ def arrange(
         window = longest - 1 if longest < loop.length else None
         natural = dataclasses.replace(parallel, layout="contiguous", packed_window=window)
         if layout is None:
-            ways = [natural] * (window is not None) + [
+            candidates = [natural] * (window is not None) + [
                 dataclasses.replace(parallel, layout="snake")
             ]
         elif layout == "contiguous":
-            ways = [natural]
-    costs = [(way, _estimate(config, way, loop, lengths)) for way in ways]
-    way, cost = min(costs, key=lambda pair: pair[1].seconds)
+            candidates = [natural]
+    costs = [(candidate, _estimate(config, candidate, loop, lengths)) for candidate in candidates]
+    candidate, cost = min(costs, key=lambda pair: pair[1].seconds)
     if len(set(config.windows)) > 1:  # Each kind of layer then picks its own.
-        return way, cost
-    return dataclasses.replace(way, schedule=cost.schedule), cost
+        return candidate, cost
+    return dataclasses.replace(candidate, schedule=cost.schedule), cost
 
 
 def _estimate(
-    config: ModelConfig, parallel: Parallelism, loop: Loop, lengths: np.ndarray | None
+    config: ModelConfig, parallel: Parallelism, loop: LoopConfig, lengths: np.ndarray | None
 ) -> charm_jax.Estimate:
     widest = max(window or loop.length for window in config.windows) - 1
-    lefts = [n for n in (parallel.packed_window, widest) if n is not None and n < loop.length - 1]
+    windows_left = [
+        n for n in (parallel.packed_window, widest) if n is not None and n < loop.length - 1
+    ]
     return charm_jax.estimate(
         parallel.schedule,
         parallel.topology or charm_jax.Topology(1),
@@ -56,7 +59,7 @@ def _estimate(
         head_dim=config.head_dim,
         dtype=parallel.dtype,
         is_causal=True,
-        local_window_size=(min(lefts), 0) if lefts else None,
+        local_window_size=(min(windows_left), 0) if windows_left else None,
         layout=parallel.layout,
         document_lengths=lengths,
     )

@@ -1,6 +1,6 @@
-"""The check that a record's text reaches the tokens, whatever its format and the chat template.
+"""Checks that no text of a record is silently dropped, by its format or by the chat template.
 
-Each string of the record is looked for in the text that is tokenized. What is not there is reported
+Each string of the record is looked for in the text that is tokenized. What is missing is reported
 with its size, or refused if it should have counted in the loss.
 """
 
@@ -9,7 +9,7 @@ import json
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from charm_models.data.documents import Findings
+from charm_models.data.documents import Diagnostics
 from charm_models.tokenizer.template import REASONING, Message
 from charm_models.tokenizer.turns import Transcript
 
@@ -29,15 +29,17 @@ CONTENT = re.compile(
 LABEL = re.compile(r"[!-~]*")
 # Templates trim lines, and write their own tags around reasoning.
 BREAKS = re.compile(r"[\r\n]+|</?\w+>")
-MOST_WARNINGS = 50
+MAX_WARNINGS = 50
 
 
-def check_fields(fields: Mapping[str, object], text: str, place: str, findings: Findings) -> None:
+def check_fields(
+    fields: Mapping[str, object], text: str, place: str, diagnostics: Diagnostics
+) -> None:
     """Reports those of a record's or a message's ``fields`` that ``text`` lacks."""
     for name, value in fields.items():
         if value and not is_metadata(name):
             strings = [s for s in _strings(value) if _is_content(name) or not LABEL.fullmatch(s)]
-            _report(f"the field {name!r:.60}", _missing(strings, text), place, findings)
+            _report(f"the field {name!r:.60}", _missing(strings, text), place, diagnostics)
 
 
 def check_conversation(
@@ -45,9 +47,11 @@ def check_conversation(
     skipped: Collection[int],
     transcript: Transcript,
     place: str,
-    findings: Findings,
+    diagnostics: Diagnostics,
 ) -> None:
-    """``skipped`` are the numbers of the answers that don't count."""
+    """Reports or refuses the text of ``messages`` that the transcript lacks. ``skipped`` has the
+    indices of the answers that don't count in the loss.
+    """
     text, edges = transcript.text, [0, *(edge for span in transcript.spans for edge in span)]
     parts = [text[a:b] for a, b in zip(edges, [*edges[1:], len(text)], strict=True)]
     context = "\n".join(parts[::2])
@@ -60,7 +64,9 @@ def check_conversation(
             if not (size := _missing(strings, within)):
                 continue
             if what == "reasoning" and number < last:
-                _report("the reasoning of earlier turns", size, place, findings, by_template=True)
+                _report(
+                    "the reasoning of earlier turns", size, place, diagnostics, by_template=True
+                )
             elif counts:
                 raise ValueError(
                     f"the chat template leaves out the {what} of message {number + 1} ({size:,}"
@@ -69,9 +75,9 @@ def check_conversation(
                 )
             else:
                 whose = f"the {what} of {message['role']!r:.40} messages"
-                _report(whose, size, place, findings, by_template=True)
+                _report(whose, size, place, diagnostics, by_template=True)
         rest = {k: v for k, v in message.items() if k not in ("content", "tool_calls", *REASONING)}
-        check_fields(rest, text, place, findings)
+        check_fields(rest, text, place, diagnostics)
 
 
 @functools.lru_cache(1024)
@@ -124,10 +130,10 @@ def _missing(strings: Sequence[str], text: str) -> int:
 
 
 def _report(
-    what: str, size: int, place: str, findings: Findings, by_template: bool = False
+    what: str, size: int, place: str, diagnostics: Diagnostics, by_template: bool = False
 ) -> None:
     if size:
         message = f"the chat template leaves out {what}" if by_template else f"{what} is left out"
-        if message not in findings.warnings and len(findings.warnings) >= MOST_WARNINGS:
+        if message not in diagnostics.warnings and len(diagnostics.warnings) >= MAX_WARNINGS:
             message = "other text is left out"
-        findings.warn(message, place, {"characters": size})
+        diagnostics.warn(message, place, {"characters": size})
