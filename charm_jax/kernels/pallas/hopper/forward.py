@@ -20,7 +20,7 @@ from charm_jax.kernels.pallas.hopper.warp_specialization import (
     accumulator,
     wait_for_product,
 )
-from charm_jax.kernels.pallas.scores_ref import broadcast
+from charm_jax.kernels.pallas.scores import broadcast
 from charm_jax.kernels.pallas.tile_scheduler import Index, quotient_and_remainder
 from charm_jax.kernels.pallas.work_tile import WarpgroupTile
 
