@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import typer
 
-from charm_cli._base.mistakes import Mistake
+from charm_cli._base.errors import UsageError
 from charm_cli._base.output import harmless, say
 from charm_cli.bench.command import app as bench
 from charm_cli.doctor.command import doctor
@@ -43,7 +43,7 @@ def run(arguments: Sequence[str]) -> int:
             standalone_mode=False,
             obj=arguments,
         )
-    except Mistake as mistake:
+    except UsageError as mistake:
         return _refuse(str(mistake))
     except Exception as error:
         # Typer's usage errors come from click or from its own copy of it, by version.

@@ -15,6 +15,8 @@ from jax import P
 from charm_jax import Topology, dot_product_attention, reference, shard_attention, to_layout
 from charm_jax.kernels.xla import XlaKernel
 
+pytestmark = pytest.mark.every_jax
+
 CHARM = {"schedule": "charm", "topology": Topology(2)}
 RNG = np.random.default_rng(2)
 

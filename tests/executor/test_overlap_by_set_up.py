@@ -135,7 +135,7 @@ import charm_jax
 from charm_cli.runtime import startup
 
 warnings.filterwarnings("error", "transfers may not overlap")
-with startup.started(startup.Where("seq=4"), absent_gpu="a100") as mesh, jax.set_mesh(mesh):
+with startup.started(startup.DeviceFlags("seq=4"), absent_gpu="a100") as mesh, jax.set_mesh(mesh):
     x = jax.ShapeDtypeStruct((1, 4096, 8, 64), jnp.bfloat16, sharding=jax.P(None, "seq"))
     loss = lambda *x: jnp.square(charm_jax.dot_product_attention(*x, schedule="ring")).sum()
     program = jax.jit(jax.grad(loss, (0, 1, 2))).lower(x, x, x).compile()

@@ -78,6 +78,6 @@ def test_the_command_adds_the_flags_that_the_user_left_out(
     ungrouped, monkeypatch, given, hides, limit
 ):
     monkeypatch.setenv("XLA_FLAGS", given)
-    with startup.started(startup.Where("seq=1")):
+    with startup.started(startup.DeviceFlags("seq=1")):
         assert os.environ["XLA_FLAGS"].startswith(given)
         assert (xla_flags.asks_for_latency_hiding(), xla_flags.overlap_limit()) == (hides, limit)

@@ -11,7 +11,7 @@ from charm_models import GPT, RotaryScaling, YaRN
 from huggingface_hub import errors, hf_hub_download
 from models.plain_gpt import GEMMA, GPT2, LLAMA, mesh, random_tokens, random_weights
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.pytorch]
 TEXT = "Sequence parallelism splits a long document across devices, so that each one holds"
 
 

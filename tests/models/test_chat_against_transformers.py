@@ -15,7 +15,7 @@ from models.test_against_transformers import (  # noqa: F401 (fixtures)
     needs_transformers,
 )
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.pytorch]
 CHATS = [
     [("user", "What is 2 + 2?"), ("assistant", "4."), ("user", "And 3?"), ("assistant", "Is 7.")],
     [("system", "Answer in Thai."), ("user", "Hello 🙂"), ("assistant", "สวัสดี\n")],

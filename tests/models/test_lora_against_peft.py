@@ -15,7 +15,7 @@ from models.small_tokenizers import STOP
 from models.test_against_transformers import load, needs_transformers  # noqa: F401 (a fixture)
 from models.test_lora_runs import FORMAT_3
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.pytorch]
 
 
 @pytest.mark.parametrize(

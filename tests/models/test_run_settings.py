@@ -11,7 +11,7 @@ import charm_models
 import ml_dtypes
 import numpy as np
 import pytest
-from charm_cli._base.mistakes import Mistake
+from charm_cli._base.errors import UsageError
 from charm_cli.runtime import models
 from charm_cli.train import setup
 from charm_cli.train.options import TrainOptions
@@ -129,10 +129,10 @@ def test_a_chat_template_serves_bytes_and_is_refused_without_chats(settle, tmp_p
     (path := tmp_path / "chat.jinja").write_text(small_templates.MISTRAL + "\n\n \n", "utf-16")
     corpus = settle(model="tiny", chat_template=path).loop.corpus
     assert corpus.read(0, 10)[0].tolist() == [*b"[Q]?[/Q]a", 256]
-    with pytest.raises(Mistake, match="does nothing without conversations"):
+    with pytest.raises(UsageError, match="does nothing without conversations"):
         settle(chat_template=path, data=None)
     path.write_text("\n{% for m in messages %}")
-    with pytest.raises(Mistake, match="line 2 is not valid Jinja"):
+    with pytest.raises(UsageError, match="line 2 is not valid Jinja"):
         settle(chat_template=path)
 
 

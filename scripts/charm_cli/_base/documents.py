@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from charm_cli._base.mistakes import Mistake, mistakes
+from charm_cli._base.errors import UsageError, usage_errors
 
 if TYPE_CHECKING:
     import numpy as np
@@ -31,21 +31,21 @@ def read(text: str | None) -> "np.ndarray | None":
     for number, line in enumerate(_lines(Path(text)) if is_file else [text], 1):
         for word in re.findall(r'[^\s,;"]+', line):
             if not word.isdecimal() or len(word) > 18 or int(word) < 1:
-                raise Mistake(
+                raise UsageError(
                     f"{text}, line {number}: {word[:20]!r} is no length; give whole numbers from 1"
                     if is_file
                     else f"{FLAG} {text} is no file and no list; give {FORMS}"
                 )
             lengths.append(int(word))
     if not lengths:
-        raise Mistake(f"{FLAG} {text} is empty; give {FORMS}")
+        raise UsageError(f"{FLAG} {text} is empty; give {FORMS}")
     return np.array(lengths)
 
 
 def _lines(path: Path) -> list[str]:
     from charm_models.data.readers import read_text
 
-    with mistakes():
+    with usage_errors():
         return read_text(path).rstrip("\x1a").splitlines()
 
 
@@ -57,5 +57,5 @@ def _log_normal(text: str) -> "np.ndarray":
     except ValueError:
         median = sigma = math.nan
     if not (1 <= median < math.inf and 0 <= sigma < math.inf):
-        raise Mistake(f"{FLAG} {text}: give a median from 1 and a sigma, as lognormal:1000,1.4")
+        raise UsageError(f"{FLAG} {text}: give a median from 1 and a sigma, as lognormal:1000,1.4")
     return log_normal(median, sigma)

@@ -12,7 +12,7 @@ from typing import Annotated, NamedTuple, TypeVar
 
 import typer
 
-from charm_cli._base.mistakes import Mistake
+from charm_cli._base.errors import UsageError
 
 NO_PLOTS = 'plots need matplotlib; run pip install ".[plot]" in a clone of charm-jax'
 Name = TypeVar("Name", bound=str)
@@ -46,7 +46,7 @@ def grouped(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def spelled(name: str) -> str:
+def flag_name(name: str) -> str:
     """A parameter's name as a flag: ``kv_heads`` gives ``--kv-heads``."""
     return "--" + name.replace("_", "-")
 
@@ -59,13 +59,13 @@ def names(text: str) -> list[str]:
 def numbers(flag: str, text: str, least: int = 1) -> list[int]:
     items = [item.strip() for item in text.split(",")]
     if not all(item.isdecimal() and int(item) >= least for item in items):
-        raise Mistake(f"{flag} {text}: give whole numbers from {least}, separated by commas")
+        raise UsageError(f"{flag} {text}: give whole numbers from {least}, separated by commas")
     return [int(item) for item in items]
 
 
 def choice(flag: str, text: str, allowed: Sequence[Name]) -> Name:
     if text not in allowed:
-        raise Mistake(f"{flag} {text} is unknown; choose from {', '.join(allowed)}")
+        raise UsageError(f"{flag} {text} is unknown; choose from {', '.join(allowed)}")
     return allowed[allowed.index(text)]
 
 
@@ -76,15 +76,15 @@ def choices(flag: str, text: str, allowed: Sequence[Name]) -> list[Name]:
 def check_output(flag: str, path: Path | None) -> None:
     """Checks an output path before the work starts, so that no result is lost to a typo."""
     if path is not None and (path.is_dir() or not path.parent.is_dir()):
-        raise Mistake(f"{flag} {path} can't be written; name a file in a folder that exists")
+        raise UsageError(f"{flag} {path} can't be written; name a file in a folder that exists")
 
 
 def check_plot(path: Path | None) -> None:
     check_output("--plot", path)
     if path is not None and path.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise Mistake(f"--plot {path} has no known format; end it in .png, .svg or .pdf")
+        raise UsageError(f"--plot {path} has no known format; end it in .png, .svg or .pdf")
     if path is not None and not can_plot():
-        raise Mistake(NO_PLOTS)
+        raise UsageError(NO_PLOTS)
 
 
 def can_plot() -> bool:
@@ -135,14 +135,14 @@ class ShapeFlags:
         """Every combination, with ``dtype`` and ``defaults`` for whatever is not given."""
 
         def given(name: str) -> list[int]:
-            text, flag = getattr(self, name), spelled(name)
+            text, flag = getattr(self, name), flag_name(name)
             return defaults.get(name, [0]) if text is None else numbers(flag, text)
 
         sizes = map(given, ("batch", "length", "heads", "kv_heads", "head_dim"))
         window = None
         if self.window is not None:
             if len(sides := numbers("--window", self.window, least=0)) > 2:
-                raise Mistake(f"--window {self.window}: give one size, or LEFT,RIGHT")
+                raise UsageError(f"--window {self.window}: give one size, or LEFT,RIGHT")
             window = sides[0], sides[-1]
         rest = self.dtype or dtype, self.causal, window, self.layout
         for batch, length, heads, kv_heads, head_dim in itertools.product(*sizes):

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from jax.sharding import Mesh
 
+from charm_cli._base.errors import UsageError, usage_errors
 from charm_cli._base.flags import Shape, ShapeFlags
-from charm_cli._base.mistakes import Mistake, mistakes
 from charm_cli.baselines.attention_case import AttentionCase
 from charm_cli.bench.report import Report
 from charm_cli.runtime import devices, limits, topologies
@@ -26,7 +26,7 @@ PAPER_SHAPES = {
 
 def paper_shapes(mesh: Mesh) -> list[Shape]:
     if mesh.size not in PAPER_SHAPES or mesh.shape["seq"] != mesh.size:
-        raise Mistake(
+        raise UsageError(
             f"--preset paper needs 16 or 32 devices, all on seq, and has {mesh.shape['seq']} there;"
             " give the shape's flags instead"
         )
@@ -82,7 +82,7 @@ def run(
                 implementation=kernel,
             )
             model = _estimate(name, topology, shape, mesh, documents)
-            with mistakes():
+            with usage_errors():
                 pair = case.contenders(
                     f"auto = {model.schedule}" if name == "auto" else name, attend
                 )
@@ -98,7 +98,7 @@ def _estimate(
     """The cost model's estimate. With documents, it is that of the slowest data shard."""
     data, seq, tensor = mesh.shape.values()
     if shape.batch % data or shape.heads % tensor:
-        raise Mistake(
+        raise UsageError(
             f"--batch {shape.batch} and --heads {shape.heads} must divide over data={data} and"
             f" tensor={tensor}; use multiples"
         )
@@ -107,7 +107,7 @@ def _estimate(
         heads=shape.heads // tensor,
         kv_heads=max(shape.kv_heads // tensor, 1),
     )
-    with mistakes():
+    with usage_errors():
         call = {"devices": seq, **local._asdict()}
         if documents is None:
             return estimate(name, topology, **call)

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from charm_cli._base import documents, flags
-from charm_cli._base.mistakes import Mistake
+from charm_cli._base.errors import UsageError
 from charm_cli._base.output import Json
 from charm_cli.runtime import startup
 from charm_cli.runtime.limits import MOST_TURNS
-from charm_cli.runtime.startup import Where
+from charm_cli.runtime.startup import DeviceFlags
 from charm_cli.runtime.topologies import TopologyFlag
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class TimingFlags:
     def __post_init__(self) -> None:
         flags.check_plot(self.plot)
         if self.profile is not None and self.profile.is_file():
-            raise Mistake(f"--profile {self.profile} is a file; name a folder")
+            raise UsageError(f"--profile {self.profile} is a file; name a folder")
 
     def report(self, mesh: "Mesh", warmup: int = 2, iterations: int = 10) -> "Report":
         from charm_cli.bench.report import Report
@@ -56,7 +56,7 @@ class TimingFlags:
 def attention(
     context: typer.Context,
     shapes: flags.ShapeFlags,
-    where: Where,
+    where: DeviceFlags,
     timing_flags: TimingFlags,
     schedules: flags.Schedules = None,
     document_lengths: documents.DocumentLengths = None,
@@ -68,9 +68,9 @@ def attention(
 ) -> None:
     """Sharded attention, by schedule. Speedups are over the first."""
     if preset not in (None, "paper"):
-        raise Mistake(f"--preset {preset} is unknown; the only one is paper")
+        raise UsageError(f"--preset {preset} is unknown; the only one is paper")
     if preset and (shapes != flags.ShapeFlags() or document_lengths is not None):
-        raise Mistake("--preset paper sets the shapes; drop the preset or the shape's flags")
+        raise UsageError("--preset paper sets the shapes; drop the preset or the shape's flags")
     with startup.started(where, context.obj) as mesh:
         from charm_cli.bench.attention import paper_shapes, run, sweep
 
@@ -112,10 +112,10 @@ def kernel(
     from charm_cli.bench.tune import run as run_tuning
 
     if tune and (contenders or shards or decode):
-        raise Mistake(
+        raise UsageError(
             "--tune times only the Pallas kernel; drop --contenders, --shards and --decode"
         )
-    with startup.started(Where(mesh="seq=1")) as mesh, timing_flags.report(mesh) as report:
+    with startup.started(DeviceFlags(mesh="seq=1")) as mesh, timing_flags.report(mesh) as report:
         if tune:
             run_tuning(report, mesh, shapes)
         else:
@@ -126,7 +126,7 @@ def kernel(
 @flags.grouped
 def matmul(
     context: typer.Context,
-    where: Where,
+    where: DeviceFlags,
     timing_flags: TimingFlags,
     tokens: Annotated[str, typer.Option(help="Rows of the whole input, as 1024,4096.")] = "1024",
     width: Annotated[str, typer.Option(help="The model's width.")] = "512",
@@ -148,7 +148,7 @@ def matmul(
 @flags.grouped
 def train(
     context: typer.Context,
-    where: Where,
+    where: DeviceFlags,
     timing_flags: TimingFlags,
     model: Annotated[str, typer.Option(help="A preset of the GPT.")] = "tiny",
     batch: Annotated[str, typer.Option(help="One size, or several as 2,4.")] = "4",

@@ -12,8 +12,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 from charm_cli._base import flags, output
+from charm_cli._base.errors import UsageError, usage_errors
 from charm_cli._base.flags import Shape, ShapeFlags
-from charm_cli._base.mistakes import Mistake, mistakes
 from charm_cli.baselines import kernels
 from charm_cli.baselines.attention_case import TOLERANCES, AttentionCase
 from charm_cli.baselines.decoding_case import DecodingCase, memory_copy
@@ -47,12 +47,12 @@ def sweep(
     shapes: ShapeFlags, mesh: Mesh, decoding: bool = False, **changes: list[int]
 ) -> list[Shape]:
     if shapes.layout != "contiguous":
-        raise Mistake(f"--layout {shapes.layout} orders shards, and this is one device; drop it")
+        raise UsageError(f"--layout {shapes.layout} orders shards, and this is one device; drop it")
     defaults = {"batch": [1], "length": [4096], "heads": [8], "head_dim": [64]}
     if not devices.on_cpu(mesh):
         defaults = {"batch": [2], "length": [4096, 8192, 16384], "heads": [16], "head_dim": [128]}
     found = list(shapes.sweep(devices.usual_dtype(mesh), **defaults | changes))
-    with mistakes():
+    with usage_errors():
         for shape in found:
             limits.check_memory(shape.label(), shape.least_bytes(decoding), mesh)
             checked_problem(1, **shape._asdict())
@@ -76,10 +76,10 @@ def run(
                 if wanted and all(
                     kernels.why_unavailable(name, r.shape, mesh, r.decoding) for r in problems
                 ):
-                    raise Mistake(f"--contenders {name} can't run: {reason}; leave it out")
+                    raise UsageError(f"--contenders {name} can't run: {reason}; leave it out")
                 report.note(f"{name} is left out: {reason}.")
         if shards and problem.shape.length % (2 * shards):
-            raise Mistake(f"--shards {shards} needs a length that {2 * shards} divides")
+            raise UsageError(f"--shards {shards} needs a length that {2 * shards} divides")
     for label, shape, decoding in problems:
         available = [
             name for name in names if not kernels.why_unavailable(name, shape, mesh, decoding)
@@ -103,7 +103,7 @@ def _problems(shapes: ShapeFlags, mesh: Mesh, shards: int | None, decode: bool) 
 
     if decode:
         if shapes.window or shards:
-            raise Mistake("--decode reads one device's whole cache; drop --window and --shards")
+            raise UsageError("--decode reads one device's whole cache; drop --window and --shards")
         return decoding()
     if devices.on_cpu(mesh) or shards or shapes != ShapeFlags(dtype=shapes.dtype):
         return [Problem(shape.label(), shape) for shape in sweep(shapes, mesh)]

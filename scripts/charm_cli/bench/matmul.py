@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 
 import cais_jax
 from cais_jax.matmuls.modes.table import Mode
-from charm_cli._base.mistakes import Mistake, mistakes
+from charm_cli._base.errors import UsageError, usage_errors
 from charm_cli.baselines.attention_case import TOLERANCES
 from charm_cli.bench.report import Report
 from charm_cli.runtime import devices, limits, timing
@@ -43,14 +43,14 @@ WINDOWED_OPTIONS = {
 def run(
     report: Report, mesh: Mesh, sizes: Sequence[list[int]], modes: Sequence[Mode], dtype: str | None
 ) -> None:
-    with mistakes():
+    with usage_errors():
         dtype = checked_dtype("--dtype", dtype or devices.usual_dtype(mesh)).name
     shapes = list(itertools.product(*sizes))
     for tokens, width, hidden in shapes:
         elements = tokens * width + width * hidden + tokens * hidden
         limits.check_memory(f"{tokens} x {width} x {hidden}", limits.HALF * elements, mesh)
         if tokens % mesh.size or hidden % mesh.shape["tensor"]:
-            raise Mistake(
+            raise UsageError(
                 f"--tokens {tokens} and --hidden {hidden} must be multiples of {mesh.size} and"
                 f" {mesh.shape['tensor']}, to divide over the mesh"
             )
@@ -117,7 +117,7 @@ def _contenders(
         options = WINDOWED_OPTIONS if label == WINDOWED else None
         precision = jax.default_matmul_precision("highest" if dtype == "float32" else None)
         try:
-            with mistakes(), precision:
+            with usage_errors(), precision:
                 forward, backward, results = timing.passes(label, function, (x, w), d_out, options)
         except jax.errors.JaxRuntimeError as failure:
             if label != WINDOWED:

@@ -12,7 +12,7 @@ import numpy as np
 import typer
 
 from charm_cli._base import output
-from charm_cli._base.mistakes import mistakes
+from charm_cli._base.errors import usage_errors
 from charm_cli.runtime import cluster, timing
 from charm_cli.runtime.timing import Contender, WrongResult
 
@@ -99,7 +99,7 @@ class Report:
             method = f"Medians of {self.iterations} turns; the spread is the interquartile range."
             output.print_table(rows, self.hardware, "\n".join([method, *self.notes]))
         if self.plot is not None:
-            with mistakes():
+            with usage_errors():
                 _draw(self.rows, self.hardware, self.plot)
 
 

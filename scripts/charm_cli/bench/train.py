@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jax.stages import Compiled
 
 from cais_jax.matmuls.modes.table import Mode
-from charm_cli._base.mistakes import mistakes
+from charm_cli._base.errors import usage_errors
 from charm_cli.bench.report import Report
 from charm_cli.runtime import devices, limits, timing, topologies
 from charm_cli.runtime.timing import Contender, WrongResult
@@ -29,7 +29,7 @@ def run(
     topology_flag: str | None,
     dtype: str | None,
 ) -> None:
-    with mistakes():
+    with usage_errors():
         preset(model)
         for name in names:
             schedules.parse(name)
@@ -48,7 +48,7 @@ def run(
                 "topology": topology,
             }
             states.clear()
-            with mistakes():
+            with usage_errors():
                 step, state, tokens = build_step(
                     config, mesh, batch=batch, length=length, **options
                 )

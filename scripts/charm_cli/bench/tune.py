@@ -7,8 +7,8 @@ from dataclasses import replace
 from jax.errors import JaxRuntimeError
 from jax.sharding import Mesh
 
+from charm_cli._base.errors import UsageError
 from charm_cli._base.flags import ShapeFlags
-from charm_cli._base.mistakes import Mistake
 from charm_cli.baselines.attention_case import AttentionCase
 from charm_cli.bench.kernel import sweep
 from charm_cli.bench.report import Report
@@ -22,12 +22,12 @@ from charm_jax.kernels.pallas import PallasKernel, Tuning, tuning, tuning_files
 def run(report: Report, mesh: Mesh, shapes: ShapeFlags) -> None:
     family = table.family(devices.chip(mesh))
     if family is None:
-        raise Mistake(f"--tune times the Pallas kernel; run it on {table.SERVED}")
+        raise UsageError(f"--tune times the Pallas kernel; run it on {table.SERVED}")
     if reason := table.refusal("pallas", devices.chip(mesh)):
-        raise Mistake(f"--tune times the Pallas kernel, and {reason}")
+        raise UsageError(f"--tune times the Pallas kernel, and {reason}")
     found = sweep(shapes, mesh, length=[8192], head_dim=list(tuning.HEAD_SIZES))
     if len({tuning.padded_head_size(shape.head_dim) for shape in found}) < len(found):
-        raise Mistake("--tune keeps one entry for each head size; give the other sizes once")
+        raise UsageError("--tune keeps one entry for each head size; give the other sizes once")
     for shape in found:
         seconds = functools.partial(_seconds, report, AttentionCase(shape, mesh), family)
         # Saved first as it stands, so that a file that can't be written costs no timing.

@@ -11,7 +11,7 @@ import typer
 from charm_cli._base import flags, output
 from charm_cli._base.output import Json
 from charm_cli.runtime import cuda, startup, topologies
-from charm_cli.runtime.startup import Where
+from charm_cli.runtime.startup import DeviceFlags
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
@@ -23,7 +23,7 @@ METHOD = "Errors are the worst of output, dQ, dK and dV, relative to float64."
 @flags.grouped
 def doctor(
     context: typer.Context,
-    where: Where,
+    where: DeviceFlags,
     only: Annotated[
         str | None, typer.Option(help=f"Some of the checks, of {','.join(GROUPS)}.")
     ] = None,

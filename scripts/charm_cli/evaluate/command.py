@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from charm_cli._base import flags
-from charm_cli._base.mistakes import Mistake
+from charm_cli._base.errors import UsageError
 from charm_cli._base.output import Json
 from charm_cli.runtime import corpora, devices, models, startup
 from charm_cli.runtime.limits import MOST_SIZE
@@ -40,13 +40,13 @@ class EvaluateOptions:
     def __post_init__(self) -> None:
         for name in ("field", "format", "token_dtype", "cache_dir"):
             if getattr(self, name) is not None and not self.data:
-                raise Mistake(f"{flags.spelled(name)} does nothing without --data; add that")
+                raise UsageError(f"{flags.flag_name(name)} does nothing without --data; add that")
 
 
 @flags.grouped
 def evaluate(source: models.ModelSource, options: EvaluateOptions) -> None:
     """Measure a model's loss and perplexity on data: in all, and by position in the sequence."""
-    with startup.started(startup.Where(options.mesh), cpu_devices=1) as mesh:
+    with startup.started(startup.DeviceFlags(options.mesh), cpu_devices=1) as mesh:
         from charm_cli.evaluate.run import run
 
         run(source, options, mesh)

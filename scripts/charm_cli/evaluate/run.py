@@ -15,7 +15,7 @@ from charm_models.training.layout_choice import choose_layout
 from charm_models.training.loop import LoopConfig
 from jax.sharding import Mesh
 
-from charm_cli._base.mistakes import Mistake
+from charm_cli._base.errors import UsageError
 from charm_cli._base.output import Row, print_json, print_table, say
 from charm_cli.evaluate.command import LENGTH, EvaluateOptions
 from charm_cli.runtime import corpora, devices, limits, models
@@ -58,7 +58,7 @@ def run(source: models.ModelSource, options: EvaluateOptions, mesh: Mesh) -> Non
     for batch in batches.evaluation_batches(data, parallel, size, length, most):
         sums += jax.device_get(loss.loss_by_position(model, batch))
     if not sums[1].any():
-        raise Mistake("no token of these sequences counts in the loss; give more data")
+        raise UsageError("no token of these sequences counts in the loss; give more data")
     _print(sums, length, options.json)
 
 

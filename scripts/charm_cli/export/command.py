@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from charm_cli._base import flags
-from charm_cli._base.mistakes import Mistake
+from charm_cli._base.errors import UsageError
 from charm_cli._base.output import say
 from charm_cli.runtime import models, startup
 
@@ -24,16 +24,16 @@ def export(
 ) -> None:
     """Write a checkpoint as a folder that transformers loads, and any LoRA adapter for PEFT."""
     if output is None:
-        raise Mistake("give --output: a new or empty folder")
+        raise UsageError("give --output: a new or empty folder")
     if not 1e-9 <= max_file_gb < math.inf:
-        raise Mistake(f"--max-file-gb {max_file_gb} is no size; give one such as 5")
+        raise UsageError(f"--max-file-gb {max_file_gb} is no size; give one such as 5")
 
     from charm_models.hf.export import Export
     from charm_models.parallel.parallelism import Parallelism
     from charm_models.training import pretrained
 
     target = Export(output, dtype, round(max_file_gb * 1e9), adapter_only)
-    with startup.started(startup.Where(None), cpu_devices=1) as mesh, models.loading():
+    with startup.started(startup.DeviceFlags(None), cpu_devices=1) as mesh, models.loading():
         source.load_config()  # Its mistakes come before the tokenizer's.
         tokenizer = source.load_tokenizer()
         pretrained.export_files(source.name, target, tokenizer, Parallelism(mesh), source.base)

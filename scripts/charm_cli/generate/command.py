@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from charm_cli._base import flags
-from charm_cli._base.mistakes import Mistake
+from charm_cli._base.errors import UsageError
 from charm_cli._base.output import Json, harmless, print_json
 from charm_cli.runtime import devices, limits, models, startup
 
@@ -43,16 +43,16 @@ def generate(
 ) -> None:
     """Sample from a checkpoint or a pretrained model."""
     if prompt and prompt_file:
-        raise Mistake("--prompt and --prompt-file both give the prompt; keep one")
+        raise UsageError("--prompt and --prompt-file both give the prompt; keep one")
     if system is not None and not chat:
-        raise Mistake("--system does nothing without --chat; add that or drop it")
+        raise UsageError("--system does nothing without --chat; add that or drop it")
     if source.chat_template and not chat:
-        raise Mistake("--chat-template does nothing without --chat; add that or drop it")
+        raise UsageError("--chat-template does nothing without --chat; add that or drop it")
     if chat and not (prompt or prompt_file):
-        raise Mistake("--chat needs the user's turn; give a --prompt")
+        raise UsageError("--chat needs the user's turn; give a --prompt")
     sizes = devices.parse_mesh(mesh)
     if sizes and sizes["data"] > 1:
-        raise Mistake(f"--mesh {mesh}: prompts are not split over data; use seq or tensor")
+        raise UsageError(f"--mesh {mesh}: prompts are not split over data; use seq or tensor")
 
     import charm_models
     import numpy as np
@@ -60,7 +60,7 @@ def generate(
     from charm_models.model import generation
     from charm_models.parallel.parallelism import Parallelism
 
-    with startup.started(startup.Where(mesh), cpu_devices=1) as grid, models.loading():
+    with startup.started(startup.DeviceFlags(mesh), cpu_devices=1) as grid, models.loading():
         generation.Sampling(temperature, top_k, top_p)
         config, tokenizer = source.load_config(), source.load_tokenizer()
         texts = [readers.read_text(path) for path in prompt_file] if prompt_file else prompt or [""]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from charm_cli._base import documents, flags, output
-from charm_cli._base.mistakes import Mistake, mistakes
+from charm_cli._base.errors import UsageError, usage_errors
 from charm_cli._base.output import Json
 from charm_cli.runtime import topologies
 
@@ -39,19 +39,19 @@ def plan(
     flags.check_plot(plot)
     flags.check_output("--trace", trace)
     if schedules is None and MOST_RANKED < devices <= MOST_DEVICES:
-        raise Mistake(
+        raise UsageError(
             f"--devices {devices}: ranking every schedule takes minutes above {MOST_RANKED:,};"
             " name a few, as in --schedule ring,charm"
         )
     sweep = list(shapes.sweep("bfloat16", **DEFAULTS))
     if len(sweep) > 1 and (plot or trace):
-        raise Mistake("--plot and --trace show one shape; give each size once")
+        raise UsageError("--plot and --trace show one shape; give each size once")
     cluster = topologies.from_flag(topology, max(devices, 1))
     lengths = documents.read(document_lengths)
     packed = {} if lengths is None else {"document_lengths": document_lengths}
     reports = []
     for shape in sweep:
-        with mistakes():
+        with usage_errors():
             ranked = _rank(schedules, cluster, memory_limit, devices, shape, lengths)
             title = f"{shape.label()}{', packed' * bool(packed)}, {devices} devices"
             title += f" in groups of {cluster.group_size} (modelled)"

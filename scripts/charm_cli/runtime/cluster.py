@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from charm_cli._base.mistakes import Mistake
+from charm_cli._base.errors import UsageError
 
 VARIABLE = "CHARM_JAX_CLUSTER"
 SLOW_INTERFACE = "slow"
@@ -60,14 +60,14 @@ class EmulatedCluster:
 def parse(shape: str, uplink: str, mbit: float) -> EmulatedCluster:
     match = re.fullmatch(r"(\d+)x(\d+)", shape)
     if not match or int(match[1]) < 2 or not 2 <= int(match[1]) * int(match[2]) <= MOST_RANKS:
-        raise Mistake(
+        raise UsageError(
             f"--emulate {shape}: give NODESxDEVICES, as 2x4, with at least 2 nodes"
             f" and at most {MOST_RANKS} devices in all"
         )
     if uplink not in ("device", "node"):
-        raise Mistake(f"--uplink {uplink} is unknown; choose device or node")
+        raise UsageError(f"--uplink {uplink} is unknown; choose device or node")
     if not 0.1 <= mbit <= 10_000:
-        raise Mistake(f"--mbit {mbit} is out of range; give a rate from 0.1 to 10000")
+        raise UsageError(f"--mbit {mbit} is out of range; give a rate from 0.1 to 10000")
     return EmulatedCluster(int(match[1]), int(match[2]), uplink == "node", mbit)
 
 
@@ -104,7 +104,7 @@ def missing() -> str | None:
 def launch(cluster: EmulatedCluster, arguments: Sequence[str]) -> int:
     """Runs ``charm-jax ARGUMENTS`` on every rank, and gives the exit status."""
     if lack := missing():
-        raise Mistake(f"--emulate needs {lack}")
+        raise UsageError(f"--emulate needs {lack}")
     environment = {
         name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")
     }

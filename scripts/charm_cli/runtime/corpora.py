@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from charm_cli._base.flags import choice, spelled
-from charm_cli._base.mistakes import Mistake
+from charm_cli._base.errors import UsageError
+from charm_cli._base.flags import choice, flag_name
 
 if TYPE_CHECKING:
     from charm_models.data.corpus import Corpus
@@ -35,13 +35,17 @@ def reader_keywords(
         # A pipe can be read only once.
         uses = (not p.is_file() or readers.format_of(p, given) in formats for p in paths)
         if paths and not any(uses):
-            raise Mistake(f"{spelled(name)} does nothing without {what}; give --format, or drop it")
+            raise UsageError(
+                f"{flag_name(name)} does nothing without {what}; give --format, or drop it"
+            )
     return vars(given)
 
 
 def check_template_is_used(path: Path | None, *read: "Corpus | None") -> None:
     if path and not any(corpus and "conversations" in corpus.diagnostics.kinds for corpus in read):
-        raise Mistake("--chat-template does nothing without conversations; give some, or drop it")
+        raise UsageError(
+            "--chat-template does nothing without conversations; give some, or drop it"
+        )
 
 
 def describe(name: str, corpus: "Corpus", say: Callable[[str], None]) -> None:

@@ -5,7 +5,7 @@ import logging
 import logging.handlers
 import os
 
-from charm_cli._base.mistakes import Mistake
+from charm_cli._base.errors import UsageError
 from charm_cli._base.output import in_one_line, say
 
 # The driver's files on Linux, in a container and under WSL.
@@ -16,7 +16,7 @@ FIX = (
 )
 
 
-class StartFailure(Mistake):
+class StartFailure(UsageError):
     def __init__(self, cause: str) -> None:
         super().__init__(f"CUDA did not start: {cause.rstrip('. ')}; {FIX}")
 

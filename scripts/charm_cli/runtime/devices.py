@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, get_args
 import typer
 
 from charm_cli._base import flags
-from charm_cli._base.mistakes import Mistake, mistakes
+from charm_cli._base.errors import UsageError, usage_errors
 from charm_cli.runtime.slurm import own_gpus, task_count
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ def parse_mesh(text: str | None) -> dict[str, int] | None:
     for item in text.split(","):
         name, _, size = (part.strip() for part in item.partition("="))
         if name not in AXES or name in sizes or not size.isdecimal() or int(size) < 1:
-            raise Mistake(
+            raise UsageError(
                 f"--mesh {text}: can't use {item!r}; give each of {', '.join(AXES)} at most once,"
                 " with a size from 1, as in data=2,seq=4"
             )
@@ -64,15 +64,17 @@ def start(
     flags = (coordinator, processes, process_id)
     if slurm:
         if any(flag is not None for flag in flags[1:]):
-            raise Mistake("--slurm sets --processes and --process-id itself; drop them")
+            raise UsageError("--slurm sets --processes and --process-id itself; drop them")
         processes = task_count(os.environ)
     elif any(flag is not None for flag in flags):
         if coordinator is None or processes is None or process_id is None:
-            raise Mistake("--coordinator, --processes and --process-id go together; give all three")
+            raise UsageError(
+                "--coordinator, --processes and --process-id go together; give all three"
+            )
         if not 0 <= process_id < processes:
-            raise Mistake(f"--process-id {process_id} must be from 0 to --processes minus 1")
+            raise UsageError(f"--process-id {process_id} must be from 0 to --processes minus 1")
         if not coordinator.rpartition(":")[2].isdecimal() or ":" not in coordinator:
-            raise Mistake(f"--coordinator {coordinator} has no port; give HOST:PORT")
+            raise UsageError(f"--coordinator {coordinator} has no port; give HOST:PORT")
 
     chosen = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
     if not chosen and jax.config.values["jax_num_cpu_devices"] < 0:
@@ -102,7 +104,7 @@ def make_mesh(sizes: Mapping[str, int]) -> "Mesh":
     shape = [sizes[axis] for axis in AXES]
     needed = math.prod(shape)
     if needed > len(devices) or (needed < len(devices) and jax.process_count() > 1):
-        raise Mistake(
+        raise UsageError(
             f"--mesh asks for {needed} devices and there are {len(devices)};"
             f" choose sizes whose product is {len(devices)}"
         )
@@ -114,16 +116,18 @@ def absent_mesh(gpu: str, sizes: dict[str, int] | None, axis: str) -> "Mesh":
     from charm_jax.cluster import absent_gpus, topology
 
     if gpu not in absent_gpus.MODELS:
-        raise Mistake(f"--gpu: unknown GPU {gpu!r}; use one of {', '.join(absent_gpus.MODELS)}")
+        raise UsageError(f"--gpu: unknown GPU {gpu!r}; use one of {', '.join(absent_gpus.MODELS)}")
     node = topology.PRESETS[gpu]["group_size"]
     sizes = sizes or all_on(axis, 8)
     if (count := math.prod(sizes.values())) > node and count % node:
-        raise Mistake(f"--mesh has {count} GPUs, which don't fill nodes of {node}; use a multiple")
-    with mistakes():
+        raise UsageError(
+            f"--mesh has {count} GPUs, which don't fill nodes of {node}; use a multiple"
+        )
+    with usage_errors():
         try:
             return absent_gpus.mesh(gpu, sizes)
         except absent_gpus.MissingTools as error:
-            raise Mistake(f"--gpu {gpu}: {error}") from error
+            raise UsageError(f"--gpu {gpu}: {error}") from error
 
 
 def default_group_size(mesh: "Mesh") -> int | None:
@@ -151,7 +155,7 @@ def kernel(name: str | None, mesh: "Mesh") -> "KernelName | None":
         return None
     chosen: KernelName = flags.choice("--implementation", name, get_args(KernelName))
     if reason := table.refusal(chosen, chip(mesh)):
-        raise Mistake(f"--implementation {name} can't serve: {reason}; use xla")
+        raise UsageError(f"--implementation {name} can't serve: {reason}; use xla")
     return chosen
 
 

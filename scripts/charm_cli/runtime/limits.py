@@ -3,7 +3,7 @@
 import os
 from typing import TYPE_CHECKING
 
-from charm_cli._base.mistakes import Mistake
+from charm_cli._base.errors import UsageError
 from charm_cli.runtime import devices
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def check_memory(what: str, least_bytes: int, mesh: "Mesh") -> None:
     else:  # Where a device does not say, more than any has.
         memory = mesh.size * (chip.memory or 2**40)
     if least_bytes > memory:
-        raise Mistake(
+        raise UsageError(
             f"{what} needs at least {least_bytes // 10**9:,} GB, and the devices have"
             f" {memory / 1e9:,.0f} GB in all; use smaller sizes"
         )

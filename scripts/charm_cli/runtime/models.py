@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from charm_cli._base.errors import UsageError, usage_errors
 from charm_cli._base.flags import choice
-from charm_cli._base.mistakes import Mistake, mistakes
 from charm_cli._base.output import say
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class ModelSource:
 
     def __post_init__(self) -> None:
         if self.model is None:
-            raise Mistake("give --model: a Hugging Face name, or the --checkpoint-dir of a run")
+            raise UsageError("give --model: a Hugging Face name, or the --checkpoint-dir of a run")
 
     @property
     def name(self) -> str:
@@ -59,7 +59,7 @@ class ModelSource:
         from charm_models.model.config import PRESETS
 
         if self.model in PRESETS:
-            raise Mistake(
+            raise UsageError(
                 f"{self.model} has no weights; train it, and give that run's --checkpoint-dir"
             )
         return str(hub.at_revision(str(self.model), self.revision))
@@ -87,7 +87,7 @@ class ModelSource:
 @contextlib.contextmanager
 def loading(warn: Callable[[str], None] = lambda text: say(f"warning: {text}")) -> Iterator[None]:
     """While a model or data loads: reports a refusal as a usage error, and each warning once."""
-    with mistakes(), warnings.catch_warnings():
+    with usage_errors(), warnings.catch_warnings():
         said: set[str] = set()
 
         def show(message: Warning | str, *_: object, **__: object) -> None:
@@ -108,7 +108,7 @@ def with_chat_template(tokenizer: "Tokenizer", path: Path | None) -> "Tokenizer"
     try:
         return tokenizer.with_chat_template(source)
     except ValueError as error:
-        raise Mistake(f"--chat-template {path}: {error}") from error
+        raise UsageError(f"--chat-template {path}: {error}") from error
 
 
 def extended(
@@ -127,7 +127,7 @@ def extended(
     kind, stated, original = _scaling_flag(config, scaling)
     factor = length / original if stated is None else stated
     if not 1 < factor < math.inf and not config.features.learned_positions:
-        raise Mistake(
+        raise UsageError(
             f"--rotary-scaling {scaling} needs a factor above 1, as in {kind}:4"
             + (f", since {length:,} tokens fit the model's {original:,}" if stated is None else "")
         )
@@ -162,7 +162,7 @@ def _scaling_flag(config: "ModelConfig", text: str) -> tuple[str, float | None, 
     name, number, length = (*text.split(":", 2), "", "")[:3]
     kind = choice("--rotary-scaling", name, ("yarn", "linear", "llama3"))
     if length and (kind == "linear" or not length.isdecimal() or int(length) < 1):
-        raise Mistake(
+        raise UsageError(
             f"--rotary-scaling {text}: yarn and llama3 take an original length, as in yarn:4:32768"
         )
     try:

@@ -4,14 +4,14 @@ import glob
 import re
 from collections.abc import Mapping
 
-from charm_cli._base.mistakes import Mistake
+from charm_cli._base.errors import UsageError
 
 NEEDED = ("SLURM_JOB_ID", "SLURM_STEP_NODELIST", "SLURM_NTASKS", "SLURM_PROCID", "SLURM_LOCALID")
 
 
 def task_count(variables: Mapping[str, str]) -> int:
     if not all(name in variables for name in NEEDED):
-        raise Mistake("--slurm found no Slurm job step; launch the command with srun")
+        raise UsageError("--slurm found no Slurm job step; launch the command with srun")
     return int(variables["SLURM_NTASKS"])
 
 
@@ -36,7 +36,7 @@ def own_gpus(variables: Mapping[str, str]) -> list[int] | None:
     tasks = _tasks_here(variables)
     share, left = divmod(visible, tasks)
     if left:
-        raise Mistake(
+        raise UsageError(
             f"--slurm: {tasks} tasks on a node can't share its {visible} GPUs evenly;"
             f" give --ntasks-per-node 1 or {visible}"
         )

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
-from charm_cli._base.mistakes import Mistake
+from charm_cli._base.errors import UsageError
 from charm_cli._base.output import say
 from charm_cli.runtime import cluster, cuda, devices
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Where:
+class DeviceFlags:
     """The flags that say which devices and processes to run on."""
 
     mesh: devices.MeshFlag = None
@@ -43,7 +43,7 @@ class Where:
 
 @contextlib.contextmanager
 def started(
-    where: Where,
+    where: DeviceFlags,
     arguments: Sequence[str] = (),
     *,
     axis: str = "seq",
@@ -62,7 +62,7 @@ def started(
     """
     sizes, rank = devices.parse_mesh(where.mesh), cluster.current()
     if rank:
-        where = Where(where.mesh, rank.coordinator, rank.ranks, rank.rank)
+        where = DeviceFlags(where.mesh, rank.coordinator, rank.ranks, rank.rank)
     elif emulated := _emulated(where):
         raise typer.Exit(cluster.launch(emulated, arguments))
 
@@ -92,7 +92,7 @@ def started(
     except BaseException as error:
         if not several or isinstance(error, typer.Exit):
             raise
-        if not (rank and isinstance(error, Mistake)):
+        if not (rank and isinstance(error, UsageError)):
             _abandon(error)
         if rank.rank:  # The ranks share their files and a terminal, so the first speaks for all.
             raise typer.Exit(0) from None
@@ -112,13 +112,13 @@ def _ask_xla_for_overlap() -> None:
     os.environ["XLA_FLAGS"] = " ".join([given, *added]).strip()
 
 
-def _emulated(where: Where) -> cluster.EmulatedCluster | None:
+def _emulated(where: DeviceFlags) -> cluster.EmulatedCluster | None:
     if where.emulate is None:
         if where.uplink is not None or where.mbit is not None:
-            raise Mistake("--uplink and --mbit describe an emulated cluster; add --emulate 2x4")
+            raise UsageError("--uplink and --mbit describe an emulated cluster; add --emulate 2x4")
         return None
     if where.slurm or (where.coordinator, where.processes, where.process_id) != (None,) * 3:
-        raise Mistake("--emulate starts its own processes; drop the flags that join others")
+        raise UsageError("--emulate starts its own processes; drop the flags that join others")
     mbit = 40 if where.mbit is None else where.mbit
     return cluster.parse(where.emulate, where.uplink or "device", mbit)
 
@@ -126,7 +126,7 @@ def _emulated(where: Where) -> cluster.EmulatedCluster | None:
 def _abandon(error: BaseException) -> NoReturn:
     """Reports ``error`` and exits at once. An ordinary exit would wait minutes for the other
     processes, which may be dead or waiting for this one."""
-    mistake = isinstance(error, Mistake)
+    mistake = isinstance(error, UsageError)
     if not mistake:
         traceback.print_exception(error)
     say(f"error: {error if mistake else 'this process or another failed; run the command again'}")

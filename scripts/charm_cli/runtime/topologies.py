@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from charm_cli._base import flags
-from charm_cli._base.mistakes import Mistake, mistakes
+from charm_cli._base.errors import UsageError, usage_errors
 from charm_cli.runtime import cluster, devices
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ def of_mesh(text: str | None, mesh: "Mesh", group_size: int | None = None) -> "T
         flag, group_size, text = "--topology", flags.numbers("--topology", text)[0], None
     if group_size and shards % group_size:
         divisors = ", ".join(str(n) for n in range(1, shards + 1) if shards % n == 0)
-        raise Mistake(
+        raise UsageError(
             f"{flag} {group_size} does not divide the {shards} devices along seq;"
             f" choose from {divisors}"
         )
@@ -67,7 +67,7 @@ def from_flag(text: str, count: int) -> "Topology":
     """
     from charm_jax.cluster.topology import PRESETS, Grouping, Topology
 
-    with mistakes():
+    with usage_errors():
         if text.isdecimal():
             found = Topology(int(text))
         elif text in PRESETS:
@@ -75,7 +75,7 @@ def from_flag(text: str, count: int) -> "Topology":
         elif Path(text).exists():
             found = Topology.load(text)
         else:
-            raise Mistake(
+            raise UsageError(
                 f"--topology {text} is no file and no preset; give a TOML file, a group size,"
                 f" or one of {', '.join(PRESETS)}"
             )

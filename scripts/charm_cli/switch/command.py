@@ -9,7 +9,7 @@ import typer
 from typer.models import OptionInfo
 
 from charm_cli._base import flags
-from charm_cli._base.mistakes import Mistake, mistakes
+from charm_cli._base.errors import UsageError, usage_errors
 from charm_cli._base.output import Json
 
 
@@ -95,7 +95,7 @@ def switch(
         _refuse(given | others, "does not apply to --paper; drop one")
         from charm_cli.switch import paper as evaluation
 
-        with mistakes():
+        with usage_errors():
             evaluation.run(study, calibrate_on, workers, out or Path("cais-paper"), as_json)
     else:
         only = {"study": study, "out": out, "calibrate_on": calibrate_on, "workers": workers}
@@ -104,11 +104,11 @@ def switch(
         flags.check_output("--trace", trace)
         from charm_cli.switch import runs
 
-        with mistakes():
+        with usage_errors():
             runs.run(given, [*(settings or ()), *(sweep or ())], plot, trace, as_json)
 
 
 def _refuse(options: Mapping[str, object], reason: str) -> None:
     for name, value in options.items():
         if value is not None:
-            raise Mistake(f"{flags.spelled(name)} {reason}")
+            raise UsageError(f"{flags.flag_name(name)} {reason}")

@@ -10,7 +10,7 @@ from cais_jax.simulator.paper.evaluation import STUDIES
 from cais_jax.simulator.paper.testbed import Testbed
 from cais_jax.simulator.paper.workers import Workers
 from charm_cli._base import flags
-from charm_cli._base.mistakes import Mistake
+from charm_cli._base.errors import UsageError
 from charm_cli._base.output import print_json, print_table, say
 from charm_cli.switch import plots
 from charm_cli.switch.runs import with_progress
@@ -22,9 +22,9 @@ def run(
     names = list(STUDIES if chosen is None else dict.fromkeys(chosen.split(",")))
     for name in names:
         if name not in STUDIES:
-            raise Mistake(f"unknown study {name!r}; use some of {', '.join(STUDIES)}")
+            raise UsageError(f"unknown study {name!r}; use some of {', '.join(STUDIES)}")
     if calibrate_on and names == ["bandwidth"]:
-        raise Mistake("the bandwidth study uses no calibration; drop --calibrate-on")
+        raise UsageError("the bandwidth study uses no calibration; drop --calibrate-on")
     workers = Workers(cores)
     testbed = Testbed(calibrate_on, workers.run)
     folder.mkdir(parents=True, exist_ok=True)

@@ -16,7 +16,7 @@ from cais_jax import Hardware, Simulation, Switch, Workload
 from cais_jax.simulator.run import Job, named, prepare
 from cais_jax.simulator.systems import SYSTEMS
 from cais_jax.simulator.workloads import WORKLOADS
-from charm_cli._base.mistakes import Mistake
+from charm_cli._base.errors import UsageError
 from charm_cli._base.output import Row, print_json, print_table
 from charm_cli.switch import plots
 
@@ -51,15 +51,19 @@ def run(
     axes = _axes(given, assignments)
     count = math.prod(map(len, axes.values()))
     if count > MAX_RUNS:
-        raise Mistake(f"that is {count:,} runs and the limit is {MAX_RUNS}; sweep fewer values")
+        raise UsageError(f"that is {count:,} runs and the limit is {MAX_RUNS}; sweep fewer values")
     if trace and count > 1:
-        raise Mistake(f"--trace records one run, not {count}; choose one system and drop --sweep")
+        raise UsageError(
+            f"--trace records one run, not {count}; choose one system and drop --sweep"
+        )
     points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
     jobs = [_job(point, record=trace is not None) for point in points]
     for name in axes:
         if all(name in job.unused for job in jobs):
             systems = ", ".join(map(str, axes["system"]))
-            raise Mistake(f"{name} has no effect on {systems}; drop it, or {jobs[0].unused[name]}")
+            raise UsageError(
+                f"{name} has no effect on {systems}; drop it, or {jobs[0].unused[name]}"
+            )
     points = [_labelled(point, job.model) for point, job in zip(points, jobs, strict=True)]
 
     results = [job.run() for job in with_progress(jobs, "Simulating")]
@@ -92,9 +96,9 @@ def _axes(given: Mapping[str, Value], assignments: Sequence[str]) -> dict[str, l
         name, equals, values = text.partition("=")
         name = name.strip().replace("-", "_")
         if not equals:
-            raise Mistake(f"{text!r} has no value; write NAME=VALUE, as in entries=320")
+            raise UsageError(f"{text!r} has no value; write NAME=VALUE, as in entries=320")
         if name in axes:
-            raise Mistake(f"{name} is given twice; keep one")
+            raise UsageError(f"{name} is given twice; keep one")
         axes[name] = _values(name, values)
     systems = axes.pop("system", ["cais"])
     return {"workload": ["llama-7b"], "phase": ["training"], "gpus": [8], **axes, "system": systems}
@@ -111,7 +115,7 @@ def _parse(name: str, kind: type, word: str) -> Value:
         return {"true": True, "false": False}[word.lower()] if kind is bool else kind(word)
     except (KeyError, ValueError):
         wanted = {bool: "true or false", int: "a whole number", float: "a number"}[kind]
-        raise Mistake(f"{name} can't be {word!r}; give {wanted}") from None
+        raise UsageError(f"{name} can't be {word!r}; give {wanted}") from None
 
 
 def _job(point: Point, record: bool) -> Job:
@@ -121,7 +125,9 @@ def _job(point: Point, record: bool) -> Job:
     hardware = part(HARDWARE)
     if "link_rate" in hardware:
         if not 0.001 <= hardware["link_rate"] <= 1e6:
-            raise Mistake(f"the link rate {point['link_rate']:g} is in GB/s; use 0.001 to 1000000")
+            raise UsageError(
+                f"the link rate {point['link_rate']:g} is in GB/s; use 0.001 to 1000000"
+            )
         hardware["link_rate"] *= 1e9
     model = dataclasses.replace(named("workload", point["workload"], WORKLOADS), **part(MODEL))
     return prepare(

@@ -10,7 +10,7 @@ from charm_cli.train.options import TrainOptions
 @flags.grouped
 def train(options: TrainOptions) -> None:
     """Train or fine-tune the GPT. With no flags, a small one on Python's own documentation."""
-    where = startup.Where(
+    where = startup.DeviceFlags(
         options.mesh, options.coordinator, options.processes, options.process_id, options.slurm
     )
     timeout = options.peer_timeout or devices.PEER_TIMEOUT

@@ -11,8 +11,8 @@ from charm_models.data.corpus import Corpus, load_corpus
 from charm_models.tokenizer.tokenizer import Tokenizer
 from charm_models.training.loop import LoopConfig
 
-from charm_cli._base.flags import spelled
-from charm_cli._base.mistakes import Mistake
+from charm_cli._base.errors import UsageError
+from charm_cli._base.flags import flag_name
 from charm_cli._base.output import Row
 from charm_cli.runtime import corpora
 from charm_cli.train import outputs, report
@@ -66,7 +66,7 @@ def _check_apart(options: TrainOptions, sources: Sequence[Path]) -> None:
             begins = output if "**" in source.parts else Path(*output.parts[:depth])
             matches = fnmatch.fnmatchcase(str(begins), str(pattern).replace(f"**{os.sep}", "*"))
             if output.is_relative_to(pattern) or (matches and not pattern.exists()):
-                raise Mistake(
-                    f"{spelled(name)} {getattr(options, name)} would become part of {source};"
+                raise UsageError(
+                    f"{flag_name(name)} {getattr(options, name)} would become part of {source};"
                     " put it elsewhere"
                 )

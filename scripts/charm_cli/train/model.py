@@ -14,7 +14,7 @@ from charm_models.training.base_model import BaseModel
 from charm_models.training.checkpoints import Record
 
 from charm_cli._base import flags
-from charm_cli._base.mistakes import Mistake
+from charm_cli._base.errors import UsageError
 from charm_cli.runtime import models
 from charm_cli.train.options import SIZES, TrainOptions
 
@@ -31,8 +31,8 @@ def load(options: TrainOptions, saved: Record | None) -> tuple[ModelConfig, Toke
         config = dataclasses.replace(config, **sizes)
     else:
         if sizes:
-            name = flags.spelled(next(iter(sizes)))
-            raise Mistake(f"{name} can't resize {options.model}; drop it")
+            name = flags.flag_name(next(iter(sizes)))
+            raise UsageError(f"{name} can't resize {options.model}; drop it")
         config = pretrained.load_config(options.model)
         tokenizer = pretrained.load_tokenizer(options.tokenizer or options.model)
     pretrained.check_base_is_used(options.model, options.base)

@@ -12,8 +12,8 @@ from typing import Annotated
 import typer
 from typer.models import OptionInfo
 
-from charm_cli._base.flags import spelled
-from charm_cli._base.mistakes import Mistake, mistakes
+from charm_cli._base.errors import UsageError, usage_errors
+from charm_cli._base.flags import flag_name
 from charm_cli._base.output import Json
 from charm_cli.runtime import corpora, devices, models
 from charm_cli.runtime.devices import PEER_TIMEOUT
@@ -36,7 +36,7 @@ def _size(text: str) -> OptionInfo:
 def _read_file(context: typer.Context, path: Path | None) -> Path | None:
     """Makes the file's values the defaults, so that flags win."""
     if path is not None:
-        with mistakes():
+        with usage_errors():
             context.default_map = read_options(path)
     return path
 
@@ -166,18 +166,20 @@ class TrainOptions:
 
     def __post_init__(self) -> None:
         if self.eval_data and self.holdout is not None:
-            raise Mistake("--eval-data and --holdout both give held-out data; keep one")
+            raise UsageError("--eval-data and --holdout both give held-out data; keep one")
         if self.steps is not None and self.epochs is not None:
-            raise Mistake("--steps and --epochs both end the run; keep one")
+            raise UsageError("--steps and --epochs both end the run; keep one")
         if self.epochs is not None and not 0 < self.epochs < MOST_SIZE:
-            raise Mistake(f"--epochs {self.epochs} is no number of passes; give one such as 3")
+            raise UsageError(f"--epochs {self.epochs} is no number of passes; give one such as 3")
         if self.holdout is not None and not 0 < self.holdout < 1:
-            raise Mistake(f"--holdout {self.holdout} is no fraction; give one such as 0.01")
+            raise UsageError(f"--holdout {self.holdout} is no fraction; give one such as 0.01")
         if self.group_size and (self.topology or "").isdecimal():
-            raise Mistake(f"--topology {self.topology} and --group-size both size groups; keep one")
+            raise UsageError(
+                f"--topology {self.topology} and --group-size both size groups; keep one"
+            )
         joins = (self.coordinator, self.processes, self.process_id) != (None,) * 3 or self.slurm
         if self.gpu is not None and (joins or self.topology == "measure"):
-            raise Mistake(
+            raise UsageError(
                 "--gpu sizes a cluster that is not here, from one process; drop the flags that"
                 " join other processes, and --topology measure"
             )
@@ -200,8 +202,8 @@ class TrainOptions:
         ]:
             for name in names.split():
                 if getattr(self, name) is not None and not met:
-                    raise Mistake(
-                        f"{spelled(name)} does nothing without {needed}; add that or drop it"
+                    raise UsageError(
+                        f"{flag_name(name)} does nothing without {needed}; add that or drop it"
                     )
 
 
@@ -213,11 +215,11 @@ def read_options(path: Path) -> dict[str, object]:
     try:
         document = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise Mistake(
+        raise UsageError(
             f"{path} is not valid TOML: {error}; write lines such as steps = 100"
         ) from error
     if not document:
-        raise Mistake(f"{path} has no options; write lines such as steps = 100")
+        raise UsageError(f"{path} has no options; write lines such as steps = 100")
     hints = typing.get_type_hints(TrainOptions)
     del hints["config"]
     values: dict[str, object] = {}
@@ -228,9 +230,9 @@ def read_options(path: Path) -> dict[str, object]:
             fix = f"did you mean {close[0]}?" if close else "see charm-jax train --help"
             if isinstance(value, dict):
                 fix = "put options at the top, under no [heading]"
-            raise Mistake(f"{path}: unknown option {key!r}; {fix}")
+            raise UsageError(f"{path}: unknown option {key!r}; {fix}")
         if name in values:
-            raise Mistake(f"{path}: {key} is given twice; keep one")
+            raise UsageError(f"{path}: {key} is given twice; keep one")
         values[name] = _convert(value, hints[name], path, key)
     return values
 
@@ -238,9 +240,9 @@ def read_options(path: Path) -> dict[str, object]:
 def _convert(value: object, hint: type, path: Path, key: str) -> object:
     kind = typing.get_args(hint)[0] if isinstance(hint, types.UnionType) else hint
     if value in ("", []):
-        raise Mistake(f"{path}: {key} is empty; give it a value, or drop the line")
+        raise UsageError(f"{path}: {key} is empty; give it a value, or drop the line")
     if isinstance(value, str) and "\0" in value:
-        raise Mistake(f"{path}: {key} has a null character; remove it")
+        raise UsageError(f"{path}: {key} has a null character; remove it")
     if key == "mesh" and isinstance(value, dict):
         return ",".join(f"{axis}={size}" for axis, size in value.items())
     if key.replace("-", "_") == "lora_targets" and isinstance(value, list):
@@ -263,4 +265,4 @@ def _convert(value: object, hint: type, path: Path, key: str) -> object:
     if type(value) is kind or (kind is float and type(value) is int):
         return value
     wanted = {int: "a whole number", float: "a number", bool: "true or false"}
-    raise Mistake(f"{path}: {key} is {value!r}; give {wanted.get(kind, 'text in quotes')}")
+    raise UsageError(f"{path}: {key} is {value!r}; give {wanted.get(kind, 'text in quotes')}")

@@ -12,8 +12,8 @@ from pathlib import Path
 from charm_models.parallel import processes
 from charm_models.training import run_folder
 
-from charm_cli._base.flags import spelled
-from charm_cli._base.mistakes import Mistake, mistakes
+from charm_cli._base.errors import UsageError, usage_errors
+from charm_cli._base.flags import flag_name
 from charm_cli.train import report
 from charm_cli.train.options import TrainOptions
 
@@ -34,19 +34,19 @@ def check(options: TrainOptions) -> None:
         value = getattr(options, name)
         for path in value if isinstance(value, list) else [value]:
             if re.match(r"[a-z][a-z0-9]+:/", str(path)) and not path.exists():
-                raise Mistake(f"{spelled(name)} takes no URL; give a path on this machine")
+                raise UsageError(f"{flag_name(name)} takes no URL; give a path on this machine")
     paths = local(options)
     for (name, path), (other, outer) in itertools.permutations(paths.items(), 2):
         if other in ("export", "metrics") and path.is_relative_to(outer):
-            raise Mistake(
-                f"{spelled(other)} {getattr(options, other)} would hold {spelled(name)}"
+            raise UsageError(
+                f"{flag_name(other)} {getattr(options, other)} would hold {flag_name(name)}"
                 f" {getattr(options, name)}; keep them apart"
             )
     for name in paths.keys() & {"checkpoint_dir", "tensorboard"}:
         existing = next(path for path in (paths[name], *paths[name].parents) if path.exists())
         if not existing.is_dir() or not os.access(existing, os.W_OK):
-            raise Mistake(
-                f"{spelled(name)}: {existing} is not a folder that can be written; give one"
+            raise UsageError(
+                f"{flag_name(name)}: {existing} is not a folder that can be written; give one"
             )
     if options.metrics:
         report.check_metrics_file(options.metrics)
@@ -57,14 +57,14 @@ def check(options: TrainOptions) -> None:
         _check_installed("--checkpoint-dir", "grain", "grain")
         _check_installed("--checkpoint-dir", "orbax.checkpoint", "orbax-checkpoint")
         if (folder / "record").is_dir():
-            raise Mistake(f"--checkpoint-dir {folder} is one checkpoint; give its parent folder")
+            raise UsageError(f"--checkpoint-dir {folder} is one checkpoint; give its parent folder")
 
 
 @contextlib.contextmanager
 def claimed(options: TrainOptions) -> Iterator[None]:
     """Checks the outputs, and keeps other runs out of the checkpoint folder."""
     with contextlib.ExitStack() as stack:
-        with mistakes():
+        with usage_errors():
             check(options)
             if options.folder and not options.dry_run:
                 stack.enter_context(run_folder.locked(options.folder))
@@ -77,24 +77,24 @@ def export(save: Callable[[Path], None], folder: Path, has_checkpoint: bool) -> 
     """
     failure = None
     try:
-        with mistakes():
+        with usage_errors():
             save(folder)
-    except Mistake as mistake:
+    except UsageError as mistake:
         failure = mistake
     if not processes.all_max(failure is not None):
         report.say(f"exported to {folder}")
         return
     reason = failure or "the export failed"
     if has_checkpoint:
-        raise Mistake(f"{reason}. The checkpoint is saved, and the same command exports it")
+        raise UsageError(f"{reason}. The checkpoint is saved, and the same command exports it")
     spare = Path(tempfile.mkdtemp(prefix="charm-jax-export-"))
-    with mistakes():
+    with usage_errors():
         save(spare)
-    raise Mistake(f"{reason}. The model is in {spare} instead")
+    raise UsageError(f"{reason}. The model is in {spare} instead")
 
 
 def _check_installed(flag: str, module: str, package: str) -> None:
     try:
         importlib.import_module(module)
     except ImportError as error:
-        raise Mistake(f"{flag} needs {package}; pip install {package}") from error
+        raise UsageError(f"{flag} needs {package}; pip install {package}") from error

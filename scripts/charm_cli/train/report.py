@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from charm_cli._base import output
-from charm_cli._base.mistakes import Mistake, mistakes
+from charm_cli._base.errors import UsageError, usage_errors
 
 LINES_IN_A_LOG = 10
 MAX_STEPS_PER_LINE = 100
@@ -36,14 +36,16 @@ def warn(message: str) -> None:
 def check_metrics_file(path: Path) -> None:
     """Refuses a path that can't be written, or that holds anything but earlier metrics."""
     if path.is_dir():
-        raise Mistake(f"--metrics {path} is a folder; give a file")
+        raise UsageError(f"--metrics {path} is a folder; give a file")
     if path.is_file():
         with path.open("rb") as file:
             if not b'{"step": '.startswith(file.read(9)):
-                raise Mistake(f"--metrics {path} exists and holds something else; give a new file")
+                raise UsageError(
+                    f"--metrics {path} exists and holds something else; give a new file"
+                )
     parent = next(folder for folder in path.resolve().parents if folder.exists())
     if not parent.is_dir() or not os.access(path if path.exists() else parent, os.W_OK):
-        raise Mistake(f"--metrics {path} can't be written; give another file")
+        raise UsageError(f"--metrics {path} can't be written; give another file")
 
 
 @contextlib.contextmanager
@@ -56,7 +58,7 @@ def metrics_writer(path: Path | None, done: int) -> Iterator[Callable[[Metrics],
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.is_file() and (size := _size_through(path, done)) < path.stat().st_size:
         copies = (path.with_name(f"{path.stem}.{n}{path.suffix}") for n in itertools.count(1))
-        with mistakes():
+        with usage_errors():
             copy = shutil.copy2(path, next(copy for copy in copies if not copy.exists()))
         say(f"{path} has later steps than this run, so it is kept as {copy}")
         os.truncate(path, size)

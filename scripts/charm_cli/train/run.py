@@ -20,7 +20,7 @@ from charm_models.training.loop import Metrics, NotFinite, train
 from jax.sharding import Mesh
 from jax.stages import Traced
 
-from charm_cli._base.mistakes import Mistake, mistakes
+from charm_cli._base.errors import UsageError, usage_errors
 from charm_cli._base.output import Row
 from charm_cli.runtime import devices, models
 from charm_cli.train import data, figures, outputs, report
@@ -131,7 +131,7 @@ def _train(
 ) -> tuple[step.State[jax.Array], Row, int]:
     folder, compiled = options.folder, traced.lower().compile()
     summary: Row = {}
-    with mistakes():
+    with usage_errors():
         writer = Writer(folder, options.keep or KEEP, record.step) if folder else None
     processes.barrier()
     with contextlib.ExitStack() as stack:
@@ -154,7 +154,7 @@ def _train(
             report.say(f"error: {error}; {_saved(writer)}. Try a lower --learning-rate.")
             return state, summary, 1
         except SaveFailed as error:
-            raise Mistake(f"{error}; {_saved(writer)}") from error
+            raise UsageError(f"{error}; {_saved(writer)}") from error
     if stop:
         name = signal.Signals(stop).name
         report.say(f"stopped by {name} after step {summary['step']}; {_saved(writer)}")

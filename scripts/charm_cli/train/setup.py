@@ -22,8 +22,8 @@ from jax.sharding import Mesh
 
 import cais_jax
 from cais_jax.matmuls.modes.table import MODES
-from charm_cli._base.flags import choice, spelled
-from charm_cli._base.mistakes import Mistake
+from charm_cli._base.errors import UsageError
+from charm_cli._base.flags import choice, flag_name
 from charm_cli.runtime import devices, limits, models, topologies
 from charm_cli.train import data, model
 from charm_cli.train.options import (
@@ -130,7 +130,7 @@ def check_processes_agree(options: TrainOptions, setup: Setup) -> None:
     run = settings, intervals, held_out, mesh, options.layout
     shared = setup.record.config, run, saved, batches.has_grain()
     if len(set(processes.all_gather(zlib.crc32(repr(shared).encode())))) > 1:
-        raise Mistake(
+        raise UsageError(
             "the processes differ in their options, data or checkpoints; give each the same"
             " command, files and packages, and a --checkpoint-dir that they share"
         )
@@ -152,7 +152,7 @@ def check_same_run(folder: Path, saved: checkpoints.Record, setup: Setup) -> lis
     if saved.settings["origin"] != new.settings["origin"]:
         differences.insert(0, f"it began from --model {saved.settings['model']}")
     if differences:
-        raise Mistake(
+        raise UsageError(
             f"{folder} holds a different model ({'; '.join(differences[:3])});"
             " repeat that run's options, or give a new --checkpoint-dir"
         )
@@ -166,12 +166,12 @@ def check_same_run(folder: Path, saved: checkpoints.Record, setup: Setup) -> lis
             " repeated or missed in this epoch; check that --data is that run's"
         )
     for name in (name for name in IDENTITY if name in changed):
-        was = f"{spelled(name)} {saved.settings[name]}"
+        was = f"{flag_name(name)} {saved.settings[name]}"
         if name == "data":
             was = "other --data" + " or another chat template" * (
                 "conversations" in diagnostics.kinds
             )
-        raise Mistake(
+        raise UsageError(
             f"{folder} holds a run with {was}; repeat that to resume, or go on from its weights"
             f" with --model {folder} and a new --checkpoint-dir"
         )

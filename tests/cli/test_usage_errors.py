@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from charm_cli._base import output
-from charm_cli._base.mistakes import Mistake, mistakes
+from charm_cli._base.errors import UsageError, usage_errors
 from charm_cli.runtime.limits import MOST_SIZE, MOST_TURNS
 
 import charm_jax
@@ -109,7 +109,7 @@ def test_a_bug_is_not_blamed_on_the_user(command, monkeypatch, bug):
 
 def test_a_refusal_under_jit_is_the_users_mistake():
     x = jnp.ones((1, 4, 1, 2))
-    with pytest.raises(Mistake, match="not float32"), mistakes():
+    with pytest.raises(UsageError, match="not float32"), usage_errors():
         jax.jit(lambda x: charm_jax.dot_product_attention(x, x, x, implementation="pallas"))(x)
 
 

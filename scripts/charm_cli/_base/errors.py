@@ -8,12 +8,12 @@ from collections.abc import Iterator
 OWN_PACKAGES = ("charm_jax", "cais_jax", "charm_models", "charm_cli")
 
 
-class Mistake(Exception):
+class UsageError(Exception):
     """The user's to fix. The command prints it as one line and exits with status 2."""
 
 
 @contextlib.contextmanager
-def mistakes() -> Iterator[None]:
+def usage_errors() -> Iterator[None]:
     """Treats the libraries' refusals, and file errors, as the user's mistakes. Bugs pass through.
 
     The libraries refuse bad input with a plain ``ValueError``, as JAX does, and often while JAX
@@ -25,14 +25,14 @@ def mistakes() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise Mistake(
+        raise UsageError(
             f"{error.filename}: {error.strerror}; check the path" if error.filename else str(error)
         ) from error
     except ValueError as error:
         # Only a user's text can be in the wrong encoding.
         if not (isinstance(error, UnicodeError) or _is_refusal(error)):
             raise
-        raise Mistake(str(error)) from error
+        raise UsageError(str(error)) from error
 
 
 def _is_refusal(error: ValueError) -> bool:
