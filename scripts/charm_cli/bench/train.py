@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
+import jax
 from charm_models import build_step, preset
 from charm_models.parallel.batch import Batch
 from charm_models.parallel.parallelism import ParallelKeywords
@@ -68,8 +69,11 @@ def _contender(
     tokens: Batch[Array],
     stats: dict[str, float],
 ) -> Contender:
+    # The model in a state carries its options, so each step puts the shared arrays in its own.
+    structure = jax.tree.structure(states[-1])
+
     def run() -> tuple[State[Array], dict[str, Array]]:
-        state, metrics = step(states.pop(), tokens)
+        state, metrics = step(jax.tree.unflatten(structure, jax.tree.leaves(states.pop())), tokens)
         states.append(state)
         return state, metrics
 
