@@ -1,5 +1,5 @@
 """Input and output that every subcommand shares.
 
 `flags.py` and `documents.py` declare and parse common flags. `output.py` prints tables, JSON and
-messages. `mistakes.py` tells a user's error from a bug.
+messages. `errors.py` tells a user's error from a bug.
 """
