@@ -7,7 +7,7 @@ import sass
 from charm_models import ModelConfig, build_step, preset
 
 pytestmark = pytest.mark.h100
-DOCUMENTED_GIB, LLAMA_GIB = 3.6, 16.5  # The figures in docs/results/models.md.
+DOCUMENTED_GIB, LLAMA_GIB = 3.6, 15.3  # The figures in docs/results/models.md.
 
 
 def test_the_papers_step_runs_on_the_kernel_and_takes_the_documented_memory():
