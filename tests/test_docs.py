@@ -16,7 +16,8 @@ def name(page):
 def marked(page):
     downloads = "from_pretrained" in manual.examples(page)
     compiles = "compile_for(" in manual.examples(page)
-    marks = [pytest.mark.slow] * downloads + [pytest.mark.every_jax] * compiles
+    is_slow = downloads or page.name in ("model.md", "switch.md", "tensor-parallel.md")
+    marks = [pytest.mark.slow] * is_slow + [pytest.mark.every_jax] * compiles
     return pytest.param(page, id=name(page), marks=marks)
 
 

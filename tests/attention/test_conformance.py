@@ -148,7 +148,9 @@ def test_drawn_features(schedule, seed):
 
 
 @pytest.mark.parametrize("seed", range(DRAWS // 2))
-@pytest.mark.parametrize("schedule", [*COMPOSED, "2q3k", "3k2q"])
+@pytest.mark.parametrize(
+    "schedule", [slow_if(i % 4 > 0, name) for i, name in enumerate([*COMPOSED, "2q3k", "3k2q"])]
+)
 def test_drawn_features_under_compositions(schedule, seed):
     check_draw(schedule, seed)
 

@@ -54,6 +54,7 @@ def tiny_paper(monkeypatch):
     monkeypatch.setattr(paper, "Testbed", functools.partial(testbed.Testbed, workloads=models))
 
 
+@pytest.mark.slow
 def test_the_paper_stands_beside_both_runs(command, tmp_path, tiny_paper):
     status, out, _ = command("switch --paper --json --out figures --workers 1")
     studies = json.loads(out)

@@ -29,6 +29,7 @@ class Gated(Block):
         return super().__call__(x, context) * jax.nn.sigmoid(self.gate(x))
 
 
+@pytest.mark.slow
 def test_a_new_kind_of_layer_trains_as_its_blocks_do_one_by_one(tmp_path):
     options = {"mesh": mesh(seq=2, tensor=2), "tensor_mode": "overlap", "block": Gated}
     model = GPT(LLAMA, arrays=random_weights(LLAMA), **options)

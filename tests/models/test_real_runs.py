@@ -14,7 +14,8 @@ from models.commands import SMALL, launch, lines, losses, wait_until
 
 pytestmark = pytest.mark.slow
 STEPS = 150
-TRAIN = f"train {SMALL} --steps {STEPS}"
+# At the default rate, rounding alone parts two meshes' losses by 1e-4 within so many steps.
+TRAIN = f"train {SMALL} --steps {STEPS} --learning-rate 1e-3"
 
 
 @pytest.fixture
@@ -71,7 +72,7 @@ def test_auto_ring_and_charm_follow_the_curve_of_one_device(start, tmp_path):
 
 def test_only_checkpoints_need_grain_and_orbax(start, tmp_path):
     absent = "grain", "orbax", "etils", "tensorstore", "huggingface_hub", "tokenizers"
-    command = TRAIN, "--mesh seq=1 --holdout 0.01 --json"
+    command = (f"train {SMALL} --steps {STEPS} --mesh seq=1 --holdout 0.01 --json",)
     out, log = finish(start(*command, without=absent))
     assert json.loads(out)["eval_loss"] < 0.75 * np.log(257)
     assert "warning: grain is not installed" in log

@@ -68,7 +68,7 @@ def plain_curve():
     return values
 
 
-@pytest.mark.parametrize("mode", ["overlap", "switch"])
+@pytest.mark.parametrize("mode", ["overlap", pytest.param("switch", marks=pytest.mark.slow)])
 def test_twenty_steps_follow_a_plain_model_on_one_device(mode):
     """`test_gradients` has the barrier mode."""
     switch = cais_jax.Switch(meter=cais_jax.Meter()) if mode == "switch" else None

@@ -38,6 +38,9 @@ def test_modelled_bytes_equal_traced_bytes(schedule, mask):
 
     forward = traffic.link_bytes(traffic.sends(attend, query, key, value), 6)
     both = traffic.sends(lambda *x: jax.vjp(attend, *x)[1](query), query, key, value)
+    # The model leaves out the one all-reduce, of each key channel's least and greatest value.
+    assert [x[:2] for x in both if x.primitive != "ppermute"] == [("pmax", (2, 3, 2, 8))]
+    both = [x for x in both if x.primitive == "ppermute"]
     shape = {"batch": 3, "length": 84, "heads": 4, "kv_heads": 2, "head_dim": 8}
     found = estimate(schedule, topology, devices=6, **shape, **mask)
     np.testing.assert_array_equal(found.forward.link_bytes, forward)

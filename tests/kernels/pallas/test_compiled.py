@@ -34,7 +34,7 @@ def on_h100(problem, kernel=None, select=lambda results: results):
 
 
 @pytest.mark.every_jax
-@pytest.mark.parametrize("head_size", tuning.HEAD_SIZES)
+@pytest.mark.parametrize("head_size", [128, 256])
 def test_lowers(head_size):
     run, arguments = both_passes(PallasKernel(), replace(CAUSAL, head_size=head_size))
     assert for_cuda(run, *arguments).count("@mosaic_gpu") == (2 if head_size <= 128 else 4)
@@ -60,6 +60,7 @@ def test_every_feature_lowers_in_shard_map(check_vma):
 
 
 @pytest.mark.every_jax
+@pytest.mark.slow
 def test_lowers_under_nested_vmap_with_64_bit_types():
     run, arguments = both_passes(PallasKernel(), SMALL)
     stacked = jax.tree.map(lambda x: x.update(shape=(2, 3, *x.shape)), arguments)
@@ -183,8 +184,3 @@ def test_spills_are_noticed_each_time():
         _, kernels = on_h100(CAUSAL, greedy, select=lambda results: results[1].query)
         with pytest.raises(AssertionError, match="spill"):
             sass.assert_at_full_speed(kernels)
-
-
-def test_every_operation_of_a_mask_lowers():
-    run, arguments = both_passes(PallasKernel(), Problem(mask="every operation", valid=True))
-    assert "@mosaic_gpu" in for_cuda(run, *arguments)

@@ -6,7 +6,7 @@ from tile_problems import Problem, check
 from charm_jax.kernels.pallas import PallasKernel
 from charm_jax.kernels.pallas.kernel import DecodingKernel
 
-pytestmark = pytest.mark.interpreter
+pytestmark = [pytest.mark.interpreter, pytest.mark.slow]
 
 
 @pytest.mark.parametrize("architecture", ["hopper", "ampere"])
