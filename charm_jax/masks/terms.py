@@ -163,7 +163,8 @@ def subterms(formulas: Iterable[Term], leaves: Iterable[Term] = ()) -> list[Term
     """Every subterm of the formulas once, each after its arguments. ``leaves`` are listed, but not
     looked into.
 
-    The deepest argument comes first, so that few results wait while a long chain is computed.
+    Arguments come from left to right, the order in which the library's masks are known to fit the
+    kernels' registers. A far deeper one comes first, so that few results wait on a long chain.
     """
     leaves, entered, found = set(leaves), set(), []
     pending = [(formula, False) for formula in formulas][::-1]
@@ -174,12 +175,12 @@ def subterms(formulas: Iterable[Term], leaves: Iterable[Term] = ()) -> list[Term
         elif node not in entered:
             entered.add(node)
             arguments = () if node in leaves else node.arguments[::-1]
-            pending += [(node, True), *((x, False) for x in sorted(arguments, key=_depth))]
+            pending += [(node, True), *((x, False) for x in sorted(arguments, key=_rough_depth))]
     return found
 
 
-def _depth(node: Term) -> int:
-    return node.depth
+def _rough_depth(node: Term) -> int:
+    return node.depth // 16
 
 
 def fold(

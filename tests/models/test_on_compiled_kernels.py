@@ -1,5 +1,8 @@
 """The main job on its tuned path: the compiled Pallas kernels, under ptxrun."""
 
+import codecs
+import importlib
+
 import charm_models
 import jax
 import numpy as np
@@ -18,7 +21,10 @@ TRAIN = (
 
 
 def train(folder, *flags):
-    outputs = "--metrics", folder.with_suffix(".jsonl"), "--export", folder
+    # The Zen of Python. The default corpus, Python's documentation, differs between versions.
+    text = folder.with_name("text.txt")
+    text.write_text(codecs.decode(importlib.import_module("this").s, "rot13"))
+    outputs = "--data", text, "--metrics", folder.with_suffix(".jsonl"), "--export", folder
     assert run(words(TRAIN, *flags, *outputs)) == 0
     metrics = lines(folder.with_suffix(".jsonl"))
     weights = jax.tree.leaves(charm_models.from_pretrained(folder).arrays())
