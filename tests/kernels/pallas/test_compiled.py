@@ -83,9 +83,14 @@ def test_repeated_tiles_lower_once():
 
 
 @pytest.mark.h100
-@pytest.mark.parametrize("features", [{}, EVERY_FEATURE], ids=["causal", "every feature"])
+@pytest.mark.parametrize(
+    "features",
+    [  # With the old ptxas, the causal kernels are compiled among the tuner's candidates.
+        pytest.param({}, id="causal"),
+        pytest.param(EVERY_FEATURE, id="every feature", marks=pytest.mark.old_ptxas),
+    ],
+)
 @pytest.mark.parametrize("head_size", tuning.HEAD_SIZES)
-@pytest.mark.old_ptxas
 def test_compiles_without_spills_or_serialised_wgmma(head_size, features):
     problem = replace(CAUSAL, head_size=head_size, **features)
     _, kernels = on_h100(problem, PallasKernel(deterministic=True))
