@@ -11,13 +11,16 @@ import pytest
 import sass
 from tile_problems import EVERY_FEATURE, Problem, both_passes
 
-from charm_jax._base.compat import varying_axes
+from charm_jax._base.compat import JAX_VERSION, varying_axes
 from charm_jax.kernels.interface import Gradients
 from charm_jax.kernels.pallas import Blocks, PallasKernel, Tuning, tuning
 from charm_jax.kernels.pallas.kernel import DecodingKernel
 
 # Enough key heads that the kernel for dK and dV visits two query heads and adds in place.
 CAUSAL = Problem(queries=512, keys=512, heads=128, key_heads=64, right=0, carry=True)
+SPILLS_ON_OLD_JAX = pytest.mark.xfail(
+    JAX_VERSION < (0, 11), reason="on jax 0.10.2 it spills 8 bytes, as the manual says", strict=True
+)
 SMALL = Problem(heads=2, **EVERY_FEATURE)
 
 
@@ -116,7 +119,7 @@ def tensor_work(kernel):
 
 
 @pytest.mark.h100
-@pytest.mark.parametrize("head_size", [64, 128])
+@pytest.mark.parametrize("head_size", [pytest.param(64, marks=SPILLS_ON_OLD_JAX), 128])
 @pytest.mark.every_jax
 def test_the_backward_is_five_products_to_the_forwards_two(head_size):
     _, kernels = on_h100(replace(CAUSAL, head_size=head_size))
