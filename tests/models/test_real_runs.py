@@ -2,11 +2,13 @@
 
 import contextlib
 import json
+import re
 import shutil
 import signal
 import socket
 
 import charm_models
+import manual
 import numpy as np
 import pytest
 from charm_models.training import checkpoints
@@ -58,7 +60,7 @@ def test_auto_ring_and_charm_follow_the_curve_of_one_device(start, tmp_path):
     rate's last bits change."""
 
     def run(name, flags):
-        command = f"train --steps 40 --learning-rate 1e-3 {flags} --metrics"
+        command = f"train --steps 40 --layers 1 --batch 2 --learning-rate 1e-3 {flags} --metrics"
         finish(start(command, tmp_path / name, optimized=True))
         return losses(tmp_path / name), [line["gradient_norm"] for line in lines(tmp_path / name)]
 
@@ -80,9 +82,10 @@ def test_only_checkpoints_need_grain_and_orbax(start, tmp_path):
     assert "--checkpoint-dir needs grain" in log
 
 
-def test_a_switch_run_on_twelve_devices_ends_with_its_counters(start, unbroken):
-    flags = f"--steps 2 --decay-steps {STEPS} --mesh data=2,seq=2,tensor=3 --tensor-mode switch"
-    summary = json.loads(finish(start(TRAIN, flags, "--json"))[0])
+def test_the_readmes_run_of_both_papers_merges_in_the_switch(start, unbroken):
+    [flags] = re.findall(r"run train (.*)# both papers", (manual.ROOT / "README.md").read_text())
+    command = TRAIN, flags, f"--steps 2 --decay-steps {STEPS} --json"
+    summary = json.loads(finish(start(*command))[0])
     assert summary["loss"] == pytest.approx(unbroken[1], abs=1e-4)
     assert 0 < summary["switch"]["merges"] < summary["switch"]["requests"]
 

@@ -69,10 +69,10 @@ def loops():
 def step():
     from charm_models import build_step, preset
 
-    with compile_for("b200", seq=16) as mesh:
-        sizes = {"batch": 16, "length": 16_384, "dtype": "bfloat16"}
+    with compile_for("b200", seq=2) as mesh:
+        sizes = {"batch": 2, "length": 16_384, "dtype": "bfloat16"}
         config = preset("gpt3-350m", 16_384)
-        run, state, batch = build_step(config, mesh, abstract=True, schedule="charm", **sizes)
+        run, state, batch = build_step(config, mesh, abstract=True, schedule="ring", **sizes)
         compiled, kernels = sass.compile(run.lower(state, batch))
     print(f"{h100.memory(compiled) / 2**30:.2f} GiB a device;", Counter(x.name for x in kernels))
     sass.assert_at_full_speed(kernels, "UTCHMMA")

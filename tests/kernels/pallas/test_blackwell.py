@@ -160,7 +160,7 @@ def test_both_passes_fail_if_products_do_not_wait_their_turn(gpu, monkeypatch):
 @pytest.mark.h100
 @pytest.mark.parametrize("name", ["loops", "step"])
 def test_compiles_to_tcgen05_without_spills(name):
-    """`pytest -s` shows the loops' instructions, and the memory of the GPT's step on 2 x 8."""
+    """`pytest -s` shows the loops' instructions, and the memory of the GPT's step on two GPUs."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "-m", "blackwell_gpus", name]
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
