@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero, custom_vjp_primal_tree_values
 
@@ -64,7 +64,10 @@ def _attend_forward(job: Job, operands: Any, context: Any) -> tuple[Partial, Sav
     operands, context = custom_vjp_primal_tree_values((operands, context))
     out, *residual = _forward(job, operands, context)
     residual = jax.tree.map(lambda x: checkpoint_name(x, CHECKPOINT_NAMES[1]), residual)
-    found = Partial(checkpoint_name(out, CHECKPOINT_NAMES[0]), *residual)
+    # Saved as [B, T, N·H]. With an axis of heads, a scan over layers and its backward scan choose
+    # different layouts for the saved outputs, and XLA copies them all from one to the other.
+    flat = checkpoint_name(lax.collapse(out, 2), CHECKPOINT_NAMES[0])
+    found = Partial(flat.reshape(out.shape), *residual)
     return found, (operands, context, found, flags)
 
 
