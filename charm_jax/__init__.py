@@ -7,6 +7,7 @@ from charm_jax.cluster.topology import Topology
 from charm_jax.executor.vjp import CHECKPOINT_NAMES
 from charm_jax.inspection import compile_for, explain
 from charm_jax.layouts import positions
+from charm_jax.linear.api import linear_attention
 from charm_jax.planner.choose import Estimate
 from charm_jax.planner.estimate import estimate
 from charm_jax.schedules import Schedule
@@ -25,6 +26,7 @@ __all__ = [
     "explain",
     "flax",
     "from_layout",
+    "linear_attention",
     "masks",
     "merge_attention",
     "positions",

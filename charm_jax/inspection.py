@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import jax
 from jax.sharding import AxisType, Mesh
 
-from charm_jax.attention import marker
+from charm_jax._base import marker
 from charm_jax.attention.per_shard import CallRecord
 from charm_jax.cluster import absent_gpus
 from charm_jax.planner.choose import Estimate, evaluate

@@ -1,4 +1,5 @@
-"""Plain float64 attention and its gradients in NumPy. It shares no code with what it checks."""
+"""Plain float64 attention and linear attention, with their gradients, in NumPy. They share no code
+with what they check."""
 
 from typing import Any
 
@@ -92,6 +93,80 @@ def attention(
         results["alibi_slopes"] = -(d_logits * np.abs(distance)).sum((0, 2, 3))
     if sinks is not None:
         results["sinks"] = (np.exp(sink - shift) * minus_delta).sum((0, 2, 3))
+    return results
+
+
+def linear_attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    log_decay: Any = None,
+    beta: Any = None,
+    *,
+    scale: float | None = None,
+    segment_ids: Any = None,
+    initial_state: Any = None,
+    d_out: Any = None,
+    d_state: Any = 0.0,
+) -> dict[str, np.ndarray]:
+    """The recurrence's ``out`` and final ``state``, a token at a time. Given ``d_out``, the dict
+    also has each input's gradient under that input's name.
+
+    The arguments are those of `charm_jax.linear_attention`, with tokens in natural order.
+    """
+    q, k, v = (np.asarray(x, np.float64) for x in (query, key, value))
+    (batch, tokens, heads, value_size), (key_heads, size) = v.shape, k.shape[2:]
+    q, k = (np.repeat(x, heads // key_heads, 2) for x in (q, k))
+    scale = size**-0.5 if scale is None else scale
+    decay = np.exp(np.zeros(v.shape[:3]) if log_decay is None else np.array(log_decay, np.float64))
+    decay = decay.reshape(batch, tokens, heads, -1, 1)
+    if segment_ids is not None:
+        ids = np.asarray(segment_ids)
+        decay[:, 1:][ids[:, 1:] != ids[:, :-1]] = 0
+    step = np.ones(v.shape[:3]) if beta is None else np.asarray(beta, np.float64)
+    erases = beta is not None
+
+    def read(state: np.ndarray, x: np.ndarray) -> np.ndarray:
+        return (x[:, :, None] @ state)[:, :, 0]
+
+    def outer(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        return x[..., None] * y[:, :, None]
+
+    states, errors = [np.zeros((batch, heads, size, value_size))], []
+    if initial_state is not None:
+        states = [np.asarray(initial_state, np.float64)]
+    for t in range(tokens):
+        decayed = decay[:, t] * states[t]
+        errors.append(v[:, t] - erases * read(decayed, k[:, t]))
+        states.append(decayed + outer(k[:, t], step[:, t, :, None] * errors[t]))
+    out = np.stack([scale * read(states[t + 1], q[:, t]) for t in range(tokens)], 1)
+    results = {"out": out, "state": states[-1]}
+    if d_out is None:
+        return results
+
+    d_o, d_s = scale * np.asarray(d_out, np.float64), np.asarray(d_state, np.float64)
+    d_q, d_k, d_v, d_g, d_step = (np.zeros(x.shape) for x in (q, k, v, k, step))
+    for t in reversed(range(tokens)):
+        decayed = decay[:, t] * states[t]
+        d_q[:, t] = read(states[t + 1].swapaxes(2, 3), d_o[:, t])
+        d_s = d_s + outer(q[:, t], d_o[:, t])
+        d_update = read(d_s, k[:, t])
+        d_step[:, t] = (d_update * errors[t]).sum(2)
+        d_v[:, t] = step[:, t, :, None] * d_update
+        d_k[:, t] = read(d_s.swapaxes(2, 3), step[:, t, :, None] * errors[t])
+        if erases:
+            d_k[:, t] -= read(decayed.swapaxes(2, 3), d_v[:, t])
+            d_s = d_s - outer(k[:, t], d_v[:, t])
+        d_g[:, t] = (d_s * decayed).sum(3)
+        d_s = decay[:, t] * d_s
+    d_q, d_k = (x.reshape(batch, tokens, key_heads, -1, size).sum(3) for x in (d_q, d_k))
+    results |= {"query": d_q, "key": d_k, "value": d_v}
+    if log_decay is not None:
+        results["log_decay"] = d_g if np.ndim(log_decay) == 4 else d_g.sum(3)
+    if beta is not None:
+        results["beta"] = d_step
+    if initial_state is not None:
+        results["initial_state"] = d_s
     return results
 
 

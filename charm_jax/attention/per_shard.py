@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from charm_jax._base import compat, overlap, performance
+from charm_jax._base import compat, marker, overlap, performance
 from charm_jax._base.promotion import standard_promotion
-from charm_jax.attention import marker, rebalance
+from charm_jax.attention import rebalance
 from charm_jax.attention.arguments import StaticArguments
 from charm_jax.cluster.chips import Chip
 from charm_jax.cluster.topology import Topology

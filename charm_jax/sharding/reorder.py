@@ -84,7 +84,7 @@ def _take_runs(x: Array, axis: int, orders: np.ndarray, me: Array) -> Array:
     return overlap.fence(runs.take(order, axis, mode="clip", unique_indices=True).reshape(x.shape))
 
 
-def _stripe_shard(x: Array, axis: int, axis_name: AxisName, back: bool) -> Array:
+def stripe_shard(x: Array, axis: int, axis_name: AxisName, back: bool) -> Array:
     """An all-to-all, made of permutes because XLA's own would gather the other Auto axes."""
     shards, me = lax.axis_size(axis_name), lax.axis_index(axis_name)
     by_target, by_source = (axis, axis + 1) if back else (axis + 1, axis)
@@ -159,7 +159,7 @@ def _reorder_global(
         if shards_match and reverses(layout):
             return reorder_shards([shard], [axis], layout, names, back)[0]
         if shards_match and stripes_fit:
-            return _stripe_shard(shard, axis, names, back)
+            return stripe_shard(shard, axis, names, back)
         own = jnp.asarray(order).reshape(-1, shard.shape[axis])[lax.axis_index(names)]
         return lax.all_gather(shard, names, axis=axis, tiled=True).take(own, axis)
 

@@ -1,4 +1,4 @@
-"""Leaves a record of each attention call in the jaxpr, for `explain` to find. A record kept in
+"""Leaves a record of each operator call in the jaxpr, for `explain` to find. A record kept in
 Python would be missed whenever JAX reuses a cached trace.
 
 The primitive is the identity, and lowers to nothing.
