@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from charm_jax._base import overlap
 from charm_jax.plans.plan import Cut, Span
 
 Tree = TypeVar("Tree")
@@ -45,8 +46,17 @@ def join(trees: Sequence[Tree]) -> Tree:
 
 
 def split(tree: Tree, sizes: Sequence[int]) -> list[Tree]:
-    edges = [0, *accumulate(sizes)]
-    return [part(tree, Span(edges[i], edges[i + 1], edges[-1])) for i in range(len(sizes))]
+    """Consecutive parts with these numbers of tokens."""
+    if len(sizes) == 1:
+        return [tree]
+    # XLA gives each static slice a launch of its own, but fuses slices whose starts it can't see.
+    zero = overlap.fence(jnp.uint32(0))
+
+    def cut(start: int, size: int) -> Tree:
+        at = zero + np.uint32(start)
+        return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, at, size, token_axis(x)), tree)
+
+    return list(map(cut, accumulate(sizes, initial=0), sizes))
 
 
 def pick(table: np.ndarray, device: Index) -> Index:

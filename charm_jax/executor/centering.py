@@ -89,7 +89,7 @@ def missing_gradient(job: Job, operands: Operands, center: Array, row_sums: Arra
 
 
 def _logits_of(center: Array, job: Job, operands: Operands) -> Array:
-    """``[B, N, T]``, before any cap. A faulty query is left to the kernels, which confine it."""
+    """``[B, N, T]``, before any cap. A faulty query is left to `kernels.confinement`."""
     products = operands.query.astype(jnp.float32) * _for_each_query_head(center, operands)
     scale = job.config.scale * (1.0 if operands.scale is None else operands.scale)
     logits = scale * products.sum(-1).swapaxes(1, 2)

@@ -14,7 +14,7 @@ from charm_jax.executor.centering import Centered
 from charm_jax.executor.dense import Strip
 from charm_jax.executor.job import Context, Job, Operands
 from charm_jax.executor.runner import PieceData, PlanRunner, Send
-from charm_jax.kernels import interface
+from charm_jax.kernels import confinement, interface
 from charm_jax.kernels.interface import Gradients, KernelConfig, Partial, TileArrays
 from charm_jax.masks.bias import is_parameter
 from charm_jax.plans.plan import Side, Tile, Transfer
@@ -22,13 +22,24 @@ from charm_jax.plans.plan import Side, Tile, Transfer
 Sums = tuple[Array, ...]  # (dQ,) or (dK, dV)
 
 
+def _confines_at_home(job: Job) -> bool:
+    """Whether to confine faults to their documents once, in each shard, which spares the kernel a
+    pass over its operands in every tile."""
+    needed = job.choice.entry.uses_confinement and job.config.mask.separates_documents
+    return needed and job.sizes.devices > 1
+
+
 class ForwardRunner(PlanRunner[Partial]):
     merged_by_kernels = Side.QUERY
 
     def __init__(self, job: Job, operands: Operands, context: Context) -> None:
         plan = job.plans.forward()
+        if confined := _confines_at_home(job):
+            key, value = confinement.for_forward(operands.key, operands.value)
+            operands = operands._replace(key=key, value=value)
         queries = PieceData(operands[:1], context.visibility.query_data)
         super().__init__(job, plan, operands, context, queries)
+        self.config = replace(self.config, faults_confined=confined)
         if operands.sinks is not None:  # A sink is a partial with a logit and no value.
             empty = self.empty_results(Side.QUERY)
             sinks = jnp.broadcast_to(operands.sinks[:, None], empty.lse.shape)
@@ -71,10 +82,15 @@ class BackwardRunner(PlanRunner[Sums]):
     ) -> None:
         operands, cotangent, self.key_center = inputs
         plan = job.plans.backward()
+        self.kernel = job.choice.backward_kernel(slopes="slopes" in wanted)
+        if confined := _confines_at_home(job) and self.kernel is job.kernel:
+            query, key, value, cotangent = confinement.for_backward(*operands[:3], cotangent)
+            operands = operands._replace(query=query, key=key, value=value)
         queries = PieceData(operands[:1], context.visibility.query_data, cotangent)
         super().__init__(job, plan, operands, context, queries)
-        self.config = replace(self.config, residual_has_gradient=residual_has_gradient)
-        self.kernel = job.choice.backward_kernel(slopes="slopes" in wanted)
+        self.config = replace(
+            self.config, residual_has_gradient=residual_has_gradient, faults_confined=confined
+        )
         for name in sorted(wanted & {"bias", "slopes"}):
             self.parameter_gradients[name] = self._zeros(getattr(operands, name))
         if operands.bias_function is not None and "bias_function" in wanted:

@@ -28,12 +28,14 @@ from charm_jax.executor import buffers, tokens
 from charm_jax.executor.buffers import Index, ShardSlice, Tree
 from charm_jax.executor.dense import DenseOperand
 from charm_jax.executor.job import Context, Job, Operands
-from charm_jax.executor.liveness import Liveness, Store, is_view, store_of, whole_store
+from charm_jax.executor.liveness import Liveness, Store, is_view, store_of
 from charm_jax.executor.views import join_views
 from charm_jax.kernels.interface import Cotangent, KernelConfig, TileArrays
+from charm_jax.plans.joins import Buffer, Joined, Joins, Message
 from charm_jax.plans.plan import (
     NOBODY,
     Piece,
+    Pieces,
     Plan,
     Side,
     Step,
@@ -96,7 +98,7 @@ class PlanRunner(ABC, Generic[Results]):
             for name, x in arrays.items()
             if x is not None
         }
-        # Buffers are keyed on their piece. This device's own shards are keyed on their side.
+        # Buffers are keyed on their piece or pieces, and this device's own shards on their side.
         self.data: dict[Store, PieceData] = {
             Side.QUERY: queries,
             Side.KEY: PieceData((operands.key, operands.value), context.visibility.key_data),
@@ -104,8 +106,9 @@ class PlanRunner(ABC, Generic[Results]):
         self.results: dict[Store, Results] = {}  # Running totals.
         self.view_results: dict[Piece, Results] = {}  # Those of slices of this device's own shards.
         self.unmerged: dict[Store, Results] = {}  # Returned results, left for the next kernel.
-        self.liveness = Liveness(plan)
-        self.leaving: dict[Piece, Results] = {}  # Results that are being returned in parts.
+        self.joins = Joins(plan)
+        self.liveness = Liveness(plan, self.joins)
+        self.leaving: dict[Buffer, Results] = {}  # Results that are being returned in parts.
         self.received_parts: dict[
             Hashable, list[Any]
         ] = {}  # Parts of unfinished transfers; dense strips.
@@ -136,15 +139,12 @@ class PlanRunner(ABC, Generic[Results]):
         if reason := self.job.why_exposed(self.plan):
             performance.warn(reason)
         steps = [*self.plan.steps, Step()]  # A dense gradient may need one more.
-        last_read = {store_of(piece): 0 for piece in self.plan.last_read}
-        for piece, index in self.plan.last_read.items():
-            last_read[store_of(piece)] = max(last_read[store_of(piece)], index)
         for index, step in enumerate(steps):
             with jax.named_scope(f"step_{index}"):
-                self._queue_sends(
-                    index, step, steps[index + 1].tiles if index + 1 < len(steps) else ()
-                )
-                self._run_step(step, [key for key, last in last_read.items() if last == index])
+                if index < len(self.plan.steps):
+                    self._queue_messages(index)
+                self._queue_dense_rows(steps[index + 1].tiles if index + 1 < len(steps) else ())
+                self._run_step(step, self.liveness.last_read_in(index))
 
     def _run_step(self, step: Step, dead: list[Store]) -> None:
         """``dead`` are the inputs that no later step reads."""
@@ -185,17 +185,20 @@ class PlanRunner(ABC, Generic[Results]):
 
         return list(distinct.values()), put_back
 
-    def _queue_sends(self, index: int, step: Step, next_tiles: tuple[Tile, ...]) -> None:
-        """The step's fetches and returns, and the rows of a dense array that the next step
-        needs."""
-        for transfer in step.fetches:
-            self._send(transfer, self._read(transfer.source), self._on_fetch)
-        for transfer in step.returns:
-            if transfer.part.start == 0:
-                self.leaving[transfer.source] = self._results_to_return(transfer)
-            self._send(transfer, self.leaving[transfer.source], partial(self._on_return, index))
-            if transfer.part.stop == transfer.part.of:
-                del self.leaving[transfer.source]
+    def _queue_messages(self, index: int) -> None:
+        """The step's fetches and returns."""
+        for message in self.joins.fetches[index]:
+            self._send(message, self._read(message.source), self._on_fetch)
+        for message in self.joins.returns[index]:
+            source, part = message.source, message.transfer.part
+            if part.start == 0:
+                self.leaving[source] = self._results_to_return(message)
+            self._send(message, self.leaving[source], partial(self._on_return, index))
+            if part.stop == part.of:
+                del self.leaving[source]
+
+    def _queue_dense_rows(self, next_tiles: tuple[Tile, ...]) -> None:
+        """The rows of a dense array that the next step needs."""
         for tile in next_tiles:
             for name, dense in self.dense.items():
                 for strip in dense.strips(tile):
@@ -205,9 +208,18 @@ class PlanRunner(ABC, Generic[Results]):
                             Send(strip.read(dense.array), strip.piece.owner, deliver)
                         )
 
-    def _results_to_return(self, transfer: Transfer) -> Results:
-        results = self.results.pop(transfer.source)
-        return results if transfer.is_running_sum else self._rounded(results)
+    def _results_to_return(self, message: Message) -> Results:
+        if isinstance(message.source, Piece) and (joined := self.joins.of(message.source)):
+            self._split_results(joined)
+        results = self.results.pop(message.source)
+        is_running_sum = message.transfer.is_running_sum
+        return self.combine(None, results) if is_running_sum else self._rounded(results)
+
+    def _split_results(self, joined: Joined) -> None:
+        """Hands a joined buffer's results to its pieces, unless that has been done."""
+        if (results := self.results.pop(joined, None)) is not None:
+            is_final = self.joins.holds_whole_sums(joined)
+            self._add_to_each(joined.pieces, self._rounded(results) if is_final else results)
 
     def _rounded(self, results: Results) -> Results:
         """Outputs and gradients go to the inputs' dtype. A log-sum-exp, of rank 3, stays
@@ -215,22 +227,20 @@ class PlanRunner(ABC, Generic[Results]):
         dtype = self.operands.query.dtype
         return jax.tree.map(lambda x: x.astype(dtype) if x.ndim == 4 else x, results)
 
-    def _send(
-        self, transfer: Transfer, whole: Tree, finish: Callable[[Transfer, Tree], None]
-    ) -> None:
-        """Queues the transfer's part of ``whole``. XLA can't keep a transfer in flight across
+    def _send(self, message: Message, whole: Tree, finish: Callable[[Message, Tree], None]) -> None:
+        """Queues the message's part of ``whole``. XLA can't keep a transfer in flight across
         steps, so a long one is cut into a part for each; ``finish`` is called on the whole once the
         last has arrived."""
-        size = buffers.length(whole)
+        size, transfer = buffers.length(whole), message.transfer
         start, stop = transfer.part.bounds(size)
         if start == stop:
             return
-        key = transfer.source, transfer.target
+        key = message.source, message.target
 
         def deliver(part: Tree) -> None:
             self._collect(key, part)
             if stop == size:
-                finish(transfer, buffers.join(self.received_parts.pop(key)))
+                finish(message, buffers.join(self.received_parts.pop(key)))
 
         sender = transfer.sender
         if not overlap.is_mesh_axis(self.job.axis_name):  # vmap takes only whole permutations.
@@ -240,21 +250,21 @@ class PlanRunner(ABC, Generic[Results]):
     def _collect(self, key: Hashable, part: object) -> None:
         self.received_parts.setdefault(key, []).append(part)
 
-    def _on_fetch(self, transfer: Transfer, data: PieceData) -> None:
-        self.data[transfer.target] = data
+    def _on_fetch(self, message: Message, data: PieceData) -> None:
+        self.data[message.target] = data
 
-    def _on_return(self, index: int, transfer: Transfer, results: Results) -> None:
-        piece, results = transfer.target, self.mend_unreceived(results, transfer)
-        may_wait = piece.side is self.merged_by_kernels and store_of(piece) not in self.unmerged
-        if may_wait and self.liveness.has_tile_soon(piece, index):
-            self.unmerged[store_of(piece)] = results
+    def _on_return(self, index: int, message: Message, results: Results) -> None:
+        target, results = message.target, self.mend_unreceived(results, message.transfer)
+        may_wait = target.side is self.merged_by_kernels and store_of(target) not in self.unmerged
+        if may_wait and self.liveness.has_tile_soon(target, index):
+            self.unmerged[store_of(target)] = results
         else:
-            self._add(piece, results)
+            self._add(target, results)
 
     def _compute_tile(self, tile: Tile) -> None:
         """Joins the tile's pieces into the arrays that a kernel takes, and calls `compute`."""
         shard_slice = self.shard_slice(tile.queries[0])
-        queries, keys = (buffers.join([self._read(p) for p in tile.pieces(side)]) for side in Side)
+        queries, keys = (self._read_all(tile.pieces(side)) for side in Side)
         rows, columns = (
             tokens.describe(
                 self.job, self.context, pieces, data.mask_data, shard_slice, self.device
@@ -292,12 +302,29 @@ class PlanRunner(ABC, Generic[Results]):
     def shard_slice(self, piece: Piece) -> ShardSlice:
         return ShardSlice.of(piece.cut, piece.slice, self.device, self.job.sizes.batch)
 
-    def _read(self, piece: Piece) -> PieceData:
-        data = self.data[store_of(piece)]
-        return self.shard_slice(piece).read(data) if is_view(piece) else data
+    def _read_all(self, pieces: Pieces) -> PieceData:
+        buffer = self.joins.buffer(pieces)
+        return buffers.join(list(map(self._read, pieces))) if buffer is None else self._read(buffer)
+
+    def _read(self, buffer: Buffer) -> PieceData:
+        if isinstance(buffer, Joined):
+            if buffer not in self.data:
+                self.data[buffer] = buffers.join(list(map(self._read, buffer.pieces)))
+            return self.data[buffer]
+        if store_of(buffer) not in self.data and (joined := self.joins.of(buffer)):
+            parts = buffers.split(self.data[joined], self._lengths(joined.pieces))
+            return parts[joined.pieces.index(buffer)]
+        data = self.data[store_of(buffer)]
+        return self.shard_slice(buffer).read(data) if is_view(buffer) else data
+
+    def _lengths(self, pieces: Pieces) -> list[int]:
+        return [piece.cut.chunk.size(self.job.sizes.tokens(piece.side)) for piece in pieces]
 
     def total(self, side: Side) -> Results:
         """The results of this device's own shard, once the plan has run."""
+        for store in list(self.results):
+            if isinstance(store, Joined):
+                self._split_results(store)
         whole = self.results.get(side)
         views = {view: found for view, found in self.view_results.items() if view.side is side}
         if not views:
@@ -307,34 +334,34 @@ class PlanRunner(ABC, Generic[Results]):
         joined = join_views(views, self.empty_results(side), self.device)
         return joined if whole is None else self.combine(whole, joined)
 
-    def _add(self, piece: Piece, results: Results) -> None:
-        if not is_view(piece):
-            key = store_of(piece)
-            self.results[key] = self.combine(self.results.get(key), results)
-        elif piece in self.view_results:
-            self.view_results[piece] = self.combine(self.view_results[piece], results)
-        else:
-            self.view_results[piece] = results
+    def _add(self, buffer: Buffer, results: Results) -> None:
+        totals: dict[Any, Results] = self.view_results if is_view(buffer) else self.results
+        key = buffer if is_view(buffer) else store_of(buffer)
+        if key in totals or self.liveness.is_accumulator(buffer):
+            results = self.combine(totals.get(key), results)
+        totals[key] = results
+
+    def _add_to_each(self, pieces: Pieces, results: Results) -> None:
+        for piece, part in zip(pieces, buffers.split(results, self._lengths(pieces)), strict=True):
+            self._add(piece, part)
 
     def take_accumulators(self, tile: Tile, side: Side) -> Accumulators[Results]:
         """Removes the buffers that the kernel can add to in place; `store_results` puts the sum
-        back. A tile of several pieces, or of a slice of a shard, gets none."""
-        store = whole_store(tile.pieces(side))
+        back. A slice of a shard gets none, nor do pieces that are joined for this tile only."""
+        store = self.liveness.whole_store(tile.pieces(side))
         if store is None:
             return Accumulators(None, None, last=False)
         rounds = self.operands.query.dtype.itemsize == 2 and self.liveness.finishes(tile, side)
+        if isinstance(store, Joined) and side is not self.merged_by_kernels:
+            rounds = False  # XLA rounds this side, and can do so in the pass that splits it.
         return Accumulators(self.results.pop(store, None), self.unmerged.pop(store, None), rounds)
 
     def store_results(self, tile: Tile, side: Side, results: Results) -> None:
         """Files a kernel's results under the tile's pieces."""
-        pieces = tile.pieces(side)
-        if (store := whole_store(pieces)) is not None:
+        if (store := self.liveness.whole_store(tile.pieces(side))) is not None:
             self.results[store] = results
-            return
-        whole = self.job.sizes.tokens(side)
-        parts = buffers.split(results, [piece.cut.chunk.size(whole) for piece in pieces])
-        for piece, part in zip(pieces, parts, strict=True):
-            self._add(piece, part)
+        else:
+            self._add_to_each(tile.pieces(side), results)
 
     def is_receiver(self, transfer: Transfer) -> Index:
         return buffers.pick(transfer.sender != NOBODY, self.device)

@@ -39,6 +39,7 @@ class KernelConfig:
     static_positions: Callable[[], Iterable[tuple[np.ndarray, np.ndarray]]] | None = None
     why_not_static: str | None = None
     residual_has_gradient: bool = False  # Whether the log-sum-exp has a gradient of its own.
+    faults_confined: bool = False  # A promise that the arrays have been through `confinement`.
 
 
 class Tokens(NamedTuple):

@@ -44,6 +44,7 @@ class KernelEntry:
     same_bits: bool = False  # On every run.
     ignores_unused: bool = False  # NaN in padding, or past a cache's end, reaches no result.
     slope_gradients: bool = False
+    uses_confinement: bool = False  # Its caller may then do that; see `confinement.py`.
     needs_static_positions: bool = False  # See `KernelConfig.static_positions`.
 
     def runs_on(self, chip: Chip) -> bool:
@@ -65,9 +66,8 @@ def _pallas(family: Family) -> Iterator[KernelEntry]:
             architecture=family.decodes_as or family.name, deterministic=same_bits
         )
         yield KernelEntry(name, decoding, family, same_bits, ignores_unused=True)
-        yield KernelEntry(
-            name, PallasKernel(architecture=family.name, deterministic=same_bits), family, same_bits
-        )
+        kernel = PallasKernel(architecture=family.name, deterministic=same_bits)
+        yield KernelEntry(name, kernel, family, same_bits, uses_confinement=True)
 
 
 # The first entry that runs on the device and takes the call serves it, so the fastest come first.

@@ -134,7 +134,7 @@ class PallasKernel:
         if not _fuses(kernel, tile):
             return _backward(tile, cotangent, [carry, arrival], config, last, kernel)
         # That kernel only ever adds to dQ. Seeing to the rest here leaves fewer forms to compile.
-        start = jnp.zeros_like(tile.query, jnp.float32) if carry.query is None else carry.query
+        start = operands.fresh_zeros(tile) if carry.query is None else carry.query
         carry = carry._replace(query=start if arrival.query is None else start + arrival.query)
         earlier = [carry, arrival._replace(query=None)]
         sums = _backward(tile, cotangent, earlier, config, last - {"query"}, kernel)

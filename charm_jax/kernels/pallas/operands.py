@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from charm_jax._base import overlap
+from charm_jax.kernels import confinement
 from charm_jax.kernels.blocks import token_values, visible
 from charm_jax.kernels.interface import Cotangent, KernelConfig, Partial, TileArrays, Tokens
 from charm_jax.kernels.pallas.tuning import padded_head_size
@@ -76,6 +78,16 @@ def unpad(x: Array, shape: tuple[int, ...]) -> Array:
     return x if x.shape == shape else lax.slice(x, (0,) * x.ndim, shape)
 
 
+def fresh_zeros(tile: TileArrays) -> Array:
+    """A float32 dQ for a kernel to add to in place.
+
+    The zero is made to depend on the tile. XLA would otherwise share one array of zeros among all
+    the tiles of that shape, and copy it for each, which moves twice the bytes of filling it.
+    """
+    zero, _ = overlap.fence((jnp.float32(0), tile.query[0, 0, 0, 0]))
+    return jnp.full_like(tile.query, zero, jnp.float32)
+
+
 def without_mask(tile: TileArrays) -> TileArrays:
     """What the mask hides may hold anything, so it is cleared."""
     return tile if tile.mask is None else without_invalid(_mask_as_validity(tile))
@@ -112,31 +124,17 @@ def _mask_as_validity(tile: TileArrays) -> TileArrays:
     return tile._replace(keys=tile.keys._replace(valid=valid), mask=None)
 
 
-# A block that holds two segments multiplies one's zero weights by the other's matrices, and
-# 0 * NaN is NaN. So those matrices are made finite, and each token's fault moves to an operand
-# that reaches only the pairs which the mask lets through.
-
-
 def confine_forward(tile: TileArrays, config: KernelConfig) -> TileArrays:
-    if not config.mask.separates_documents:
+    if config.faults_confined or not config.mask.separates_documents:
         return tile
-    value, faulty = _made_finite(tile.value)
-    return tile._replace(key=jnp.where(faulty[..., None], jnp.nan, tile.key), value=value)
+    key, value = confinement.for_forward(tile.key, tile.value)
+    return tile._replace(key=key, value=value)
 
 
 def confine_backward(
     tile: TileArrays, config: KernelConfig, cotangent: Cotangent
 ) -> tuple[TileArrays, Cotangent]:
-    if not config.mask.separates_documents:
+    if config.faults_confined or not config.mask.separates_documents:
         return tile, cotangent
-    query, faulty_query = _made_finite(tile.query)
-    key, faulty_key = _made_finite(tile.key)
-    out, faulty_out = _made_finite(cotangent.out)
-    value = jnp.where(faulty_key[..., None], jnp.nan, tile.value)
-    lse = jnp.where(jnp.swapaxes(faulty_query | faulty_out, 1, 2), jnp.nan, cotangent.lse)
-    return tile._replace(query=query, key=key, value=value), cotangent._replace(out=out, lse=lse)
-
-
-def _made_finite(x: Array) -> tuple[Array, Array]:
-    finite = jnp.isfinite(x)
-    return jnp.where(finite, x, 0), ~finite.all(-1)
+    query, key, value, cotangent = confinement.for_backward(*tile[:3], cotangent)
+    return tile._replace(query=query, key=key, value=value), cotangent
