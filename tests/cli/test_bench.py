@@ -11,7 +11,7 @@ import jax
 import pytest
 from charm_cli._base import flags
 from charm_cli.baselines import kernels
-from charm_cli.bench import attention, kernel, matmul, tune
+from charm_cli.bench import attention, kernel, matmul, peaks, tune
 from charm_cli.runtime import devices, timing
 
 import charm_jax
@@ -159,9 +159,17 @@ def test_xlas_own_decomposition_is_what_the_matmuls_race(name):
 
 @pytest.mark.slow
 def test_train(report):
-    flags = "--mesh seq=2,tensor=2 --batch 2 --length 32 --schedule charm"
+    flags = "--mesh seq=2,tensor=2 --batch 2 --length 32 --schedule charm --peak-tflops 0.5"
     rows = report(f"bench train {ONCE} {flags}")["rows"]
     assert names(rows) == [("step", f"charm, {mode}") for mode in ("barrier", "overlap", "auto")]
+    assert all(row["MFU_%"] == pytest.approx(100 * row["TFLOP/s"] / (4 * 0.5)) for row in rows)
+
+
+def test_a_gpus_peak_is_found_by_its_whole_name():
+    kinds = "H100 80GB HBM3", "H100 PCIe", "H20", "GH200 480GB", "A100-SXM4-80GB", "RTX A1000"
+    found = [peaks.peak_tflops(f"NVIDIA {kind}", "bfloat16") for kind in kinds]
+    assert found == [989, 756, 148, 989, 312, None]
+    assert peaks.peak_tflops("NVIDIA H100 80GB HBM3", "float32") is None
 
 
 def test_contenders_take_turns_and_warm_up_is_not_counted():

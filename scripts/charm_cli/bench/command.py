@@ -1,5 +1,6 @@
 """The flags of ``charm-jax bench`` and its four subcommands."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -157,8 +158,13 @@ def train(
     schedules: flags.Schedules = None,
     modes: Modes = None,
     topology: TopologyFlag = None,
+    peak_tflops: Annotated[
+        float | None, typer.Option(help="One device's peak, for MFU. Default: the GPU's own.")
+    ] = None,
 ) -> None:
     """Whole training steps of the GPT, by schedule and tensor mode."""
+    if peak_tflops is not None and not 0 < peak_tflops < math.inf:
+        raise UsageError(f"--peak-tflops is {peak_tflops}; give a positive number")
     sizes = flags.numbers("--batch", batch), flags.numbers("--length", length)
     with startup.started(where, context.obj) as mesh:
         from charm_cli.bench.train import run
@@ -167,7 +173,7 @@ def train(
         usual = "barrier,overlap,auto" if mesh.shape["tensor"] > 1 else "overlap"
         chosen = _modes(modes or usual)
         with timing_flags.report(mesh) as report:
-            run(report, mesh, model, sizes, names, chosen, topology, dtype)
+            run(report, mesh, model, sizes, names, chosen, topology, dtype, peak_tflops)
 
 
 def _modes(text: str) -> list["Mode"]:

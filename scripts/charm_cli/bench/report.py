@@ -112,6 +112,8 @@ def _figures(contender: Contender, baseline: Contender) -> dict[str, float]:
     }
     if contender.flops:
         row["TFLOP/s"] = contender.flops / contender.median / 1e12
+    if contender.flops and contender.peak_rate:
+        row["MFU_%"] = 100 * contender.flops / contender.median / contender.peak_rate
     if contender.bytes_moved:
         row["GB/s"] = contender.bytes_moved / contender.median / 1e9
     if (emulated := cluster.current()) and contender.uplink_bytes:

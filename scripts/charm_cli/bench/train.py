@@ -14,6 +14,7 @@ from jax.stages import Compiled
 
 from cais_jax.matmuls.modes.table import Mode
 from charm_cli._base.errors import usage_errors
+from charm_cli.bench.peaks import peak_tflops
 from charm_cli.bench.report import Report
 from charm_cli.runtime import devices, limits, timing, topologies
 from charm_cli.runtime.timing import Contender, WrongResult
@@ -29,6 +30,7 @@ def run(
     modes: Sequence[Mode],
     topology_flag: str | None,
     dtype: str | None,
+    peak: float | None,
 ) -> None:
     with usage_errors():
         preset(model)
@@ -37,6 +39,11 @@ def run(
     for batch, length in itertools.product(*sizes):
         limits.check_training(preset(model, length), batch, length, mesh)
     dtype = dtype or devices.usual_dtype(mesh)
+    kind = devices.chip(mesh).kind
+    if (peak := peak or peak_tflops(kind, dtype)) is None:
+        report.note(f"For MFU, give --peak-tflops: the peak of {kind} in {dtype} is not known.")
+    else:
+        report.note(f"MFU is of {peak:g} TFLOP/s a device, and counts nothing that is recomputed.")
     topology = topologies.of_mesh(topology_flag, mesh)
     for batch, length in itertools.product(*sizes):
         config, contenders = preset(model, length), []
@@ -57,6 +64,7 @@ def run(
             states.append(state)
             contender = _contender(f"{name}, {mode}", compiled, states, tokens, stats)
             contender.flops = batch * length * config.flops_per_token(length)
+            contender.peak_rate = peak and 1e12 * peak * mesh.size
             contenders.append(contender)
             _check(contender, contenders[0], 1e-3 if dtype == "float32" else 3e-2)
         report.benchmark(f"{model}, {batch} x {length}", contenders)

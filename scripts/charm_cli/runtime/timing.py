@@ -39,6 +39,7 @@ class Contender:
     run: Callable[[], object]
     stats: dict[str, float] = field(default_factory=dict)
     flops: float | None = None
+    peak_rate: float | None = None  # The FLOP/s of all its devices, where MFU is wanted.
     bytes_moved: float | None = None  # To and from the device's memory, where that is the limit.
     seconds: Sequence[float] = ()
     uplink_bytes: float | None = None  # On the busiest uplink of an emulated cluster.
