@@ -14,6 +14,7 @@ from charm_models.model.layers.block import Block
 from charm_models.model.layers.context import Context
 from charm_models.model.layers.mlp import MLP
 from charm_models.model.layers.norm import Norm
+from charm_models.model.log_probabilities import log_probabilities
 from charm_models.model.lora import add_lora, merge_lora
 from charm_models.model.rotary import RotaryScaling, YaRN
 from charm_models.tokenizer.tokenizer import Tokenizer
@@ -39,6 +40,7 @@ __all__ = [
     "generate",
     "generate_batch",
     "load_tokenizer",
+    "log_probabilities",
     "merge_lora",
     "preset",
     "save_pretrained",

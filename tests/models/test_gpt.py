@@ -93,7 +93,8 @@ def test_a_loss_past_the_models_length_warns():
         jax.eval_shape(lambda: model.loss(TOKENS))
 
 
-def test_the_loss_in_chunks_equals_the_whole():
+def test_the_loss_in_chunks_equals_the_whole(monkeypatch):
+    monkeypatch.setattr(cross_entropy, "LOGITS_AT_ONCE", 30)
     random = np.random.default_rng(0)
     hidden, table = (random.standard_normal(shape, np.float32) for shape in [(2, 11, 4), (5, 4)])
     targets = random.integers(-1, 5, (2, 11))
@@ -102,7 +103,7 @@ def test_the_loss_in_chunks_equals_the_whole():
         return -3 * (jax.nn.log_softmax(hidden @ table.T) * jax.nn.one_hot(targets, 5)).sum()
 
     def chunked(hidden, table):
-        return 3 * cross_entropy.cross_entropy_sum(hidden, table, targets, 30)
+        return -3 * cross_entropy.log_likelihood(hidden, table, targets)
 
     actual, wanted = (
         jax.jit(jax.value_and_grad(f, (0, 1)))(hidden, table) for f in (chunked, whole)
@@ -150,6 +151,7 @@ def test_presets_have_their_sizes():
         (lambda model: model(TOKENS + 37), "outside the model's 0 to 36"),
         (lambda model: model(random_tokens(1, 24)), "24 is more than this model's 23"),
         (lambda model: model.loss(TOKENS, TOKENS[0]), "mask has shape"),
+        (lambda model: model.log_probabilities(TOKENS, temperature=0), "temperature is 0"),
         (lambda model: GPT(LLAMA, arrays=model.arrays()), "weight 'attention_bias' has shape"),
         (lambda model: GPT(GPT2, mesh=mesh(model=2)), "axis 'model'; use only data, seq, tensor"),
         (lambda model: GPT(GPT2, dtype="int8"), "can't compute in int8"),

@@ -4,6 +4,6 @@ Start with `gpt`, then `layers/`. `config` has the sizes and features, whose def
 `families/`, and `rotary` has RoPE. `weights/` initialises the tree and names its arrays for files.
 
 `loss` runs the model under ``shard_map`` for logits, the loss and its gradients, with the chunked
-`cross_entropy`. `generation` samples with a KV cache, `lora` adds adapters, and `inputs` checks
-what a user passes in.
+`cross_entropy`, which `log_probabilities` offers to other models. `generation` samples with a KV
+cache, `lora` adds adapters, and `inputs` checks what a user passes in.
 """

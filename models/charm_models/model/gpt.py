@@ -5,10 +5,12 @@ import warnings
 from typing import Any, Unpack
 
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 from jax.sharding import Mesh
 
+from charm_jax._base.checks import positive_number
 from charm_models.model import inputs
 from charm_models.model.config import ModelConfig
 from charm_models.model.inputs import Tokens
@@ -17,7 +19,7 @@ from charm_models.model.layers.block import Block
 from charm_models.model.layers.context import Context
 from charm_models.model.layers.embedding import Embedding
 from charm_models.model.layers.norm import Norm
-from charm_models.model.loss import all_logits, loss_total
+from charm_models.model.loss import all_logits, loss_total, token_log_probabilities
 from charm_models.model.weights import initial, stored_names
 from charm_models.model.weights.skeleton import MakeBlock, build_modules, skeleton
 from charm_models.model.weights.stored_names import NamedArrays
@@ -66,10 +68,10 @@ class GPT(nnx.Module):
         Takes ``[B/d, T/(s·t)]`` tokens. Returns their final hidden states, and the ``[V, D]``
         unembedding table that turns those into logits.
         """
-        embedding, final_norm = fsdp_all_gather((self.embedding, self.final_norm), self.parallel)
-        x = embedding(tokens, context)
+        x = self.embedding(tokens, context)
         x = stack.scan(self.blocks, x, context, self.config, self.parallel)
-        return final_norm(x), embedding.output_table
+        table, x = self.embedding.output_table(x)
+        return fsdp_all_gather(self.final_norm, self.parallel)(x), table
 
     def __call__(self, tokens: Tokens, segment_ids: Tokens | None = None) -> Array:
         """``[B, T]`` tokens of any batch and length give float32 ``[B, T, V]`` logits."""
@@ -87,6 +89,24 @@ class GPT(nnx.Module):
         """
         total, count = loss_total(self, self._batch(tokens, mask, segment_ids))
         return total / jnp.maximum(count, 1)
+
+    def log_probabilities(
+        self,
+        tokens: Tokens,
+        mask: Tokens | None = None,
+        segment_ids: Tokens | None = None,
+        *,
+        temperature: float = 1.0,
+    ) -> Array:
+        """Float32 ``[B, T]``: each token's log-probability, given those before it in its document.
+
+        It is 0 for the tokens that `loss` does not count: a document's first, and those where
+        ``mask`` is false. The logits are divided by ``temperature``. Neither it nor its gradient
+        holds all the logits.
+        """
+        temperature = positive_number("temperature", temperature)
+        batch = self._batch(tokens, mask, segment_ids)
+        return token_log_probabilities(self, batch, np.shape(tokens), temperature)
 
     def arrays(self) -> NamedArrays:
         """The weights by name. Those of the layers are stacked along their first axis."""

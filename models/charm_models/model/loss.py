@@ -1,15 +1,19 @@
-"""A model's logits, loss and gradients: each runs `GPT.on_shards` under ``shard_map``."""
+"""A model's logits, log-probabilities, loss and gradients: each runs `GPT.on_shards` under
+``shard_map``."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 
-from charm_models.model.cross_entropy import LOGITS_AT_ONCE, cross_entropies, cross_entropy_sum
+import charm_jax
+from charm_models.model.cross_entropy import log_likelihood, target_log_probabilities
 from charm_models.model.layers.context import Context
 from charm_models.model.layers.embedding import logits
 from charm_models.model.lora import trainable_params, with_params
@@ -38,6 +42,23 @@ def all_logits(model: Decoder, tokens: Array, segment_ids: Array | None) -> Arra
     parallel = model.parallel
     batch = shard_batch(parallel, "contiguous", 1, tokens, None, segment_ids)
     return parallel.unpad(_over_mesh(local, model, batch, parallel.token_spec), tokens.shape)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def token_log_probabilities(
+    model: Decoder, batch: Batch[Array], shape: tuple[int, ...], temperature: float
+) -> Array:
+    """Each token's log-probability, in natural order, for a batch of ``shape`` before padding."""
+
+    def local(model: Decoder, batch: Batch[Array]) -> Array:
+        return target_log_probabilities(*_hidden(model, batch), batch.targets, temperature)
+
+    parallel = model.parallel
+    values = parallel.place(_over_mesh(local, model, batch, parallel.token_spec), P())
+    order = charm_jax.positions(values.shape[1], parallel.layout, parallel.size("seq"))
+    # A token is the target of the one before it. The last has none, so its 0 goes to the first.
+    natural = values[:, np.roll(np.argsort(order), 1)]
+    return parallel.unpad(parallel.place(natural, parallel.token_spec), shape)
 
 
 def loss_and_gradients(
@@ -93,7 +114,7 @@ def loss_by_position(model: Decoder, batch: Batch[Array]) -> tuple[Array, Array]
     parallel = model.parallel
 
     def local(model: Decoder, batch: Batch[Array]) -> tuple[Array, Array]:
-        losses = cross_entropies(*_hidden(model, batch), batch.targets, LOGITS_AT_ONCE)
+        losses = -target_log_probabilities(*_hidden(model, batch), batch.targets)
         digits = 32 - lax.clz(parallel.local_tokens(batch.positions))
         hit = (digits[..., None] == jnp.arange(POSITION_BUCKETS)) & (batch.targets != NO_TARGET)[
             ..., None
@@ -110,7 +131,7 @@ def _hidden(model: Decoder, batch: Batch[Array]) -> tuple[Array, Array]:
 
 
 def _loss_sum(model: Decoder, batch: Batch[Array]) -> Array:
-    total = cross_entropy_sum(*_hidden(model, batch), batch.targets, LOGITS_AT_ONCE)
+    total = -log_likelihood(*_hidden(model, batch), batch.targets)
     return _sum_over_mesh(model.parallel, total)
 
 

@@ -10,6 +10,7 @@ from jax import Array
 from charm_models.model.config import ModelConfig
 from charm_models.model.layers.context import Context
 from charm_models.model.layers.projections import INITIAL_STDDEV
+from charm_models.parallel.fsdp import fsdp_all_gather, fsdp_all_gather_for, fsdp_look_up
 from charm_models.parallel.parallelism import Parallelism
 from charm_models.parallel.params import ParamSpec, make_param
 
@@ -30,28 +31,35 @@ class Embedding(nnx.Module):
         self.unembedding_deltas: nnx.LoRAParam | None = nnx.data(None)
 
     def __call__(self, tokens: Array, context: Context) -> Array:
-        """``[B/d, T/(s·t)] -> [B/d, T/(s·t), D]``"""
-        x, positions = self.tokens[...][tokens].astype(jnp.float32), context.positions
+        """Inside ``shard_map``: ``[B/d, T/(s·t)] -> [B/d, T/(s·t), D]``"""
+        parallel, scaled = self.parallel, self.config.features.scaled_embeddings
+        # Rows travel in the compute dtype, unless that would round them twice.
+        is_final = not scaled and self.token_deltas is None and self.positions is None
+        x = fsdp_look_up(self.tokens, tokens, parallel, parallel.dtype if is_final else jnp.float32)
         if self.token_deltas is not None:
             is_row = (tokens[..., None] == np.array(self.lora_tokens)).astype(jnp.float32)
-            x += jnp.matmul(is_row, self.token_deltas[...], precision="highest")
-        if self.config.features.scaled_embeddings:
+            deltas = fsdp_all_gather(self.token_deltas, parallel)
+            x += jnp.matmul(is_row, deltas[...], precision="highest")
+        if scaled:
             x *= math.sqrt(self.config.width)
         if self.positions is not None:
+            positions = context.positions
             assert positions is not None
-            own = positions if context.decoding else self.parallel.local_tokens(positions)
-            x += jnp.take(self.positions[...], own, 0, mode="clip")  # Only padding lies past it.
-        return self.parallel.vary(x.astype(self.parallel.dtype))
+            own = positions if context.decoding else parallel.local_tokens(positions)
+            own = jnp.minimum(own, self.positions.shape[0] - 1)  # Only padding lies past it.
+            x += fsdp_look_up(self.positions, own, parallel, jnp.float32)
+        return parallel.vary(x.astype(parallel.dtype))
 
-    @property
-    def output_table(self) -> Array:
-        """The ``[V, D]`` unembedding, with any rows that LoRA has trained."""
-        table, deltas = self.tokens, self.token_deltas
+    def output_table(self, x: Array) -> tuple[Array, Array]:
+        """Inside ``shard_map``: the whole ``[V, D]`` unembedding, with any rows that LoRA has
+        trained, and the last layer's result ``x`` as `fsdp_all_gather_for` returns it."""
+        shards = self.tokens, self.token_deltas
         if self.unembedding is not None:
-            table, deltas = self.unembedding, self.unembedding_deltas
+            shards = self.unembedding, self.unembedding_deltas
+        (table, deltas), x = fsdp_all_gather_for(shards, x, self.parallel)
         if deltas is None:
-            return table[...]
-        return table[...].astype(jnp.float32).at[np.array(self.lora_tokens)].add(deltas[...])
+            return table[...], x
+        return table[...].astype(jnp.float32).at[np.array(self.lora_tokens)].add(deltas[...]), x
 
 
 def logits(hidden: Array, table: Array) -> Array:

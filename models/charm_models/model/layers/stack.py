@@ -14,7 +14,7 @@ from charm_models.model import rotary
 from charm_models.model.config import ModelConfig
 from charm_models.model.layers.base import call_pure, fuse_collectives
 from charm_models.model.layers.context import Context, KVCache
-from charm_models.parallel.fsdp import fsdp_all_gather
+from charm_models.parallel.fsdp import fsdp_all_gather_for
 from charm_models.parallel.parallelism import Parallelism
 from charm_models.parallel.params import (
     is_variable,
@@ -54,8 +54,8 @@ def scan(
 
     def layer(carry: Carry, inputs: tuple[Array, nnx.Module]) -> tuple[Carry, None]:
         number, shards = inputs
-        block = fsdp_all_gather(map_variables(_unstacked, shards), parallel)
-        return fuse_collectives(call, parallel, context)(block, number, carry), None
+        block, x = fsdp_all_gather_for(map_variables(_unstacked, shards), carry[0], parallel)
+        return fuse_collectives(call, parallel, context)(block, number, (x, carry[1])), None
 
     if parallel.remat:
         policy = jax.checkpoint_policies.save_only_these_names(*charm_jax.CHECKPOINT_NAMES)
