@@ -22,7 +22,7 @@ class Family(NamedTuple):
 
     name: str  # Of the kernels' architecture, and of their entries in the table of block sizes.
     major: int
-    decodes_as: str | None = None  # Another architecture, for decoding.
+    decodes_as: str | None = None  # Another architecture, for decoding the heads that it takes.
 
 
 HOPPER, AMPERE = Family("hopper", 9), Family("ampere", 8)  # Ada is 8.9.
@@ -62,10 +62,9 @@ CUDNN = KernelEntry("cudnn", CudnnKernel(), needs_static_positions=True)
 
 def _pallas(family: Family) -> Iterator[KernelEntry]:
     for name, same_bits in (("pallas", False), ("pallas_deterministic", True)):
-        decoding = DecodingKernel(
-            architecture=family.decodes_as or family.name, deterministic=same_bits
-        )
-        yield KernelEntry(name, decoding, family, same_bits, ignores_unused=True)
+        for architecture in filter(None, (family.decodes_as, family.name)):
+            decoding = DecodingKernel(architecture=architecture, deterministic=same_bits)
+            yield KernelEntry(name, decoding, family, same_bits, ignores_unused=True)
         kernel = PallasKernel(architecture=family.name, deterministic=same_bits)
         yield KernelEntry(name, kernel, family, same_bits, uses_confinement=True)
 

@@ -194,6 +194,23 @@ def test_drawn_features_on_the_compiled_kernels(gpu, schedule, shards, layout, s
     cases.check(arguments, shards, layout, tolerance=tolerance, **how)
 
 
+@pytest.mark.parametrize(
+    ("gpu", "seed"), [(("b200", "h100")[i % 2], i) for i in range(DRAWS // 2)], indirect=["gpu"]
+)
+def test_drawn_wide_heads_on_the_compiled_kernels(gpu, seed):
+    pick = random.Random(f"wide {seed}")
+    rng, gpu.seed = np.random.default_rng(pick.randrange(2**32)), pick.randrange(100)
+    sizes = [(320, 320), (512, 512), (576, 512), (320, 256), (192, 400)][seed % 5]
+    schedule = pick.choice(["ring", "charm", "all_to_all"]) if seed else "all_to_all"
+    length, (dtype, tolerance) = 4 * pick.randint(17, 32), pick.choice(SIXTEEN_BITS)
+    arguments = cases.qkv(length, length, 2, pick.choice([1, 2]), 1, *sizes, dtype)
+    features = draw_features(pick, rng, 2, arguments["query"].shape[2], length, length)
+    arguments |= {n: x for n, x in features.items() if n not in ("bias", "mask", "alibi_slopes")}
+    how = {"schedule": schedule, "implementation": gpus.kernel(gpu), **cases.over(2)}
+    cases.check(arguments, 2, pick.choice(["contiguous", "zigzag"]), tolerance=tolerance, **how)
+    gpus.assert_no_spills(gpu)
+
+
 @pytest.mark.parametrize("seed", range(DRAWS // 2))
 @pytest.mark.parametrize("schedule", [*schedules.NAMED, "ring:charm+rebalance"])
 def test_what_cudnn_serves(schedule, seed):

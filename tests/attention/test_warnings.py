@@ -51,7 +51,7 @@ def told(monkeypatch):
     ("x", "options", "card", "said"),
     [
         (array(1, 128, 2, 64, dtype="float32"), {}, "H100", "not float32; cast query, key"),
-        (array(1, 128, 2, 320), {}, "H100", "not 320; use more heads"),
+        (array(1, 128, 2, 640), {}, "H100", "up to 576, not 640; pass"),
         (array(1, 128, 2, 64), {"bias": [[0.0]]}, "H100", "dense bias; give ALiBi as"),
         (array(1, 128, 2, 64), {"mask": [[[True]]] * 2}, "H100", "; say what it hides with"),
         (

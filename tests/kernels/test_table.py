@@ -13,6 +13,7 @@ from charm_jax._base.compat import JAX_VERSION
 from charm_jax.cluster import chips
 from charm_jax.kernels import table
 from charm_jax.kernels.interface import KernelConfig
+from charm_jax.kernels.pallas.kernel import DecodingKernel
 from charm_jax.sharding import meshes
 
 X = jax.ShapeDtypeStruct((1, 128, 2, 64), jnp.bfloat16)
@@ -52,8 +53,16 @@ def test_a_b200_gets_tcgen05_and_decodes_by_mma_where_jax_has_it(name):
         assert choice.warning is None and choice.entry.kernel.deterministic == bool(name)
         return choice.entry.kernel.architecture
 
-    assert {architecture(head_size=size) for size in (40, 128, 256)} == {"blackwell"}
+    assert {architecture(head_size=size) for size in (40, 128, 256, 576)} == {"blackwell"}
     assert architecture(queries=1) == ("ampere" if JAX_VERSION >= (0, 12, 1) else "blackwell")
+
+
+@pytest.mark.parametrize("card", ["H100", "B200", "A100"])
+def test_wide_heads_decode_on_hopper_and_blackwell(card):
+    tile = table.sample_tile(head_size=512, queries=1)
+    choice = table.choose(None, fake_gpus.chip(card), tile, KernelConfig(1.0))
+    assert isinstance(choice.entry.kernel, DecodingKernel) == (card != "A100")
+    assert bool(choice.warning) == (card == "A100")
 
 
 @pytest.mark.parametrize("card", ["Quadro", "T4", "V100", "MI300X"])

@@ -1,5 +1,6 @@
 """The chips that the `gpu` fixture stands for, and the kernel that each runs."""
 
+import re
 from dataclasses import dataclass
 
 import jax
@@ -46,3 +47,8 @@ def skip_if_jax_is_too_old(architecture):
 
 def kernel(gpu, **options):
     return PallasKernel(architecture=ARCHITECTURES[gpu.chip], **options)
+
+
+def assert_no_spills(gpu):
+    for kernel in getattr(gpu, "kernels", {}).values():
+        assert re.search(r"(\d+) bytes spill stores", kernel.compiled.host)[1] == "0", kernel.name

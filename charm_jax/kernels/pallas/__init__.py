@@ -15,6 +15,7 @@ Start with `kernel.py`, which pads a tile and picks the kernels to launch. Then:
 - `forward.py`, `backward.py` and `decoding.py` have each pass's arithmetic, the same on every GPU.
   `scores.py` and `mask.py` turn a block of dot products into masked logits.
 - `hopper/`, `blackwell/` and `ampere.py` have the main loops, which load blocks and multiply them.
+- `wide_heads.py` cuts heads of more than 256 channels into pieces that fit a thread block.
 - `flash_kernel.py` is the base class that joins the two, and `work_tile.py` is what one thread
   block and one warpgroup see of the arrays.
 - `work_lists.py` says which blocks the mask leaves to compute, `tile_scheduler.py` in which order

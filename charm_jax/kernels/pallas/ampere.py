@@ -178,10 +178,7 @@ class Backward(backward.BackwardPass, AmpereKernel):
     def compute(self, warpgroup_tile: WarpgroupTile, loop: Loop) -> None:
         def step(block: ScoreBlock, sums: dict[str, Array], masked: bool) -> dict[str, Array]:
             factors = backward.factors(
-                block,
-                lambda operand: self.product(block, operand, operand),
-                masked,
-                "value" in sums,
+                block, lambda operand: self.product(block, operand, operand), masked, sums
             )
             return {
                 name: self.accumulate(sums[name], factors[operand], block.columns[operand])

@@ -7,7 +7,7 @@ no fixed order. Otherwise dQ has a kernel of its own, whose rows are queries. Ea
 summed by one thread, and has the same bits on every run.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
@@ -110,6 +110,8 @@ class BackwardPass(FlashKernel):
     """What the backward kernels of every architecture share."""
 
     epilogue_reuses: ClassVar = OPERAND_OF
+    multiplied_by: ClassVar = {K_OR_Q: K_OR_Q, V_OR_DO: V_OR_DO}
+    operand_of: ClassVar = OPERAND_OF
 
     def write_without_steps(self, warpgroup_tile: WarpgroupTile) -> None:
         epilogue(warpgroup_tile, initial_state(warpgroup_tile))
@@ -167,18 +169,19 @@ def logit_gradients(block: ScoreBlock, weights: Weights, d_weights: Array, maske
 def rounded(block: ScoreBlock, factor: Array) -> Array:
     """A left factor in the inputs' 16 bits, as the tensor cores take it."""
     # Without the barrier LLVM selects after rounding, on halves of registers.
-    return lax.optimization_barrier(factor).astype(block.rows[K_OR_Q].dtype)
+    return lax.optimization_barrier(factor).astype(block.dtype)
 
 
 def factors(
-    block: ScoreBlock, product_of: Callable[[str], Array], masked: bool, with_weights: bool
+    block: ScoreBlock, product_of: Callable[[str], Array], masked: bool, names: Iterable[str]
 ) -> dict[str, Array]:
-    """A step's left factors, named by the columns' matrix that each multiplies: dS for K_OR_Q and,
-    ``with_weights``, P for V_OR_DO. ``product_of`` gives the rows' matrix of a name times the
-    columns'."""
+    """A step's left factors for the gradients of these ``names``, by the columns' matrix that each
+    multiplies: dS for K_OR_Q, and P for V_OR_DO. ``product_of`` gives the rows' matrix of a name
+    times the columns'."""
+    wanted = {OPERAND_OF[name] for name in names}
     of_block = weights(block, product_of(K_OR_Q), masked)
-    found = {V_OR_DO: of_block.after_dropout} if with_weights else {}
-    if V_OR_DO in block.rows:
+    found = {V_OR_DO: of_block.after_dropout} if V_OR_DO in wanted else {}
+    if K_OR_Q in wanted:
         found[K_OR_Q] = logit_gradients(block, of_block, product_of(V_OR_DO), masked)
     return {operand: rounded(block, factor) for operand, factor in found.items()}
 

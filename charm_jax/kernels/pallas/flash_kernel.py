@@ -51,12 +51,16 @@ class FlashKernel(abc.ABC):
     heads: int  # of the results
     results: Mapping[str, Result]
     interpret: bool
+    slices: int = 1  # how many of those heads make up a real one; see `wide_heads.py`
 
     layout: ClassVar[Any] = MATRIX  # how a warpgroup's registers hold a matrix
     producer_warpgroups: ClassVar[int] = 0  # those that only move data
     reads_past_ends: ClassVar[bool] = False  # Whether loads past the columns' end give zeros.
     # For each result, the rows' input whose shared memory the epilogue may stage it in.
     epilogue_reuses: ClassVar[Mapping[str, str]]
+    # For each of the rows' matrices, the columns' matrix with which it gives scores.
+    multiplied_by: ClassVar[Mapping[str, str]]
+    operand_of: ClassVar[Mapping[str, str]]  # For each result, the columns' matrix that it sums.
 
     @property
     @abc.abstractmethod
@@ -77,6 +81,12 @@ class FlashKernel(abc.ABC):
         """Writes the results of rows from which the mask hides every column."""
 
     def __call__(
+        self, inputs: KernelInputs, earlier: Sequence[Mapping[str, Array]]
+    ) -> dict[str, Array]:
+        """`launch`, after any rearranging of the arrays that a subclass needs."""
+        return self.launch(inputs, earlier)
+
+    def launch(
         self, inputs: KernelInputs, earlier: Sequence[Mapping[str, Array]]
     ) -> dict[str, Array]:
         """Launches the kernel, and gives its results merged with those of ``earlier`` tiles. The
@@ -134,7 +144,7 @@ class FlashKernel(abc.ABC):
         self, index: TileIndex, inputs: KernelInputs, out: Arrays, in_place: frozenset[str]
     ) -> WorkTile:
         columns, column_heads, _ = any_matrix(inputs.columns[0]).shape
-        visits = max(1, column_heads // self.heads)
+        visits = max(1, column_heads * self.slices // self.heads)
         rank = index.rank  # Picks a work list, or with no mask the row block itself.
         if inputs.work_list is None:
             row_block, masked_steps, steps = rank, None, columns // self.blocks.columns * visits

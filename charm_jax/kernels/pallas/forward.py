@@ -71,6 +71,8 @@ class ForwardPass(FlashKernel):
     """What the forward and decoding kernels of every architecture share."""
 
     epilogue_reuses: ClassVar = {"out": "query"}
+    multiplied_by: ClassVar = {"query": "key"}
+    operand_of: ClassVar = {"out": "value"}
 
     def write_without_steps(self, warpgroup_tile: WarpgroupTile) -> None:
         epilogue(warpgroup_tile, *initial_state(warpgroup_tile))
@@ -111,7 +113,7 @@ def online_softmax(
     logits, factor, _ = block.logits(products)  # The true logits are ``logits * factor``.
     if masked:
         logits = keep_where(block.visible(), logits, -jnp.inf)
-    block_max = logits.max(axis=1) * factor - HEADROOM[block.columns["key"].dtype]
+    block_max = logits.max(axis=1) * factor - HEADROOM[block.dtype]
     row_max = jnp.maximum(softmax.row_max, block_max)
     if slack:
         row_max = lax.select(row_max > softmax.row_max + slack, row_max, softmax.row_max)

@@ -24,11 +24,12 @@ from charm_jax.kernels.interface import (
 from charm_jax.kernels.pallas import mask, operands
 from charm_jax.kernels.pallas.tuning import (
     ARCHITECTURES,
-    HEAD_SIZES,
+    WIDEST_WHOLE,
     Tuning,
     check,
     default,
     suits_fused_backward,
+    widest_head,
     without_spills,
 )
 
@@ -77,11 +78,10 @@ class PallasKernel:
                 f"it takes bfloat16 or float16 throughout, not {' and '.join(dtypes)}",
                 "cast query, key and value to bfloat16 or float16",
             )
-        if _head_size(tile) > HEAD_SIZES[-1]:
-            return Refusal(
-                f"it takes head sizes up to {HEAD_SIZES[-1]}, not {_head_size(tile)}",
-                "use more heads of a smaller size",
-            )
+        widest = WIDEST_WHOLE if self.interpret else widest_head(self.architecture)
+        if _head_size(tile) > widest:
+            case = "interpreting " if self.interpret else "on this GPU " * (widest == WIDEST_WHOLE)
+            return Refusal(f"{case}it takes head sizes up to {widest}, not {_head_size(tile)}")
         if tile.bias is not None or config.bias is not None:
             return Refusal(
                 f"it takes no {'bias from a function' if tile.bias is None else 'dense bias'}",
@@ -156,8 +156,10 @@ class DecodingKernel(PallasKernel):
     no result, and whole blocks of them are not read."""
 
     def refusal(self, tile: TileArrays, config: KernelConfig) -> Refusal | None:
-        if self.architecture == "blackwell":
-            return Refusal('Blackwell decodes with architecture="ampere"')
+        if self.architecture == "blackwell" and not _is_wide(tile):
+            return Refusal(
+                f'Blackwell decodes heads of up to {WIDEST_WHOLE} with architecture="ampere"'
+            )
         queries, keys = tile.query.shape[1], tile.key.shape[1]
         if queries > min(MOST_DECODED_QUERIES, keys // 2):
             most = MOST_DECODED_QUERIES
@@ -194,6 +196,10 @@ def _head_size(tile: TileArrays) -> int:
     return max(tile.key.shape[-1], tile.value.shape[-1])
 
 
+def _is_wide(tile: TileArrays) -> bool:
+    return _head_size(tile) > WIDEST_WHOLE
+
+
 def _kernels(architecture: str) -> ModuleType:
     """Mosaic GPU is imported on first use: it is slow to import, and some jaxlibs lack it."""
     return importlib.import_module(f"charm_jax.kernels.pallas.{architecture}")
@@ -206,13 +212,13 @@ def _forward(
     from charm_jax.kernels.pallas.forward import forward
 
     assert kernel.tuning is not None
-    blocks = kernel.tuning.forward
+    blocks, kernels = kernel.tuning.forward, _kernels(kernel.architecture)
     if len(earlier) > 1 and tile.value.shape[-1] > WIDEST_MERGED:
         earlier = [merge(*earlier)]
     confined = operands.confine_forward(operands.without_mask(tile), config)
     padded = operands.pad_tile(confined, blocks.rows, blocks.columns)
     out, lse, _ = forward(
-        _kernels(kernel.architecture).Forward,
+        kernels.WideForward if _is_wide(tile) else kernels.Forward,
         operands.with_known_positions(padded, config),
         config,
         [operands.pad_partial(partial, blocks.rows) for partial in earlier],
@@ -234,9 +240,9 @@ def _decode(
     from charm_jax.kernels.pallas.decoding import decode
 
     assert kernel.tuning is not None
-    blocks = kernel.tuning.decoding or default(_head_size(tile), kernel.architecture).decoding
-    assert blocks is not None
-    kernel_type = _kernels(kernel.architecture).Decoding
+    table, kernels = default(_head_size(tile), kernel.architecture), _kernels(kernel.architecture)
+    blocks = kernel.tuning.decoding or table.decoding or kernel.tuning.forward
+    kernel_type = kernels.WideDecoding if _is_wide(tile) else kernels.Decoding
     out, lse, _ = decode(kernel_type, tile, config, earlier, blocks, kernel.interpret)
     return Partial(out.astype(tile.query.dtype) if last else out, lse)
 
@@ -283,7 +289,7 @@ def _backward(
 def _fuses(kernel: PallasKernel, tile: TileArrays) -> bool:
     """Whether one kernel gives all three gradients. The interpreter has no TMA reductions."""
     blocks = None if kernel.tuning is None else kernel.tuning.backward
-    wanted = not kernel.deterministic and not kernel.interpret
+    wanted = not kernel.deterministic and not kernel.interpret and not _is_wide(tile)
     return wanted and blocks is not None and suits_fused_backward(blocks, tile.key.shape[-1])
 
 
@@ -294,6 +300,13 @@ def _gradient_kernels(kernel: PallasKernel, tile: TileArrays) -> list["GradientK
     assert tuning is not None
     if tuning.backward is not None and _fuses(kernel, tile):
         return [GradientKernel(kernels.Fused, ("query", "key", "value"), tuning.backward)]
+    if _is_wide(tile):  # dV's kernel has the forward's shape: one matrix of rows, and two products.
+        blocks = {
+            "query": tuning.query_gradient,
+            "key": tuning.key_gradient,
+            "value": tuning.forward,
+        }
+        return [GradientKernel(kernels.WideBackward, (name,), x) for name, x in blocks.items()]
     of_keys = [("key", "value")] if tuning.joint else [("key",), ("value",)]
     return [
         GradientKernel(kernels.Backward, ("query",), tuning.query_gradient),

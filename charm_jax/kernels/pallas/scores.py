@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -77,6 +78,7 @@ class ScoreBlock:
     """One warpgroup's rows against one step's columns: what their logits depend on."""
 
     shape: tuple[int, int]
+    dtype: np.dtype  # of the inputs
     config: KernelConfig
     rows: Mapping[str, Any]  # vectors in registers, matrices in shared memory
     columns: Mapping[str, Any]  # in memory

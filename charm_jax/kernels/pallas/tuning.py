@@ -9,7 +9,9 @@ from charm_jax.kernels.pallas import tuning_files
 
 WARPGROUP_ROWS = 64  # the height of one wgmma
 TENSOR_ROWS, TENSOR_COLUMNS = 128, 512  # of Blackwell's tensor memory
-HEAD_SIZES = (64, 128, 192, 256)
+HEAD_SIZES = (64, 128, 192, 256)  # that a thread block takes whole
+WIDEST_WHOLE = HEAD_SIZES[-1]
+WIDEST_HEAD = 576  # on Hopper and Blackwell, which take wider heads than those in pieces
 KERNELS = ("forward", "query_gradient", "key_gradient")
 
 
@@ -30,6 +32,8 @@ class Tuning:
     ``joint`` sums dK and dV in one kernel, which needs the registers for both. Fewer than
     ``thread_blocks`` for them are made more by splitting each key head's group of query heads.
     ``backward`` has the blocks of the one kernel for all three, which Hopper and Blackwell have.
+    Heads of over 256 always take a kernel for each gradient, and dV's has the blocks of
+    ``forward``.
     """
 
     forward: Blocks
@@ -98,10 +102,23 @@ def padded_head_size(size: int) -> int:
     return -(-size // 64) * 64
 
 
+def widest_head(architecture: str) -> int:
+    return WIDEST_WHOLE if architecture == "ampere" else WIDEST_HEAD
+
+
+def _entry_size(head_size: int, architecture: str) -> int:
+    """The head size under which the table has the blocks. All the wide ones share an entry."""
+    if head_size > (widest := widest_head(architecture)):
+        raise ValueError(
+            f"the {architecture} kernels take heads of up to {widest}, not {head_size}"
+        )
+    return WIDEST_HEAD if head_size > WIDEST_WHOLE else padded_head_size(head_size)
+
+
 def default(head_size: int, architecture: str = "hopper") -> Tuning:
     """The blocks for the larger of a problem's key and value head sizes: those that `save` has
     stored for this user, or else the package's."""
-    entry = tuning_files.entry(architecture, padded_head_size(head_size))
+    entry = tuning_files.entry(architecture, _entry_size(head_size, architecture))
     try:
         fields: dict[str, Any] = {
             name: Blocks(**x) if isinstance(x, dict) else x for name, x in entry.items()
@@ -115,7 +132,7 @@ def default(head_size: int, architecture: str = "hopper") -> Tuning:
 def save(tuning: Tuning, head_size: int, architecture: str = "hopper") -> None:
     """Makes these blocks this user's `default`, in later processes too."""
     check(tuning, architecture)
-    tuning_files.save(architecture, padded_head_size(head_size), asdict(tuning))
+    tuning_files.save(architecture, _entry_size(head_size, architecture), asdict(tuning))
 
 
 def without_spills(
@@ -144,8 +161,11 @@ def without_spills(
 def candidates(head_size: int, architecture: str = "hopper") -> dict[str, list[Tuning]]:
     """For each of `KERNELS`, the default with that kernel's blocks replaced in every way that fits
     the GPU. The kernels are independent, so the fastest blocks of each combine. The fused backward
-    kernel has no choice: a third stage would not fit shared memory beside a mask's vectors."""
+    kernel has no choice: a third stage would not fit shared memory beside a mask's vectors.
+    Nor have the kernels for heads of over 256."""
     base, size, found = default(head_size, architecture), padded_head_size(head_size), {}
+    if size > WIDEST_WHOLE:
+        return {kernel: [base] for kernel in KERNELS}
     for kernel in KERNELS:
         limits = _limits(kernel, architecture)
         shapes = itertools.product(limits.rows, limits.columns, limits.stages)

@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from charm_jax._base.compat.mosaic import Ref, gpu_store, gpu_store_swizzled
 from charm_jax.kernels.pallas import work_lists
-from charm_jax.kernels.pallas.arrays import Arrays, matrices_and_vectors, tokens_of_head
+from charm_jax.kernels.pallas.arrays import Arrays, any_matrix, matrices_and_vectors, tokens_of_head
 from charm_jax.kernels.pallas.scores import ScoreBlock
 from charm_jax.kernels.pallas.tile_scheduler import Index, quotient_and_remainder
 
@@ -50,6 +50,11 @@ class WorkTile:
     masked_steps: Array | None  # The first so many steps need the mask; None if there is no mask.
     steps: Index
 
+    @property
+    def slice_index(self) -> Array:
+        """Which slice of a wide head's results this tile computes."""
+        return quotient_and_remainder(self.head, self.kernel.slices)[1]
+
     def rows(self, arrays: Arrays, start: Index, count: int) -> dict[str, Ref]:
         """Of each array, ``count`` of this work tile's rows from ``start`` on."""
         tokens, heads = pl.ds(self.first_row + start, count), self.kernel.heads
@@ -61,12 +66,19 @@ class WorkTile:
         carry = {name: x for name, x in self.results.items() if name in self.in_place}
         return [self.rows(arrays, start, count) for arrays in ({**first, **carry}, *rest) if arrays]
 
+    def prefetch_earlier(self) -> None:
+        """Starts to bring those into L2, for an epilogue that adds to them."""
+        for arrays in self.earlier(0, self.kernel.blocks.rows):
+            for result in arrays.values():
+                plgpu.async_prefetch(result)
+
     def columns(self, arrays: Arrays, step: Index) -> dict[str, Ref]:
         """Of each array, the block of columns that a step visits."""
         entry, head = self._entry_and_head(step)
         work_list, width = self.inputs.work_list, self.kernel.blocks.columns
         block = entry if work_list is None else work_list[work_lists.COLUMN_BLOCKS + entry]
-        tokens, heads = pl.ds(block * width, width), self.kernel.heads * self.visits
+        tokens = pl.ds(block * width, width)
+        heads = self.kernel.heads // self.kernel.slices * self.visits
         return {name: tokens_of_head(x, tokens, head, heads) for name, x in arrays.items()}
 
     def alibi_slope(self, step: Index) -> Array | None:
@@ -81,7 +93,8 @@ class WorkTile:
     def _entry_and_head(self, step: Index) -> tuple[Array, Array]:
         """A step's place in the work list, and the head of the columns that it visits."""
         entry, visit = quotient_and_remainder(step, self.visits)
-        return entry, self.head * self.visits + visit
+        head, _ = quotient_and_remainder(self.head, self.kernel.slices)
+        return entry, head * self.visits + visit
 
     def loop(self, body: Callable[[Array, State, bool], State], start: int, state: State) -> State:
         """Runs ``state = body(step, state, masked)`` for each step from ``start`` on. The steps
@@ -139,7 +152,8 @@ class WarpgroupTile:
         scales = self.work.inputs.scalars.get("scales")
         scale = None if scales is None else scales[0]
         slope = self.work.alibi_slope(step)
-        return ScoreBlock(shape, kernel.config, rows, columns, slope, scale, kernel.layout)
+        dtype = any_matrix(self.work.inputs.rows).dtype
+        return ScoreBlock(shape, dtype, kernel.config, rows, columns, slope, scale, kernel.layout)
 
     def reusable_buffers(self, row_buffers: Arrays) -> dict[str, Ref]:
         """For each 16-bit result, the shared memory of the input with its shape (Q's, for the

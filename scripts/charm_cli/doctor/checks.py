@@ -113,6 +113,8 @@ def _kernels(mesh: Mesh) -> Iterator[Check]:
     yield check("pallas_deterministic", "bfloat16, the same bits twice", twice)
     if usual == "pallas":
         yield from (plain("pallas", "bfloat16", size) for size in HEAD_SIZES)
+        if not kernels.why_unavailable("pallas", shape(size=512), mesh):
+            yield plain("pallas", "bfloat16", 512)
         yield plain("pallas", "float16", 128)
         yield check("pallas", "bfloat16, features", _features)
         yield check("pallas", "bfloat16, a mask from functions", _mask_from_functions)

@@ -2,7 +2,6 @@
 
 import os
 import random
-import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -12,7 +11,7 @@ import gpus
 import jax
 import numpy as np
 import pytest
-from gpus import SEEDS
+from gpus import SEEDS, assert_no_spills
 from tile_problems import EVERY_FEATURE, Problem, assert_close, both_passes, check, solve
 
 from charm_jax.kernels.interface import Cotangent, Partial, merge
@@ -21,11 +20,6 @@ from charm_jax.kernels.pallas.kernel import DecodingKernel
 
 DRAWS = int(os.environ.get("CHARM_DRAWS", "2"))
 on_b200 = pytest.mark.parametrize("gpu", ["b200"], indirect=True)
-
-
-def assert_no_spills(gpu):
-    for kernel in getattr(gpu, "kernels", {}).values():
-        assert re.search(r"(\d+) bytes spill stores", kernel.compiled.host)[1] == "0", kernel.name
 
 
 # Each ring of buffers goes round in one of these at least.

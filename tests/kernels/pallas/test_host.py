@@ -18,7 +18,7 @@ from charm_jax.kernels.pallas import Blocks, PallasKernel, tuning, tuning_files,
     [
         (Problem(dtype="float32"), {}, "not float32"),
         (Problem(), {"value": np.zeros((1, 256, 1, 64), np.float16)}, "bfloat16 and float16"),
-        (Problem(value_size=320), {}, "not 320"),
+        (Problem(value_size=580), {}, "up to 576, not 580"),
         (Problem(), {"bias": np.zeros((1, 1, 1, 1))}, "dense bias"),
         (Problem(), {"mask": np.ones((1, 1, 128, 256), bool)}, "dense mask"),
         (Problem(keys=0), {}, "empty"),

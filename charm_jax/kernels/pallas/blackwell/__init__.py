@@ -2,10 +2,12 @@
 
 `warp_specialization.py` gives each stage of a step its own warps; read it first. `forward.py`,
 `backward.py` and `fused.py`, which gives all three gradients at once, fill in the stages.
+`wide_heads.py` has every pass for heads of more than 256.
 """
 
 from charm_jax.kernels.pallas.blackwell.backward import Backward
 from charm_jax.kernels.pallas.blackwell.forward import Forward
 from charm_jax.kernels.pallas.blackwell.fused import Fused
+from charm_jax.kernels.pallas.blackwell.wide_heads import WideBackward, WideDecoding, WideForward
 
-__all__ = ["Backward", "Forward", "Fused"]
+__all__ = ["Backward", "Forward", "Fused", "WideBackward", "WideDecoding", "WideForward"]

@@ -71,9 +71,8 @@ class Backward(BlackwellKernel, backward.BackwardPass):
         tmem, factors_read = scratch.tmem, scratch.barriers.factors_read.at[0]
 
         def step(index: Array, _: None, masked: bool) -> None:
-            strips = warp_specialization.begin_step(
-                warpgroup_tile, warpgroup, scratch, index
-            ).strips(STRIP)
+            block = warp_specialization.begin_step(warpgroup_tile, warpgroup, scratch, index)
+            strips = block.strips(STRIP)
             for place, strip in enumerate(strips):
                 columns = pl.ds(place * STRIP, STRIP)
                 scores = {
@@ -82,13 +81,14 @@ class Backward(BlackwellKernel, backward.BackwardPass):
                 if strip is strips[-1]:
                     warp_specialization.release_scores(scratch)
                 scores = lax.optimization_barrier(scores)
-                factors = backward.factors(strip, scores.__getitem__, masked, "value" in tmem.sums)
+                factors = backward.factors(strip, scores.__getitem__, masked, tmem.sums)
                 if strip is strips[0]:
                     factors = lax.optimization_barrier(factors)
                     plgpu.barrier_wait(factors_read)
                 self.store(tmem, columns, factors)
             warp_specialization.end_step(warpgroup, scratch, index)
 
+        plgpu.barrier_arrive(factors_read)  # There are no factors yet.
         warpgroup_tile.work.loop(step, 0, None)
         plgpu.barrier_wait(factors_read)
         for name, total in tmem.sums.items():

@@ -23,7 +23,7 @@ from charm_jax.kernels.pallas.blackwell.warp_specialization import (
     tmem_matrix,
 )
 from charm_jax.kernels.pallas.forward import SoftmaxState
-from charm_jax.kernels.pallas.scores import broadcast
+from charm_jax.kernels.pallas.scores import ScoreBlock, broadcast
 from charm_jax.kernels.pallas.tile_scheduler import Index
 from charm_jax.kernels.pallas.work_tile import KernelInputs, WarpgroupTile
 
@@ -43,10 +43,12 @@ class TensorMemory(NamedTuple):
 class Forward(BlackwellKernel, forward.ForwardPass):
     def tmem(self, inputs: KernelInputs) -> TensorMemory:
         warpgroups, width = self.consumer_warpgroups, self.blocks.columns
+        size = self.results["out"].size
+        assert size is not None
         return TensorMemory(
             tmem_matrix(width),
             tmem_matrix(warpgroups * width, inputs.rows["query"].dtype),
-            tmem_matrix(warpgroups * inputs.columns[1]["value"].shape[-1]),
+            tmem_matrix(warpgroups * size),
         )
 
     def _own(self, tmem_matrix: Ref, warpgroup: Index) -> Ref:
@@ -60,6 +62,11 @@ class Forward(BlackwellKernel, forward.ForwardPass):
     def accumulate(self, scratch: Scratch, warpgroup: int, columns: Arrays, step: Array) -> None:
         _, weights, out = (self._own(x, warpgroup) for x in scratch.tmem)
         plgpu.tcgen05_mma(out, weights, columns["value"])
+
+    def prepare_values(
+        self, block: ScoreBlock, scratch: Scratch, step: Array, masked: bool
+    ) -> None:
+        """Runs in each step, before the weights multiply the values."""
 
     def compute(self, warpgroup_tile: WarpgroupTile, warpgroup: Array, scratch: Scratch) -> None:
         factors, out = (self._own(x, warpgroup) for x in scratch.tmem[1:])
@@ -86,9 +93,11 @@ class Forward(BlackwellKernel, forward.ForwardPass):
             pl.when(gpu_any_in_warp(correction != 1, self.layout.reduce(1)))(
                 lambda: rescale(correction)
             )
+            self.prepare_values(block, scratch, index, masked)
             warp_specialization.end_step(warpgroup, scratch, index)
             return softmax
 
+        plgpu.barrier_arrive(factors_read)  # There are no weights yet.
         for channels, strip in warp_specialization.channel_strips(
             warpgroup_tile, "out", len(warpgroup_tile.earlier)
         ):

@@ -45,14 +45,12 @@ from charm_jax.kernels.pallas.work_tile import KernelInputs, WarpgroupTile, Work
 # For each thread of (a consumer, the warpgroup that loads and multiplies), where there are three
 # warpgroups. With two, every thread has the most that it can address anyway.
 REGISTERS = 240, 24
-VECTOR_STAGES = 4
 MOST_CHANNELS = 128  # of a result that are in registers at a time
 
 
 class Barriers(NamedTuple):
     """Between the stages. All but ``scores_read`` have a copy for each consumer."""
 
-    rows_loaded: Ref
     scores_ready: Ref
     scores_read: Ref  # The scores are in registers.
     factors_ready: Ref  # The factors are stored.
@@ -61,11 +59,10 @@ class Barriers(NamedTuple):
 
 class Scratch(NamedTuple):
     rows: Arrays  # with a slot for each consumer
-    pipelines: tuple[
-        SmemPipeline, ...
-    ]  # of the columns' matrices, which only the tensor cores read
+    rows_loaded: Ref  # a barrier for each consumer
+    pipelines: tuple[SmemPipeline, ...]  # of the columns' matrices, for the tensor cores
     vectors: SmemPipeline | None  # of the columns, which only the consumers read
-    barriers: Barriers
+    barriers: Any  # `Barriers`, unless a kernel has other stages
     tmem: Any
 
 
@@ -73,6 +70,7 @@ class BlackwellKernel(FlashKernel):
     layout: ClassVar = plgpu.Layout.TCGEN05
     producer_warpgroups = 1
     prefetches_earlier: ClassVar[bool] = False
+    vector_stages: ClassVar[int] = 4
 
     @abc.abstractmethod
     def tmem(self, inputs: KernelInputs) -> Any:
@@ -95,34 +93,40 @@ class BlackwellKernel(FlashKernel):
     def consumer_warpgroups(self) -> int:
         return self.blocks.rows // TENSOR_ROWS
 
+    def kept_rows(self, inputs: KernelInputs) -> Arrays:
+        """The rows' matrices that stay in shared memory."""
+        return matrices_and_vectors(inputs.rows)[0]
+
+    def pipelines(self, inputs: KernelInputs) -> tuple[SmemPipeline, ...]:
+        """The types of those for the columns' matrices: one for each group."""
+        groups = map(matrices_and_vectors, inputs.columns)
+        return tuple(self.pipeline(matrices, self.blocks.stages) for matrices, _ in groups)
+
+    def pipeline(self, arrays: Arrays, stages: int, freed: Any = None) -> SmemPipeline:
+        """By default, a slot is ``freed`` by one commit of the products that read it."""
+        return SmemPipeline(
+            smem_buffers(arrays, stages, self.blocks.columns),
+            plgpu.Barrier(num_arrivals=len(arrays), num_barriers=stages),
+            freed or tensor_core_barrier(stages),
+        )
+
+    def barriers(self) -> Any:
+        each = tensor_core_barrier(self.consumer_warpgroups)
+        return Barriers(each, tensor_core_barrier(), each, each)
+
     def scratch(self, inputs: KernelInputs) -> Scratch:
-        warpgroups, width, stages = (
+        warpgroups, rows, vectors = (
             self.consumer_warpgroups,
-            self.blocks.columns,
-            self.blocks.stages,
+            self.kept_rows(inputs),
+            _vectors(inputs),
         )
-        (rows, _), vectors = matrices_and_vectors(inputs.rows), _vectors(inputs)
-        pipelines = tuple(
-            SmemPipeline(
-                smem_buffers(matrices, stages, width),
-                _load_barrier(matrices, stages),
-                tensor_core_barrier(stages),
-            )
-            for matrices, _ in map(matrices_and_vectors, inputs.columns)
-        )
-        freed = plgpu.Barrier(num_arrivals=warpgroups, num_barriers=VECTOR_STAGES)
-        each = tensor_core_barrier(warpgroups)
+        freed = plgpu.Barrier(num_arrivals=warpgroups, num_barriers=self.vector_stages)
         return Scratch(
             smem_buffers(rows, warpgroups, TENSOR_ROWS),
-            pipelines,
-            SmemPipeline(
-                smem_buffers(vectors, VECTOR_STAGES, width),
-                _load_barrier(vectors, VECTOR_STAGES),
-                freed,
-            )
-            if vectors
-            else None,
-            Barriers(_load_barrier(rows, warpgroups), each, tensor_core_barrier(), each, each),
+            plgpu.Barrier(num_arrivals=len(rows), num_barriers=warpgroups) if rows else None,
+            self.pipelines(inputs),
+            self.pipeline(vectors, self.vector_stages, freed) if vectors else None,
+            self.barriers(),
             self.tmem(inputs),
         )
 
@@ -130,10 +134,9 @@ class BlackwellKernel(FlashKernel):
         register_bound = self.consumer_warpgroups + self.producer_warpgroups > 2
 
         def begin(warpgroup_tile: WarpgroupTile, matrices: Arrays) -> None:
-            own, barriers = slot_of(scratch.rows, warpgroup), scratch.barriers
-            for name, source in matrices.items():
-                plgpu.copy_gmem_to_smem(source, own[name], barriers.rows_loaded.at[warpgroup])
-            plgpu.barrier_arrive(barriers.factors_read.at[warpgroup])  # There are no factors yet.
+            own = slot_of(scratch.rows, warpgroup)
+            for name, buffer in own.items():
+                plgpu.copy_gmem_to_smem(matrices[name], buffer, scratch.rows_loaded.at[warpgroup])
             epilogue_buffers = warpgroup_tile.reusable_buffers(own)
             self.compute(
                 replace(warpgroup_tile, epilogue_buffers=epilogue_buffers), warpgroup, scratch
@@ -159,39 +162,39 @@ class BlackwellKernel(FlashKernel):
 
             @plgpu.warp_map
             def _(warp: Array) -> None:
-                roles = self._load_first, self._issue_scores, self._issue_sums, self._load_rest
+                roles = self._first_loader, self.issue_scores, self.issue_sums, self._second_loader
                 for index, role in enumerate(roles):
                     pl.when(warp == index)(functools.partial(start, role))
 
-    def _load_first(self, work: WorkTile, scratch: Scratch) -> None:
+    def _first_loader(self, work: WorkTile, scratch: Scratch) -> None:
         @each_step(work)
         def _(step: Array) -> None:
-            matrices, _ = matrices_and_vectors(work.inputs.columns[0])
-            scratch.pipelines[0].refill(step, work.columns(matrices, step), None)
+            self.load_first(work, scratch, step)
             if scratch.vectors:
                 vectors = work.columns(_vectors(work.inputs), step)
                 scratch.vectors.refill(step, vectors, gpu_proxy_fence)
 
-        if self.prefetches_earlier:  # into L2, while the last few steps are computed
-            for arrays in work.earlier(0, self.blocks.rows):
-                for result in arrays.values():
-                    plgpu.async_prefetch(result)
+        if self.prefetches_earlier:  # while the last few steps are computed
+            work.prefetch_earlier()
 
-    def _load_rest(self, work: WorkTile, scratch: Scratch) -> None:
+    def _second_loader(self, work: WorkTile, scratch: Scratch) -> None:
+        each_step(work)(functools.partial(self.load_rest, work, scratch))
+
+    def load_first(self, work: WorkTile, scratch: Scratch, step: Array) -> None:
+        """Loads a step's matrices of the first group of columns."""
+        matrices, _ = matrices_and_vectors(work.inputs.columns[0])
+        scratch.pipelines[0].refill(step, work.columns(matrices, step), None)
+
+    def load_rest(self, work: WorkTile, scratch: Scratch, step: Array) -> None:
         """Loads the values on a warp of their own, so that the keys never wait for a slot of
         theirs."""
-
-        @each_step(work)
-        def _(step: Array) -> None:
-            for pipeline, arrays in zip(
-                scratch.pipelines[1:], work.inputs.columns[1:], strict=True
-            ):
-                pipeline.refill(step, work.columns(matrices_and_vectors(arrays)[0], step), None)
+        for pipeline, arrays in zip(scratch.pipelines[1:], work.inputs.columns[1:], strict=True):
+            pipeline.refill(step, work.columns(matrices_and_vectors(arrays)[0], step), None)
 
     # A warp's last commit must be one that somebody waits for, so slots are freed before the last
     # warpgroup is told.
 
-    def _issue_scores(self, work: WorkTile, scratch: Scratch) -> None:
+    def issue_scores(self, work: WorkTile, scratch: Scratch) -> None:
         """The warpgroups take turns at one buffer of scores, which keeps them half a step apart."""
         pipeline, barriers, warpgroups = (
             scratch.pipelines[0],
@@ -200,7 +203,7 @@ class BlackwellKernel(FlashKernel):
         )
         plgpu.barrier_arrive(barriers.scores_read)
         for warpgroup in range(warpgroups):
-            plgpu.barrier_wait(barriers.rows_loaded.at[warpgroup])
+            plgpu.barrier_wait(scratch.rows_loaded.at[warpgroup])
 
         @each_step(work)
         def _(step: Array) -> None:
@@ -212,7 +215,7 @@ class BlackwellKernel(FlashKernel):
                     plgpu.tcgen05_commit_arrive(pipeline.freed.at[pipeline.slot(step)])
                 plgpu.tcgen05_commit_arrive(barriers.scores_ready.at[warpgroup])
 
-    def _issue_sums(self, work: WorkTile, scratch: Scratch) -> None:
+    def issue_sums(self, work: WorkTile, scratch: Scratch) -> None:
         pipeline, barriers, warpgroups = (
             scratch.pipelines[-1],
             scratch.barriers,
@@ -249,11 +252,9 @@ def begin_step(
     warpgroup_tile: WarpgroupTile, warpgroup: Array, scratch: Scratch, step: Index
 ) -> ScoreBlock:
     """Waits for a step's vectors and scores."""
-    columns = scratch.pipelines[0].view(step) | (
-        scratch.vectors.wait(step) if scratch.vectors else {}
-    )
+    vectors = scratch.vectors.wait(step) if scratch.vectors else {}
     plgpu.barrier_wait(scratch.barriers.scores_ready.at[warpgroup])
-    return warpgroup_tile.score_block(step, slot_of(scratch.rows, warpgroup), columns)
+    return warpgroup_tile.score_block(step, {}, vectors)
 
 
 def release_scores(scratch: Scratch) -> None:
@@ -310,10 +311,6 @@ def tmem_matrix(columns: int, dtype: DTypeLike = jnp.float32) -> Any:
 def tensor_core_barrier(copies: int = 1) -> Any:
     """A barrier for one arrival, which orders the tensor cores' work too."""
     return plgpu.Barrier(num_barriers=copies, orders_tensor_core=True)
-
-
-def _load_barrier(arrays: Arrays, copies: int) -> Any:
-    return plgpu.Barrier(num_arrivals=len(arrays), num_barriers=copies)
 
 
 def _vectors(inputs: KernelInputs) -> dict[str, Ref]:

@@ -1,6 +1,8 @@
 """Hopper's loop for dQ alone, or for dK and dV. It has no overlap within a warpgroup: one
 consumer's arithmetic runs under the other's products."""
 
+from collections.abc import Iterable
+
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -31,7 +33,7 @@ class Backward(backward.BackwardPass, HopperKernel):
             # The barrier stops LLVM from keeping every wgmma's descriptor in registers.
             rows = slot_of(scratch.rows, lax.optimization_barrier(warpgroup))
             block = warpgroup_tile.score_block(index, rows, pipeline.wait(index))
-            factors = _factors(block, masked, with_weights="value" in sums)
+            factors = _factors(block, masked, sums)
 
             def accumulate(refs: dict[str, Ref]) -> None:
                 for name, ref in refs.items():
@@ -47,7 +49,7 @@ class Backward(backward.BackwardPass, HopperKernel):
         backward.epilogue(warpgroup_tile, lax.optimization_barrier(sums))
 
 
-def _factors(block: ScoreBlock, masked: bool, with_weights: bool) -> dict[str, Array]:
+def _factors(block: ScoreBlock, masked: bool, names: Iterable[str]) -> dict[str, Array]:
     operands = [operand for operand in (K_OR_Q, V_OR_DO) if operand in block.rows]
 
     def scoped(*products: Ref) -> dict[str, Array]:
@@ -58,6 +60,6 @@ def _factors(block: ScoreBlock, masked: bool, with_weights: bool) -> dict[str, A
             place = operands.index(operand)
             return wait_for_product(products[place], len(operands) - 1 - place)
 
-        return backward.factors(block, product_of, masked, with_weights)
+        return backward.factors(block, product_of, masked, names)
 
     return pl.run_scoped(scoped, *(accumulator(block.shape) for _ in operands))

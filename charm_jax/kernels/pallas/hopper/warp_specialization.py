@@ -102,11 +102,14 @@ class HopperKernel(FlashKernel):
         def produce() -> None:
             if registers:
                 plgpu.set_max_registers(registers[1], action="decrease")
-            self._load(get_work(), scratch.pipelines)
+            work = get_work()
+            self.load_columns(work, scratch.pipelines)
+            if self.prefetches_earlier:  # while the last few steps are computed
+                pl.when(work.steps > 0)(work.prefetch_earlier)
 
         lax.cond(warpgroup < self.consumer_warpgroups, consume, produce)
 
-    def _load(self, work: WorkTile, pipelines: tuple[SmemPipeline, ...]) -> None:
+    def load_columns(self, work: WorkTile, pipelines: tuple[SmemPipeline, ...]) -> None:
         """The producer's loop. Each pipeline is filled one step behind the one before it, which is
         the order in which they are used: the keys of step s + 1, then the values of step s."""
 
@@ -120,14 +123,6 @@ class HopperKernel(FlashKernel):
             for group in range(len(pipelines)):
                 step = tick - group
                 pl.when((step >= 0) & (step < work.steps))(functools.partial(refill, group, step))
-
-        if self.prefetches_earlier and (earlier := work.earlier(0, self.blocks.rows)):
-
-            @pl.when(work.steps > 0)
-            def _() -> None:  # into L2, while the last few steps are computed
-                for arrays in earlier:
-                    for result in arrays.values():
-                        plgpu.async_prefetch(result)
 
 
 def accumulator(shape: tuple[int, int]) -> Any:
