@@ -11,6 +11,8 @@ LATENCY_HIDING = "xla_gpu_enable_latency_hiding_scheduler"
 OVERLAP_LIMIT = "xla_gpu_experimental_parallel_collective_overlap_limit"
 # The peers that a device has in one step of any schedule on up to 32 devices.
 USUAL_OVERLAP_LIMIT = 32
+# No flag, but a variable that XLA reads as JAX starts: the most GiB of pinned host memory a GPU.
+PINNED_LIMIT, DEFAULT_PINNED_GIB = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", 64
 
 
 def value(name: str) -> str | None:

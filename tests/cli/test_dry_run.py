@@ -39,6 +39,8 @@ def test_a_topology_is_a_preset_a_size_or_a_file(tmp_path):
         ("--topology 3 --mesh seq=4", "--topology 3 does not divide"),
         ("--topology 0", "--topology 0"),
         ("--topology 2 --group-size 2", "keep one"),
+        ("--remat-policy all", "--remat-policy all is unknown; choose from auto, save_all"),
+        ("--no-remat --remat-policy offload", "--no-remat and --remat-policy both"),
         ("--gpu h100", "--gpu does nothing without --dry-run"),
         ("--dry-run --gpu v100", "unknown GPU 'v100'"),
         ("--dry-run --gpu h100 --mesh seq=12", "nodes of 8"),
@@ -59,6 +61,7 @@ def test_a_cluster_is_sized_without_a_gpu(report):
     found = report(f"train --dry-run --gpu h100 {flags}")
     assert (found["devices"], found["dtype"], found["kernel"]) == (16, "bfloat16", "pallas")
     assert found["fits"] and 0 < found["memory_bytes_per_device"] < found["usable_bytes_per_device"]
+    assert (found["remat_policy"], found["host_bytes_per_device"]) == ("save_matmuls", 0)
     sizes = {"batch": 1, "length": 1024, "heads": 4, "kv_heads": 2, "head_dim": 64}
     call = estimate("ring", Topology(4), devices=4, **sizes, is_causal=True, layout="zigzag")
     assert found["modelled_attention_ms_per_step"] == pytest.approx(2e3 * call.seconds, rel=1e-2)

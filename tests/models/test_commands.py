@@ -44,13 +44,16 @@ def test_a_run_writes_metrics_checkpoints_and_an_export(finished):
     jax.tree.map(np.testing.assert_array_equal, saved.arrays(), exported.arrays())
 
 
-def test_a_damaged_run_resumes_from_the_step_before_on_another_mesh(finished, copy, capsys):
+def test_a_damaged_run_resumes_from_the_step_before_on_another_mesh_and_remat_policy(
+    finished, copy, capsys
+):
     shutil.rmtree(copy / "run/6/mu")
     flags = "--mesh data=2,tensor=2 --tensor-mode barrier --accumulate 2 --checkpoint-dir"
-    assert run(words(TRAIN, flags, copy / "run", "--metrics", copy / "m.jsonl")) == 0
+    leanest = "--remat-policy recompute_attention"
+    assert run(words(TRAIN, leanest, flags, copy / "run", "--metrics", copy / "m.jsonl")) == 0
     messages = capsys.readouterr().err
     assert "warning: a checkpoint" in messages
-    assert "resuming from step 4" in messages
+    assert "resuming from step 4" in messages and "policy recompute_attention" in messages
     np.testing.assert_allclose(losses(copy / "m.jsonl"), losses(finished / "m.jsonl"), atol=1e-5)
     held_out = (lines(folder / "m.jsonl")[-1]["eval_loss"] for folder in (copy, finished))
     assert next(held_out) == pytest.approx(next(held_out), abs=1e-5)

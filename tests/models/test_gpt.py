@@ -15,6 +15,7 @@ from models.plain_gpt import GEMMA, GPT2, LLAMA, assert_close, mesh, random_toke
 from models import plain_gpt
 
 TOKENS, EVERY = random_tokens(3, 23), np.ones((3, 22), bool)
+LEANEST = "recompute_attention"
 
 
 @functools.cache
@@ -47,9 +48,13 @@ def test_logits_at_an_odd_batch_length_and_vocabulary(config, sizes):
 @pytest.mark.parametrize(
     ("config", "sizes", "options"),
     [
-        (GEMMA, {"data": 2, "seq": 2, "tensor": 2}, {"tensor_mode": "barrier"}),
+        (GEMMA, {"data": 2, "seq": 2, "tensor": 2}, {"tensor_mode": "barrier", "remat": "offload"}),
         (LLAMA, {"tensor": 4, "explicit": True}, {"tensor_mode": "barrier"}),  # copied key heads
-        (GPT2, {"data": 2, "tensor": 2}, {"tensor_mode": "overlap"}),  # a head of zeros
+        (
+            GPT2,
+            {"data": 2, "tensor": 2},
+            {"tensor_mode": "overlap", "remat": LEANEST},
+        ),  # a head of zeros
         (GPT2, {"tensor": 3}, {"tensor_mode": "barrier"}),  # a hidden unit of zeros
     ],
 )

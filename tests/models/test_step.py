@@ -1,3 +1,4 @@
+import collections
 import dataclasses
 import functools
 
@@ -102,13 +103,19 @@ def traced(config, grid, **options):
     return list(equations(run.trace(state, batch).jaxpr.jaxpr))
 
 
-def test_remat_repeats_matmuls_but_not_the_attention_exchange():
-    def count(name, found):
-        return sum(equation.primitive.name == name for equation in found)
+def test_each_remat_policy_repeats_only_what_it_says():
+    def counts(remat):
+        found = traced(LLAMA, mesh(seq=2, tensor=2), remat=remat, tensor_mode="barrier")
+        names = collections.Counter(equation.primitive.name for equation in found)
+        return names["dot_general"], names["ppermute"], names["device_put"]
 
-    saved, recomputed = (traced(LLAMA, mesh(seq=4), remat=remat) for remat in (False, True))
-    assert count("ppermute", recomputed) == count("ppermute", saved) > 0
-    assert count("dot_general", recomputed) > count("dot_general", saved)
+    matmuls, exchanges, copies = counts(False)
+    assert exchanges > copies == 0
+    assert counts("save_matmuls") == (matmuls, exchanges, 0)
+    # All of a layer's seven but the last, whose result no gradient needs.
+    assert counts(True) == (matmuls + 6, exchanges, 0)
+    *repeated, copies = counts("offload")
+    assert repeated == [matmuls + 6, exchanges] and copies > 0
 
 
 @pytest.mark.parametrize("partial_dtype", [None, "float32"])

@@ -22,7 +22,9 @@ import charm_jax
 
 RELEASES = [Path(__file__).with_name(commit) for commit in ("6ed04bf", "240bb29")]
 # Their defaults now depend on the run, and CHANGELOG.md says how to get the old ones.
-NEW_DEFAULTS = {f"charm-jax train --{flag}" for flag in ("length", "steps", "warmup-steps")}
+NEW_DEFAULTS = {
+    f"charm-jax train --{flag}" for flag in ("length", "steps", "warmup-steps", "remat", "no-remat")
+}
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 
 
@@ -88,8 +90,9 @@ def test_forwarded_keywords(release, tmp_path):
     assert topology.items() <= dataclasses.asdict(cluster).items()
     config = record.tiny_config()
     gpt = charm_models.GPT(config, **model)
-    # The default mode is now auto, which gives the same results.
-    assert gpt.parallel == charm_models.GPT(config, tensor_mode=model["tensor_mode"]).parallel
+    # These two now default to auto, which gives the same results.
+    pinned = {name: model[name] for name in ("tensor_mode", "remat")}
+    assert gpt.parallel == charm_models.GPT(config, **pinned).parallel
     record.tiny_step(**model)
     charm_models.save_pretrained(gpt, tmp_path / "model")
     assert charm_models.from_pretrained(tmp_path / "model", **model).parallel == gpt.parallel

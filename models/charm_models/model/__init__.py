@@ -5,5 +5,6 @@ Start with `gpt`, then `layers/`. `config` has the sizes and features, whose def
 
 `loss` runs the model under ``shard_map`` for logits, the loss and its gradients, with the chunked
 `cross_entropy`, which `log_probabilities` offers to other models. `generation` samples with a KV
-cache, `lora` adds adapters, and `inputs` checks what a user passes in.
+cache, `lora` adds adapters, and `inputs` checks what a user passes in. `footprint` estimates a
+step's memory, and `remat_choice` picks from that what the backward pass recomputes.
 """

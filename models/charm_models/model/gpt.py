@@ -1,5 +1,6 @@
 """The GPT as a Flax NNX module."""
 
+import dataclasses
 import functools
 import warnings
 from typing import Any, Unpack
@@ -11,7 +12,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from charm_jax._base.checks import positive_number
-from charm_models.model import inputs
+from charm_models.model import inputs, remat_choice
 from charm_models.model.config import ModelConfig
 from charm_models.model.inputs import Tokens
 from charm_models.model.layers import stack
@@ -68,6 +69,9 @@ class GPT(nnx.Module):
         Takes ``[B/d, T/(s·t)]`` tokens. Returns their final hidden states, and the ``[V, D]``
         unembedding table that turns those into logits.
         """
+        if context.cache is None:  # Sampling has no backward pass.
+            policy = remat_choice.policy_on_shards(self, tokens)
+            context = dataclasses.replace(context, remat=policy)
         x = self.embedding(tokens, context)
         x = stack.scan(self.blocks, x, context, self.config, self.parallel)
         table, x = self.embedding.output_table(x)

@@ -7,4 +7,5 @@ their sizes.
 Start with `parallelism`, which holds the mesh and the options on it. `params` says how each
 parameter is sharded, `fsdp` gathers those shards when a layer needs them, and `tensor` splits heads
 and hidden units. `batch` shards the tokens, and `processes` lets the hosts of a run agree.
+`remat` lists what a step may recompute to save memory, and `capacity` says how much there is.
 """

@@ -18,6 +18,7 @@ from cais_jax.matmuls.modes.table import MODES, Mode
 from charm_jax._base import compat
 from charm_jax.attention.keywords import Implementation, ScheduleLike
 from charm_jax.layouts import Layout, check_layout
+from charm_models.parallel.remat import Remat, pinned_policy
 
 AXES = ("data", "seq", "tensor")
 DTYPES = ("float32", "bfloat16")
@@ -44,7 +45,7 @@ class ParallelKeywords(_Keywords, total=False):
     """The options of `Parallelism`, as the functions that make a model take them."""
 
     layout: Layout
-    remat: bool
+    remat: Remat
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +57,8 @@ class Parallelism:
         schedule, topology, implementation: Passed to ``charm_jax``'s attention.
         tensor_mode, switch, partial_dtype: Passed to ``cais_jax``'s matmuls. Partial sums travel
             in ``dtype`` by default.
-        remat: The backward pass recomputes each layer, except for its attention.
+        remat: What the backward pass recomputes: a name in `remat.POLICIES`, or ``"auto"`` for the
+            fastest that fits the device. True is ``"recompute"``, and False is ``"save_all"``.
         layout: The order of the tokens over ``seq`` while a loss is computed.
         packed_window: A promise that no token of a packed document is further than this from the
             document's start. Attention uses it as a sliding window, to skip distant shards.
@@ -69,7 +71,7 @@ class Parallelism:
     implementation: Implementation = None
     tensor_mode: Mode = "auto"
     switch: cais_jax.Switch | None = None
-    remat: bool = True
+    remat: Remat = "auto"
     partial_dtype: DTypeLike | None = None
     layout: Layout = "zigzag"
     packed_window: int | None = None
@@ -80,6 +82,7 @@ class Parallelism:
         if len(set(self.mesh.axis_types)) > 1:
             raise ValueError("the mesh mixes Explicit and Auto axes; make them all of one type")
         check_layout(self.layout, 0, 1)
+        pinned_policy(self.remat)
         if not is_supported(self.dtype):
             raise ValueError(f"can't compute in {self.dtype}; choose {' or '.join(DTYPES)}")
         if self.partial_dtype is not None and not is_supported(self.partial_dtype):

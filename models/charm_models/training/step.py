@@ -16,7 +16,9 @@ from jax.sharding import PartitionSpec as P
 from jax.stages import Wrapped
 
 from charm_models.data import batches
+from charm_models.model import remat_choice
 from charm_models.model.config import ModelConfig
+from charm_models.model.footprint import Footprint
 from charm_models.model.gpt import GPT, abstract_gpt, make_gpt
 from charm_models.model.lora import trainable_params, with_params
 from charm_models.model.weights import stored_names
@@ -24,6 +26,7 @@ from charm_models.model.weights.stored_names import NamedArrays
 from charm_models.parallel.batch import Batch, Leaf, abstract_batch, check_batch
 from charm_models.parallel.parallelism import Parallelism, ParallelKeywords
 from charm_models.parallel.params import is_variable, param_spec
+from charm_models.parallel.remat import RECOMPUTE, pinned_policy
 from charm_models.training.trainer import update
 
 
@@ -121,6 +124,24 @@ def restored_state(
     return State(jax.device_put(np.int32(step), parallel.sharding(P())), model, mu, nu)
 
 
+def with_remat_policy(
+    config: ModelConfig,
+    parallel: Parallelism,
+    batch: int,
+    length: int,
+    accumulate: int = 1,
+    only_compiled: bool = False,
+) -> Parallelism:
+    """``parallel``, with the remat policy that such a step takes. Refuses a step that can't fit.
+
+    One that is ``only_compiled`` may have any pinned policy, to learn how much that would need.
+    """
+    step = Footprint(abstract_gpt(config, parallel), batch // accumulate, length, accumulate)
+    trusted = only_compiled and parallel.remat != "auto"
+    policy = (remat_choice.choose_policy if trusted else remat_choice.checked_policy)(step)
+    return dataclasses.replace(parallel, remat=policy.name)
+
+
 def make_step(
     config: ModelConfig, parallel: Parallelism, optimizer: AdamW, accumulate: int = 1
 ) -> Wrapped:
@@ -140,7 +161,8 @@ def make_step(
         return State(state.step + 1, with_params(state.model, params), mu, nu), metrics
 
     shardings = _shardings(abstract_state(config, parallel)), parallel.sharding(P())
-    return jax.jit(step, donate_argnums=0, out_shardings=shardings)
+    options = (pinned_policy(parallel.remat) or RECOMPUTE).compiler_options
+    return jax.jit(step, donate_argnums=0, out_shardings=shardings, compiler_options=options)
 
 
 @overload
@@ -189,6 +211,7 @@ def build_step(
     config.check_length(length)
     parallel = Parallelism(mesh, **options)
     check_batch(parallel, batch, accumulate)
+    parallel = with_remat_policy(config, parallel, batch, length, accumulate, abstract)
     step = make_step(config, parallel, AdamW(), accumulate)
     shapes = abstract_batch(parallel, batch, length, packed)
     if abstract:

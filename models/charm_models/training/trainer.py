@@ -1,7 +1,9 @@
 """Trains a GPT with any Optax optimiser."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import optax
@@ -10,12 +12,15 @@ from jax import Array
 from jax.sharding import PartitionSpec as P
 
 from charm_jax._base.checks import whole_number
+from charm_models.model import remat_choice
+from charm_models.model.footprint import Footprint
 from charm_models.model.gpt import GPT
 from charm_models.model.inputs import Tokens
 from charm_models.model.lora import trainable_params, with_params
 from charm_models.model.loss import loss_and_gradients, loss_total
 from charm_models.model.weights import stored_names
 from charm_models.parallel.batch import Batch
+from charm_models.parallel.remat import RematPolicy
 
 Metrics = dict[str, Array]
 
@@ -64,7 +69,7 @@ class Trainer:
         if not isinstance(optimizer, optax.GradientTransformation):
             raise ValueError(f"optimizer is {optimizer!r}; give one such as optax.adamw(3e-4)")
         self.model = model
-        self._accumulate = whole_number("accumulate", accumulate)
+        self._accumulate = accumulate = whole_number("accumulate", accumulate)
         parallel, params = model.parallel, trainable_params(model)
         self._names = set(stored_names.arrays(params))
         optimizer = _on_stored_names(optimizer)
@@ -78,10 +83,14 @@ class Trainer:
 
         of_state = jax.tree.map_with_path(like_its_weight, jax.eval_shape(optimizer.init, params))
         self.state: optax.OptState = jax.jit(optimizer.init, out_shardings=of_state)(params)
-        self._update: Callable[..., tuple[nnx.State, optax.OptState, Metrics]] = jax.jit(
-            functools.partial(update, optimizer, self._accumulate),
-            donate_argnums=(1, 2),
-            out_shardings=(shardings, of_state, parallel.sharding(P())),
+        self._policies: dict[tuple[int, int], RematPolicy] = {}  # By the batch's shape.
+        self._update: Callable[[RematPolicy], Callable[..., Any]] = functools.cache(
+            lambda policy: jax.jit(
+                functools.partial(update, optimizer, accumulate),
+                donate_argnums=(1, 2),
+                out_shardings=(shardings, of_state, parallel.sharding(P())),
+                compiler_options=policy.compiler_options,
+            )
         )
 
     def step(
@@ -96,9 +105,20 @@ class Trainer:
         batch = self.model._batch(tokens, mask, segment_ids, self._accumulate)
         # The parameters are donated, so the model must not bring them in a second time.
         frozen = with_params(self.model, jax.tree.map(lambda _: None, params))
-        params, self.state, metrics = self._update(frozen, params, self.state, batch)
+        policy = self._policy(*batch.tokens.shape)
+        frozen.parallel = dataclasses.replace(frozen.parallel, remat=policy.name)
+        params, self.state, metrics = self._update(policy)(frozen, params, self.state, batch)
         nnx.update(self.model, params)
         return metrics
+
+    def _policy(self, rows: int, length: int) -> RematPolicy:
+        """The remat policy for such a batch, beside this optimiser's state. Refuses a batch that
+        can't fit."""
+        if (rows, length) not in self._policies:
+            state = sum(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves(self.state))
+            step = Footprint(self.model, rows // self._accumulate, length, self._accumulate, state)
+            self._policies[rows, length] = remat_choice.checked_policy(step)
+        return self._policies[rows, length]
 
 
 def _on_stored_names(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:

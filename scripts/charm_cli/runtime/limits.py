@@ -36,13 +36,15 @@ def check_memory(what: str, least_bytes: int, mesh: "Mesh") -> None:
 def check_training(
     config: "ModelConfig", batch: int, length: int, mesh: "Mesh", accumulate: int = 1
 ) -> None:
-    """`check_memory` for a step: the weights, Adam's moments, the tokens and each layer's input."""
+    """`check_memory` for a step: the weights, Adam's moments, the tokens and each layer's input.
+    An accelerator may offload the last, and the choice of a remat policy checks that."""
     from charm_models.model.weights import inventory
 
     state = inventory.size_in_bytes(config) + 2 * FLOAT32 * inventory.count_parameters(
         config, only_trained=True
     )
     saved = HALF * (batch // accumulate) * length * config.width * config.layers
+    saved *= devices.on_cpu(mesh)
     what = (
         f"a step of {inventory.count_parameters(config):,} parameters on {batch} x {length} tokens"
     )

@@ -69,6 +69,7 @@ def started(
     import jax
 
     _ask_xla_for_overlap()
+    _let_xla_pin_host_memory()
     # JAX's own handler would swallow a SIGTERM.
     jax.config.update("jax_enable_preemption_service", False)
     if absent_gpu is not None:  # The CUDA plugin then loads without a driver, and takes no GPU.
@@ -110,6 +111,17 @@ def _ask_xla_for_overlap() -> None:
     wanted = xla_flags.for_overlap().items()
     added = [f"--{name}={str(x).lower()}" for name, x in wanted if xla_flags.value(name) is None]
     os.environ["XLA_FLAGS"] = " ".join([given, *added]).strip()
+
+
+def _let_xla_pin_host_memory() -> None:
+    """Lifts XLA's cap on what a step may offload. It takes only what the step needs, unless it is
+    told to preallocate."""
+    from charm_jax._base import xla_flags
+
+    if "XLA_PJRT_GPU_HOST_MEMORY_PREALLOCATE" not in os.environ:
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        gib = max(memory // 2**30, xla_flags.DEFAULT_PINNED_GIB)
+        os.environ.setdefault(xla_flags.PINNED_LIMIT, str(gib))
 
 
 def _emulated(where: DeviceFlags) -> cluster.EmulatedCluster | None:

@@ -2,32 +2,25 @@
 
 import collections
 import dataclasses
-from typing import NamedTuple
 
-import jax
-from charm_models.data import batches
 from charm_models.model.config import PRESETS
 from charm_models.model.families.family import each_layer
 from charm_models.model.weights import inventory
 from charm_models.parallel import processes
-from charm_models.training import step
-from jax.stages import Compiled, Wrapped
+from charm_models.parallel.capacity import capacity
+from charm_models.parallel.remat import pinned_policy
+from jax.sharding import Mesh
+from jax.stages import Compiled
 
 import charm_jax
 from cais_jax import Counters
 from charm_cli._base.output import Cell, Row, print_json, print_table
+from charm_cli.runtime import devices
 from charm_cli.train import report
 from charm_cli.train.options import TrainOptions
+from charm_cli.train.program import Program, compiled_memory
 from charm_cli.train.setup import Setup
-from charm_jax.cluster.chips import JAX_MEMORY_SHARE, Chip
-
-
-class Program(NamedTuple):
-    """The jitted step, and its arguments' shapes."""
-
-    jitted: Wrapped
-    state: step.State[jax.ShapeDtypeStruct]
-    batch: batches.Shapes
+from charm_jax.inspection import Record
 
 
 def describe_run(options: TrainOptions, setup: Setup) -> None:
@@ -70,6 +63,7 @@ def description(setup: Setup) -> Row:
         "schedule": str(parallel.schedule),
         "tensor_mode": parallel.tensor_mode if parallel.size("tensor") > 1 else None,
         "dtype": str(parallel.dtype),
+        "remat_policy": parallel.remat,
         "corpus_tokens": loop.corpus.stats.tokens,
         "length": loop.length,
         "steps": loop.steps,
@@ -82,18 +76,24 @@ def headline(setup: Setup) -> str:
     facts = description(setup)
     return (
         "{parameters:,} parameters on {devices} {platform} device(s) in {groups} group(s) ({mesh}),"
-        " {layout} order, schedule {schedule}, {dtype}"
+        " {layout} order, schedule {schedule}, {dtype}, remat policy {remat_policy}"
     ).format(**facts)
 
 
-def attention(setup: Setup, program: Program, modelled: bool) -> Row:
-    calls = charm_jax.explain(*program)
-    seconds = setup.attention.seconds * sum(call.repeats for call in calls)
+def attention(program: Program, modelled: bool) -> Row:
+    setup, calls = program.setup, charm_jax.explain(program.jitted, program.state, program.batch)
+    policy = pinned_policy(setup.parallel.remat)
+    forwards = 2 if policy and policy.recomputes_attention else 1
+
+    def seconds_of(call: charm_jax.Estimate | Record) -> float:
+        return forwards * call.forward_seconds + call.backward_seconds
+
+    seconds = seconds_of(setup.attention) * sum(call.repeats for call in calls)
     if len(calls) > 1:  # A layer takes one of these branches, by its window.
         windows = each_layer(setup.record.config.windows, setup.record.config.layers)
         shares = (count / len(windows) for count in collections.Counter(windows).values())
         seconds = sum(
-            share * call.repeats * (call.forward_seconds + call.backward_seconds)
+            share * call.repeats * seconds_of(call)
             for share, call in zip(shares, calls, strict=True)
         )
     return {
@@ -103,25 +103,25 @@ def attention(setup: Setup, program: Program, modelled: bool) -> Row:
     }
 
 
-def memory(compiled: Compiled, chip: Chip) -> Row:
+def memory(compiled: Compiled, mesh: Mesh) -> Row:
     """A step's memory per device, as the compiler reports it."""
-    use = compiled.memory_analysis()
+    use, used = compiled.memory_analysis(), compiled_memory(compiled)
     assert use is not None
-    state = use.argument_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
-    total = state + use.temp_size_in_bytes
     facts: Row = {
-        "state_bytes_per_device": state,
+        "state_bytes_per_device": used.device - use.temp_size_in_bytes,
         "temporary_bytes_per_device": use.temp_size_in_bytes,
-        "memory_bytes_per_device": total,
+        "memory_bytes_per_device": used.device,
+        "host_bytes_per_device": used.host,
     }
-    if chip.memory is None:
+    chip, available = devices.chip(mesh), capacity(mesh)
+    if available is None:
         return facts
-    usable = int(JAX_MEMORY_SHARE * chip.memory)
     return facts | {
         "gpu": chip.kind,
         "gpu_bytes_per_device": chip.memory,
-        "usable_bytes_per_device": usable,
-        "fits": total <= usable,
+        "usable_bytes_per_device": available.device,
+        "usable_host_bytes_per_device": available.host,
+        "fits": used.fits(available),
     }
 
 

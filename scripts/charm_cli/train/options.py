@@ -7,17 +7,20 @@ import tomllib
 import types
 import typing
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 from typer.models import OptionInfo
 
 from charm_cli._base.errors import UsageError, usage_errors
-from charm_cli._base.flags import flag_name
+from charm_cli._base.flags import choice, flag_name
 from charm_cli._base.output import Json
 from charm_cli.runtime import corpora, devices, models
 from charm_cli.runtime.devices import PEER_TIMEOUT
 from charm_cli.runtime.limits import MOST_SIZE
+
+if TYPE_CHECKING:
+    from charm_models.parallel.remat import Remat
 
 MODEL, DATA, OPTIMIZER, SHARDING, OUTPUT = "Model", "Data", "Optimizer", "Sharding", "Output"
 SIZES = ("layers", "width", "hidden", "heads", "kv_heads", "head_dim", "vocab_size")
@@ -127,7 +130,11 @@ class TrainOptions:
         "The size of a line.", max=MOST_SIZE)] = None
     dtype: Annotated[str | None, _flag(SHARDING,
         "Of the arithmetic: bfloat16 (default on accelerators) or float32.")] = None
-    remat: Annotated[bool, _flag(SHARDING, "Recompute layers in the backward pass.")] = True
+    remat_policy: Annotated[str | None, _flag(SHARDING,
+        "What the backward pass keeps: save_all, save_matmuls, recompute, tile_mlp, offload or"
+        " recompute_attention. Default: auto, the fastest that fits.")] = None
+    remat: Annotated[bool | None, _flag(SHARDING,
+        "Short for --remat-policy recompute, or save_all.")] = None
 
     checkpoint_dir: Annotated[str | None, _flag(OUTPUT,
         "Save in this folder or gs:// URL, and resume from it.")] = None
@@ -164,7 +171,19 @@ class TrainOptions:
 
         return None if self.checkpoint_dir is None else location(self.checkpoint_dir)
 
+    @property
+    def remat_option(self) -> "Remat":
+        """The model's ``remat``."""
+        from charm_models.parallel.remat import POLICIES
+
+        if self.remat_policy is None:
+            return "auto" if self.remat is None else self.remat
+        return cast("Remat", choice("--remat-policy", self.remat_policy, ["auto", *POLICIES]))
+
     def __post_init__(self) -> None:
+        if self.remat is not None and self.remat_policy is not None:
+            flag = "--remat" if self.remat else "--no-remat"
+            raise UsageError(f"{flag} and --remat-policy both say what to recompute; keep one")
         if self.eval_data and self.holdout is not None:
             raise UsageError("--eval-data and --holdout both give held-out data; keep one")
         if self.steps is not None and self.epochs is not None:

@@ -13,19 +13,17 @@ from charm_models.hf.export import save_pretrained
 from charm_models.model.config import PRESETS
 from charm_models.model.gpt import make_gpt
 from charm_models.parallel import processes
-from charm_models.parallel.batch import abstract_batch
 from charm_models.training import checkpoints, pretrained, step
 from charm_models.training.checkpoint_writer import SaveFailed, Writer
 from charm_models.training.loop import Metrics, NotFinite, train
 from jax.sharding import Mesh
-from jax.stages import Traced
 
 from charm_cli._base.errors import UsageError, usage_errors
 from charm_cli._base.output import Row
 from charm_cli.runtime import devices, models
 from charm_cli.train import data, figures, outputs, report
-from charm_cli.train.figures import Program
 from charm_cli.train.options import KEEP, TrainOptions
+from charm_cli.train.program import Program, compile_to_fit, trace
 from charm_cli.train.setup import Setup, check_processes_agree, check_same_run, export, set_up
 
 
@@ -47,22 +45,18 @@ def _run(options: TrainOptions, mesh: Mesh) -> int:
         if folder and saved:
             for change in check_same_run(folder, saved, setup):
                 report.warn(change)
-        program = _program(setup)
-        traced = program.jitted.trace(
-            program.state, program.batch
-        )  # The libraries check their options here.
+        program = trace(setup)
     data.describe(setup.loop)
     figures.describe_run(options, setup)
     if options.dry_run:
         text = sample(setup.loop.corpus, setup.record.tokenizer)
         report.say(f"a document, with «the tokens that count» marked:\n{text}")
+        program, compiled = compile_to_fit(options, program)
         chip = devices.chip(setup.parallel.mesh)
         modelled = chip.is_gpu or options.topology is not None  # The default rates are a GPU's.
-        facts = figures.description(setup) | data.facts(setup.loop.corpus)
-        facts |= figures.attention(setup, program, modelled) | (
-            {"sample": text} if options.json else {}
-        )
-        figures.show(facts | figures.memory(traced.lower().compile(), chip), options.json)
+        facts = figures.description(program.setup) | data.facts(setup.loop.corpus)
+        facts |= figures.attention(program, modelled) | ({"sample": text} if options.json else {})
+        figures.show(facts | figures.memory(compiled, mesh), options.json)
         if options.topology is not None and not chip.is_gpu:
             report.say(f"memory and kernel are the {chip.kind}'s; to size GPUs, add --gpu h100")
         return 0
@@ -73,7 +67,7 @@ def _run(options: TrainOptions, mesh: Mesh) -> int:
         record, state = _resume(options, setup) if saved else _begin(options, setup)
     summary: Row = {"step": record.step}
     if record.step < setup.loop.steps:
-        state, summary, status = _train(options, setup, traced, record, state)
+        state, summary, status = _train(options, program, record, state)
         if status:
             return status
     else:
@@ -91,13 +85,6 @@ def _run(options: TrainOptions, mesh: Mesh) -> int:
     meter = setup.parallel.switch and setup.parallel.switch.meter
     figures.show(summary, options.json, figures.all_counters(meter.read()) if meter else None)
     return 0
-
-
-def _program(setup: Setup) -> Program:
-    config, parallel, loop = setup.record.config, setup.parallel, setup.loop
-    batch = abstract_batch(parallel, loop.batch, loop.length, loop.corpus.packed)
-    jitted = step.make_step(config, parallel, setup.optimizer, loop.accumulate)
-    return Program(jitted, step.abstract_state(config, parallel), batch)
 
 
 def _begin(options: TrainOptions, setup: Setup) -> tuple[checkpoints.Record, step.State[jax.Array]]:
@@ -124,12 +111,14 @@ def _resume(
 
 def _train(
     options: TrainOptions,
-    setup: Setup,
-    traced: Traced,
+    program: Program,
     record: checkpoints.Record,
     state: step.State[jax.Array],
 ) -> tuple[step.State[jax.Array], Row, int]:
-    folder, compiled = options.folder, traced.lower().compile()
+    program, compiled = compile_to_fit(options, program)
+    folder, setup = options.folder, program.setup
+    # A model carries its options, and the remat policy may just have changed.
+    state = jax.tree.unflatten(jax.tree.structure(program.state), jax.tree.leaves(state))
     summary: Row = {}
     with usage_errors():
         writer = Writer(folder, options.keep or KEEP, record.step) if folder else None

@@ -12,9 +12,11 @@ from charm_models.data import batches, token_file
 from charm_models.data.corpus import Corpus
 from charm_models.hf.export import Export, check_export
 from charm_models.model.config import PRESETS, ModelConfig
+from charm_models.model.layers import tiling
 from charm_models.parallel import processes
 from charm_models.parallel.batch import check_batch
 from charm_models.parallel.parallelism import Parallelism
+from charm_models.parallel.remat import PolicyName, pinned_policy
 from charm_models.training import checkpoints, step
 from charm_models.training.layout_choice import choose_layout
 from charm_models.training.loop import LoopConfig
@@ -35,7 +37,7 @@ from charm_cli.train.options import (
     TrainOptions,
 )
 from charm_jax import Estimate
-from charm_jax.layouts import LAYOUTS
+from charm_jax.layouts import LAYOUTS, Layout
 
 # What a resumed run must share with the saved one, or its data position means nothing.
 IDENTITY = ("length", "seed", "data")
@@ -60,7 +62,7 @@ def set_up(options: TrainOptions, mesh: Mesh, saved: checkpoints.Record | None =
     and learning rate schedule unless a flag changes them.
     """
     parallel = _parallelism(options, mesh)
-    layout = None if options.layout is None else choice("--layout", options.layout, LAYOUTS)
+    _layout(options)
     check_batch(parallel, options.batch, options.accumulate)
     _optimizer(
         options, options.steps or STEPS, saved
@@ -82,11 +84,14 @@ def set_up(options: TrainOptions, mesh: Mesh, saved: checkpoints.Record | None =
     config = model.for_length(options, config, length, saved)
     config = model.for_weights(options, config, tokenizer, training, saved)
     _check_memory(options, config, length, mesh)
+    parallel = step.with_remat_policy(
+        config, parallel, options.batch, length, options.accumulate, options.dry_run
+    )
     loop, epochs = _loop(
         options, training.pack(length), held_out and held_out.pack(length), length, saved
     )
     optimizer = _optimizer(options, loop.steps, saved)
-    parallel, attention = choose_layout(config, parallel, loop, layout)
+    parallel, attention = _with_layout(options, config, parallel, loop)
     settings: checkpoints.Settings = {
         "model": options.model,
         "origin": model.origin(options, saved),
@@ -102,6 +107,15 @@ def set_up(options: TrainOptions, mesh: Mesh, saved: checkpoints.Record | None =
     }
     record = checkpoints.Record(0, 0, config, tokenizer, settings, model.base_model(options, saved))
     return Setup(record, parallel, optimizer, loop, attention, epochs)
+
+
+def under_policy(options: TrainOptions, setup: Setup, policy: PolicyName) -> Setup:
+    """The same run under another remat policy."""
+    parallel = dataclasses.replace(
+        setup.parallel, remat=policy, schedule=options.schedule, packed_window=None
+    )
+    parallel, attention = _with_layout(options, setup.record.config, parallel, setup.loop)
+    return dataclasses.replace(setup, parallel=parallel, attention=attention)
 
 
 def export(options: TrainOptions, folder: Path) -> Export:
@@ -127,7 +141,7 @@ def check_processes_agree(options: TrainOptions, setup: Setup) -> None:
     parallel = setup.parallel
     mesh = dict(parallel.mesh.shape), parallel.topology, options.schedule, options.tensor_mode
     settings["partial_dtype"] = options.partial_dtype
-    run = settings, intervals, held_out, mesh, options.layout
+    run = settings, intervals, held_out, mesh, options.layout, parallel.remat
     shared = setup.record.config, run, saved, batches.has_grain()
     if len(set(processes.all_gather(zlib.crc32(repr(shared).encode())))) > 1:
         raise UsageError(
@@ -202,8 +216,21 @@ def _parallelism(options: TrainOptions, mesh: Mesh) -> Parallelism:
         tensor_mode=choice("--tensor-mode", options.tensor_mode or "auto", MODES),
         partial_dtype=options.partial_dtype,
         switch=switch,
-        remat=options.remat,
+        remat=options.remat_option,
     )
+
+
+def _layout(options: TrainOptions) -> Layout | None:
+    return None if options.layout is None else choice("--layout", options.layout, LAYOUTS)
+
+
+def _with_layout(
+    options: TrainOptions, config: ModelConfig, parallel: Parallelism, loop: LoopConfig
+) -> tuple[Parallelism, Estimate]:
+    """`choose_layout`, for as many heads as attention takes at once."""
+    if (policy := pinned_policy(parallel.remat)) and policy.group_heads:
+        config = tiling.one_head_group(config, parallel, tiling.head_groups(config, parallel))
+    return choose_layout(config, parallel, loop, _layout(options))
 
 
 def _optimizer(options: TrainOptions, steps: int, saved: checkpoints.Record | None) -> step.AdamW:

@@ -15,6 +15,7 @@ from charm_models.model.layers.base import Layer, sharded
 from charm_models.model.layers.context import Context
 from charm_models.model.layers.norm import Norm
 from charm_models.model.layers.projections import ColumnParallel, RowParallel, gather_tokens
+from charm_models.model.layers.tiling import in_head_groups
 from charm_models.parallel.parallelism import LayerKeywords
 
 NO_WINDOW = 2**30
@@ -39,6 +40,7 @@ class Attention(Layer):
             self.key_norm = Norm(config, over="head_dim", rngs=rngs, **options)
 
     @sharded
+    @in_head_groups
     def __call__(self, x: Array, context: Context) -> Array:
         x = gather_tokens(x, self.parallel, context)
         rows, length, _ = x.shape

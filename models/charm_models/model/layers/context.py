@@ -8,6 +8,7 @@ from jax import Array
 import charm_jax
 from charm_models.model.rotary import Rotary, Rotation
 from charm_models.parallel.parallelism import Layout
+from charm_models.parallel.remat import RECOMPUTE, RematPolicy
 
 CACHE_LAYOUT: Layout = "striped"
 
@@ -62,6 +63,8 @@ class Context:
     layer: int | Array = 0
     decoding: bool = dataclasses.field(default=False, metadata={"static": True})
     cache: KVCache | None = dataclasses.field(default=None, metadata={"static": True})
+    # Set by the GPT. It tells the layers whether to run in tiles.
+    remat: RematPolicy = dataclasses.field(default=RECOMPUTE, metadata={"static": True})
     # RoPE with its angles computed once, where all layers have the same settings.
     rotation: tuple[Rotary, Rotation] | None = dataclasses.field(
         default=None, metadata={"static": True}

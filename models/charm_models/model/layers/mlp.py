@@ -11,6 +11,7 @@ from charm_models.model.config import ModelConfig
 from charm_models.model.layers.base import Layer, sharded
 from charm_models.model.layers.context import Context
 from charm_models.model.layers.projections import ColumnParallel, RowParallel, gather_tokens
+from charm_models.model.layers.tiling import in_token_tiles
 from charm_models.parallel.parallelism import LayerKeywords
 
 
@@ -27,6 +28,7 @@ class MLP(Layer):
         self.down = RowParallel(*arguments)
 
     @sharded
+    @in_token_tiles
     def __call__(self, x: Array, context: Context) -> Array:
         activation = jax.nn.gelu if self.config.features.activation == "gelu" else jax.nn.silu
         x = gather_tokens(x, self.parallel, context)

@@ -5,6 +5,7 @@ import math
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
 from charm_models.model.config import ModelConfig
@@ -12,6 +13,7 @@ from charm_models.model.layers.context import Context
 from charm_models.model.layers.norm import per_channel
 from charm_models.parallel.parallelism import Parallelism
 from charm_models.parallel.params import ParamSpec, make_param
+from charm_models.parallel.remat import MATMUL
 
 INITIAL_STDDEV = 0.02
 
@@ -50,7 +52,7 @@ class Projection(nnx.Module):
         if self.bias is not None:  # In float32, in which its gradient is then summed.
             y = y.astype(jnp.float32)
             y += per_channel(self.bias[...].ravel(), y)
-        return y.astype(self.parallel.dtype)
+        return checkpoint_name(y.astype(self.parallel.dtype), MATMUL)
 
 
 class ColumnParallel(Projection):

@@ -2,17 +2,17 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 
-import charm_jax
 from charm_models.model import rotary
 from charm_models.model.config import ModelConfig
-from charm_models.model.layers.base import call_pure, fuse_collectives
+from charm_models.model.layers.base import Function, call_pure, fuse_collectives
 from charm_models.model.layers.context import Context, KVCache
 from charm_models.parallel.fsdp import fsdp_all_gather_for
 from charm_models.parallel.parallelism import Parallelism
@@ -21,6 +21,7 @@ from charm_models.parallel.params import (
     map_variables,
     partition_spec,
 )
+from charm_models.parallel.remat import LAYER_INPUT, RematPolicy
 
 Module = TypeVar("Module", bound=nnx.Module)
 Carry = tuple[Array, tuple[Array, Array] | None]  # The residual stream, and the KV cache.
@@ -54,17 +55,28 @@ def scan(
 
     def layer(carry: Carry, inputs: tuple[Array, nnx.Module]) -> tuple[Carry, None]:
         number, shards = inputs
-        block, x = fsdp_all_gather_for(map_variables(_unstacked, shards), carry[0], parallel)
+        x = checkpoint_name(carry[0], LAYER_INPUT)
+        block, x = fsdp_all_gather_for(map_variables(_unstacked, shards), x, parallel)
         return fuse_collectives(call, parallel, context)(block, number, (x, carry[1])), None
 
-    if parallel.remat:
-        policy = jax.checkpoint_policies.save_only_these_names(*charm_jax.CHECKPOINT_NAMES)
-        layer = jax.checkpoint(layer, policy=policy, prevent_cse=False)
+    layer = _checkpointed(layer, context.remat)
     start = x, context.cache.arrays if context.cache else None
     (x, kept), _ = lax.scan(layer, start, (jnp.arange(config.layers), blocks))
     if context.cache and kept:
         context.cache.arrays = kept
     return x
+
+
+def _checkpointed(layer: Function, remat: RematPolicy) -> Function:
+    if remat.saved is None:
+        return layer
+    policy = jax.checkpoint_policies.save_and_offload_only_these_names(
+        names_which_can_be_saved=() if remat.offload else remat.saved,
+        names_which_can_be_offloaded=remat.saved if remat.offload else (),
+        offload_src="device",
+        offload_dst="pinned_host",
+    )
+    return cast(Function, jax.checkpoint(layer, policy=policy, prevent_cse=False))
 
 
 def _unstacked(variable: nnx.Variable) -> nnx.Variable:
