@@ -8,7 +8,7 @@ result, which XLA would do in extra passes.
 from collections import defaultdict
 
 from charm_jax.plans.joins import Buffer, Joined, Joins
-from charm_jax.plans.plan import UNCUT, Piece, Pieces, Plan, Side, Tile
+from charm_jax.plans.plan import Piece, Pieces, Plan, Side, Tile
 
 # An arrival that waited longer for its tile would hold memory that the plan doesn't count.
 MOST_STEPS_WAITED = 2
@@ -24,7 +24,7 @@ def store_of(buffer: Buffer) -> Store:
 
 def is_view(buffer: Buffer) -> bool:
     """Whether it is a part of this device's own shard, with no buffer of its own."""
-    return isinstance(buffer, Piece) and buffer.at_home and buffer.cut is not UNCUT
+    return isinstance(buffer, Piece) and buffer.is_view
 
 
 class Liveness:
@@ -77,14 +77,13 @@ class Liveness:
 def _last_reads(plan: Plan, joins: Joins) -> dict[Store, int]:
     """A joined buffer is made from its pieces when it is first read, unless it was fetched whole.
     In that case a piece that is needed alone is read from it."""
-    fetched = {message.target for messages in joins.fetches for message in messages}
     last: dict[Store, int] = {}
 
     def read(buffer: Buffer, index: int) -> None:
         if isinstance(buffer, Joined):
-            if buffer not in last and buffer not in fetched:
+            if buffer not in last and buffer not in joins.fetched_whole:
                 last.update(dict.fromkeys(map(store_of, buffer.pieces), index))
-        elif (joined := joins.of(buffer)) and joined in fetched:
+        elif (joined := joins.of(buffer)) and joined in joins.fetched_whole:
             buffer = joined
         last[store_of(buffer)] = index
 

@@ -58,6 +58,6 @@ def _join_slices(results: Mapping[Piece, Tree], empty: Tree, device: Index) -> T
         grid = lax.collapse(jnp.moveaxis(grid, 1, heads), heads, heads + 2)
         return lax.collapse(grid, 0, 2)
 
-    # The fence keeps the stacking out of the caller's next operation, which the gather may join.
-    stacks = overlap.fence(jax.tree.map(lambda *each: jnp.stack(each), *parts))
-    return jax.tree.map(in_order, stacks)
+    # XLA makes one pass of the stacking and the gather. The fence keeps that out of the caller's
+    # next operation, which might repeat it for each of its own reads.
+    return overlap.fence(jax.tree.map(lambda *each: in_order(jnp.stack(each)), *parts))

@@ -5,6 +5,7 @@ the share of the faster that overlap fails to hide, plus the copies that slicing
 """
 
 import functools
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -16,7 +17,8 @@ from charm_jax.layouts.routes import routes
 from charm_jax.planner import density, memory
 from charm_jax.planner.links import Links
 from charm_jax.planner.problem import Problem
-from charm_jax.plans.plan import NOBODY, UNCUT, WHOLE, Plan, Side, Step, Tile, invert
+from charm_jax.plans.joins import Joined, Joins, Message
+from charm_jax.plans.plan import NOBODY, Piece, Plan, Side, Tile, invert
 
 
 class StepTime(NamedTuple):
@@ -83,7 +85,7 @@ def simulate(plan: Plan, problem: Problem, links: Links, backward: bool, rebalan
     """The cost of a plan. With ``rebalance``, the change of layout is a step before the plan, and
     the change back a step after it."""
     model = _CostModel(problem, links, backward)
-    demands = [model.step(step) for step in plan.steps]
+    demands = model.steps(plan)
     if rebalance:
         before, after = model.rebalancing()
         demands = [before, *demands, after]
@@ -120,21 +122,46 @@ class _CostModel:
         rate = self.topology.backward_flops if backward else self.topology.forward_flops
         self.pair_seconds = problem.batch * problem.heads * flops / rate
 
-    def step(self, step: Step) -> _StepDemand:
+    def steps(self, plan: Plan) -> list[_StepDemand]:
+        joins, demands = Joins(plan), []
+        made = set(joins.fetched_whole)  # The joined buffers that cost no further copy.
+        for step, fetches, returns in zip(plan.steps, joins.fetches, joins.returns, strict=True):
+            tiles = 0.0
+            for tile in step.tiles:
+                buffers = {side: joins.buffer(tile.pieces(side)) for side in Side}
+                joining = [s for s, x in buffers.items() if not (isinstance(x, Piece) or x in made)]
+                tiles += self._tile(tile, joining)
+                made.update(x for x in buffers.values() if isinstance(x, Joined))
+            demands.append(_StepDemand(tiles, *self._transfers(fetches, returns)))
+        return demands
+
+    def _transfers(
+        self, fetches: list[Message], returns: list[Message]
+    ) -> tuple[list[tuple[np.ndarray, int]], float]:
+        """A step's traffic, and the seconds of the copies that go with it."""
         traffic, copies = [], 0.0
-        for transfer in step.fetches:
-            size = self.problem.transfer_bytes(transfer, self.backward, is_return=False)
-            traffic.append((transfer.sender, size))
-            is_view = transfer.source.at_home and transfer.source.cut is not UNCUT
-            if transfer.part != WHOLE or is_view:
-                copies += self._launch(2 * size)
-        for transfer in step.returns:
-            size = self.problem.transfer_bytes(transfer, self.backward, is_return=True)
-            traffic.append((transfer.sender, size))
-            # A running sum is only added. Any other is cast from float32 first.
-            wide = size * 4 / self.problem.itemsize
-            copies += self._launch(3 * size if transfer.is_running_sum else 2 * size + 3 * wide)
-        return _StepDemand(sum(map(self._tile, step.tiles)), traffic, copies)
+        # One launch cuts all of a shard's views, and one splits the results that go back to them.
+        of_views: dict[tuple[Side, bool], float] = defaultdict(float)
+        for is_return, messages in ((False, fetches), (True, returns)):
+            for source, _, transfer in messages:
+                size = sum(
+                    self.problem.transfer_bytes(each, self.backward, is_return)
+                    for piece in (source.pieces if isinstance(source, Joined) else (source,))
+                    for each in [transfer._replace(source=piece)]
+                )
+                traffic.append((transfer.sender, size))
+                home = transfer.target if is_return else transfer.source
+                if home.is_view and isinstance(source, Piece):
+                    # Results are also stacked at home, and put in order.
+                    of_views[source.side, is_return] += (6 if is_return else 2) * size
+                elif is_return:
+                    # A running sum is only added. Any other is cast from float32 first.
+                    wide = size * 4 / self.problem.itemsize
+                    moved = 3 * size if transfer.is_running_sum else 2 * size + 3 * wide
+                    copies += self._launch(moved)
+                elif transfer.part.stop - transfer.part.start < transfer.part.of:
+                    copies += self._launch(2 * size)
+        return traffic, copies + sum(map(self._launch, of_views.values()))
 
     def rebalancing(self) -> Iterator[_StepDemand]:
         """Two steps: the reordering of the inputs to the problem's layout, and that of the results
@@ -159,16 +186,16 @@ class _CostModel:
         """The seconds of a kernel that only moves that many bytes through memory."""
         return self.topology.launch_seconds + moved_bytes / self.topology.memory_rate
 
-    def _tile(self, tile: Tile) -> float:
+    def _tile(self, tile: Tile, joining: list[Side]) -> float:
         """The seconds of a tile. A small one runs below the peak rate, since its memory traffic and
-        its launch don't shrink as fast as its arithmetic."""
-        problem, slices = self.problem, tile.queries[0].cut.slices
-        moved, area = 0, 1.0
+        its launch don't shrink as fast as its arithmetic. The pieces on the ``joining`` sides are
+        first copied into one buffer."""
+        problem, moved, area = self.problem, 0, 1.0
         for side in Side:
             pieces = tile.pieces(side)
-            tokens = sum(map(problem.size, pieces))
-            reads = problem.data_bytes(side, self.backward, slices) * (3 if len(pieces) > 1 else 1)
+            tokens, slices = sum(map(problem.size, pieces)), pieces[0].cut.slices
+            reads = problem.data_bytes(side, self.backward, slices) * (3 if side in joining else 1)
             moved += tokens * (reads + 2 * problem.result_bytes(side, self.backward, slices))
             area *= tokens
         pairs = area if self.density is None else self.density.busiest_pairs(tile)
-        return self._launch(moved) + pairs * (self.pair_seconds / slices)
+        return self._launch(moved) + pairs * (self.pair_seconds / tile.queries[0].cut.slices)

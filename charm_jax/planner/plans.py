@@ -27,6 +27,7 @@ def _fetches_and_tiles(name: str, problem: Problem, topology: Topology) -> Plan:
         key_tokens=problem.key_tokens,
         may_swap=(mask.left is None and mask.is_window) or problem.layout != "contiguous",
         slow_swaps=topology.swap_slowdown > SLOW_SWAP,
+        group_heads=problem.heads // problem.kv_heads,
     )
     plan = schedules.build(name, grid)
     return prune(plan, problem.visible_pairs(mask) > 0) if mask.hides else plan

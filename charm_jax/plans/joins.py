@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from charm_jax.plans.plan import UNCUT, Piece, Pieces, Plan, Side, Transfer, route
+from charm_jax.plans.plan import Piece, Pieces, Plan, Side, Transfer, route
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +45,9 @@ class Joins:
         self._sent_unrounded: set[Joined] = set()
         self.fetches = self._messages([step.fetches for step in plan.steps], are_returns=False)
         self.returns = self._messages([step.returns for step in plan.steps], are_returns=True)
+        fetched = (message.target for messages in self.fetches for message in messages)
+        # These are never joined on this device, since they come that way.
+        self.fetched_whole = {buffer for buffer in fetched if isinstance(buffer, Joined)}
 
     def of(self, piece: Piece) -> Joined | None:
         """The joined buffer that the piece is part of."""
@@ -57,7 +60,7 @@ class Joins:
     def holds_whole_sums(self, joined: Joined) -> bool:
         """Whether the buffer's results need no further adding up once they are split or sent, so
         that they may be rounded first."""
-        has_home_shard = any(piece.at_home and piece.cut is UNCUT for piece in joined.pieces)
+        has_home_shard = any(piece.at_home and not piece.is_view for piece in joined.pieces)
         return not (has_home_shard or joined in self._added_apart or joined in self._sent_unrounded)
 
     def _messages(

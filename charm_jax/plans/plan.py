@@ -70,7 +70,8 @@ WHOLE = Span()
 @dataclass(frozen=True, eq=False)
 class Cut:
     """A part of a shard: the tokens in ``chunk``, and one of ``slices`` equal slices of batch × key
-    heads. TASP cuts chunks, and Ulysses cuts slices."""
+    heads. TASP cuts chunks, and Ulysses cuts slices. Queries may be cut into more slices than
+    that, down to batch × query heads."""
 
     chunk: Span = WHOLE
     slices: int = 1
@@ -102,6 +103,11 @@ class Piece:
     @property
     def at_home(self) -> bool:
         return self.parent is None
+
+    @property
+    def is_view(self) -> bool:
+        """Whether it is a part of the device's own shard."""
+        return self.at_home and self.cut is not UNCUT
 
     @cached_property
     def holder(self) -> np.ndarray:
@@ -149,10 +155,15 @@ class Transfer(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Tile:
-    """One kernel call: all the ``queries`` pieces, joined, against all the ``keys`` pieces."""
+    """One kernel call: all the ``queries`` pieces, joined, against all the ``keys`` pieces.
+
+    The queries may hold a finer slice than the keys: some of the query heads that share them.
+    """
 
     queries: Pieces
     keys: Pieces
+    # Whether the backward pass computes it after all the others, to hide their gradients' return.
+    last_in_backward: bool = False
 
     def pieces(self, side: Side) -> Pieces:
         return self.queries if side is Side.QUERY else self.keys

@@ -40,7 +40,7 @@ def prune(plan: Plan, needed: np.ndarray) -> Plan:
     ]
     fetched = list(dict.fromkeys(t.target for step in steps for t in step.fetches))
     parents = _choose_parents(fetched, wanted)
-    return Plan(plan.devices, _merge_idle_steps(_rewire(steps, parents, wanted)), needed)
+    return Plan(plan.devices, merge_idle_steps(_rewire(steps, parents, wanted)), needed)
 
 
 def _add_wanted(wanted: Wanted, piece: Piece, devices: np.ndarray) -> None:
@@ -65,7 +65,7 @@ def _prune_tile(tile: Tile, needed: np.ndarray, wanted: Wanted) -> Tile | None:
         return tuple(pieces[index] for index in kept)
 
     queries, keys = keep(tile.queries, uses[0]), keep(tile.keys, uses[1])
-    return Tile(queries, keys) if queries else None
+    return replace(tile, queries=queries, keys=keys) if queries else None
 
 
 def _devices_using(owners: np.ndarray, others: np.ndarray, needed: np.ndarray) -> np.ndarray:
@@ -116,14 +116,14 @@ def _rewire(steps: list[Step], parents: dict[Piece, Piece], wanted: Wanted) -> l
 
     return [
         Step(
-            tuple(Tile(renamed(tile.queries), renamed(tile.keys)) for tile in step.tiles),
+            tuple(replace(t, queries=renamed(t.queries), keys=renamed(t.keys)) for t in step.tiles),
             tuple(refetch(t) for t in step.fetches if t.target in new),
         )
         for step in steps
     ]
 
 
-def _merge_idle_steps(steps: list[Step]) -> tuple[Step, ...]:
+def merge_idle_steps(steps: list[Step]) -> tuple[Step, ...]:
     """Moves the fetches of a step that has lost its tiles into the step before, unless they need
     what that step fetches. Drops empty steps."""
     closed: list[Step] = []

@@ -13,6 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from charm_jax.plans.plan import NOBODY, Piece, Plan, Side, Step, Transfer, route, split_by_tiles
+from charm_jax.plans.prune import merge_idle_steps
 
 
 def with_outputs(plan: Plan) -> Plan:
@@ -22,7 +23,16 @@ def with_outputs(plan: Plan) -> Plan:
 
 def transpose(plan: Plan) -> Plan:
     """The backward plan: ``plan``, with returns for dQ, dK and dV."""
-    return _with_returns(plan, set(Side))
+    return _with_returns(_postpone_tiles(plan), set(Side))
+
+
+def _postpone_tiles(plan: Plan) -> Plan:
+    """Moves the tiles that are marked `Tile.last_in_backward` to a step at the end."""
+    last = tuple(tile for step in plan.steps for tile in step.tiles if tile.last_in_backward)
+    if not last:
+        return plan
+    steps = [Step(tuple(t for t in s.tiles if t not in last), s.fetches) for s in plan.steps]
+    return replace(plan, steps=merge_idle_steps([*steps, Step(last)]))
 
 
 def _with_returns(plan: Plan, sides: Collection[Side]) -> Plan:

@@ -36,7 +36,7 @@ NAMED: dict[str, Callable[[Grid], Stage]] = {
     "all_gather": lambda grid: all_gather(grid.between_skewed, grid.inside),
     "double_ring": lambda grid: stream(grid.between_skewed, Side.KEY, ring(grid.inside)),
     "tasp": lambda grid: tasp(grid.whole, grid.key_tokens),
-    "all_to_all": lambda grid: ulysses(grid.rotated(grid.whole), grid.slices),
+    "all_to_all": lambda grid: ulysses(grid.rotated(grid.whole), grid),
 }
 
 # A composition "BETWEEN/INSIDE" says what moves between groups and what inside them.
@@ -129,7 +129,7 @@ def _stage(name: str, grid: Grid) -> Stage:
         return NAMED["all_to_all"](grid)
     if inside == "slices":
         return ulysses(
-            grid.inside, grid.slices, _stage_that_moves(between, grid.between, single_tile, grid)
+            grid.inside, grid, _stage_that_moves(between, grid.between, single_tile, grid)
         )
     outer = grid.rotated(grid.between) if between == "slices" else grid.between_skewed
     return _stage_that_moves(
@@ -140,7 +140,7 @@ def _stage(name: str, grid: Grid) -> Stage:
 def _stage_that_moves(what: str, level: Level, inner: Stage, grid: Grid) -> Stage:
     """The stage for one word of a composition, such as the ``keys`` of ``"keys/ring"``."""
     if what == "slices":
-        return ulysses(level, grid.slices, inner)
+        return ulysses(level, grid, inner)
     if what in ("keys", "queries"):
         return stream(level, Side.KEY if what == "keys" else Side.QUERY, inner)
     return ring(level) if what == "ring" else remerge(level)

@@ -132,6 +132,7 @@ class Grid:
     # which needs one rotation to reach the next shard, where it would need log2(n) swaps.
     may_swap: bool = True
     slow_swaps: bool = False  # Whether an exchange in pairs is slow between groups.
+    group_heads: int = 1  # The query heads that share a key head.
 
     @property
     def devices(self) -> int:

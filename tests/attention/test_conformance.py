@@ -71,6 +71,22 @@ def test_deals_around_slow_swaps(schedule):
     cases.check(arguments, 8, **cases.over(8), **how)
 
 
+@pytest.mark.parametrize(
+    ("schedule", "dtype", "tolerance"),
+    [("keys/slices", jnp.bfloat16, 3e-2), ("queries/slices:slices/ring", jnp.float32, 1e-5)],
+)
+def test_ulysses_in_waves_of_query_heads(schedule, dtype, tolerance):
+    arguments = cases.qkv(16, batch=1, heads=8, kv_heads=2, dtype=dtype)
+    rng = np.random.default_rng(0)
+    arguments |= {
+        "is_causal": True,
+        "alibi_slopes": rng.random(8, np.float32) / 8,
+        "bias": rng.standard_normal((1, 8, 16, 16), np.float32),
+    }
+    how = {"schedule": schedule, "topology": Topology(2), **cases.over(4)}
+    cases.check(arguments, 4, "zigzag", tolerance=tolerance, **how)
+
+
 SIXTEEN_BITS = [(jnp.bfloat16, 3e-2), (jnp.float16, 4e-3)]
 
 

@@ -34,6 +34,20 @@ def test_one_device(gpu, features):
     cases.check(arguments | features, implementation=gpus.kernel(gpu), tolerance=FLOAT16_ERROR)
 
 
+def test_a_fault_stays_in_its_document_under_ulysses(gpu):
+    """With one key head a device, so that the query heads come in waves."""
+    arguments = cases.qkv(128, batch=1, heads=4, kv_heads=2, size=64, dtype=jnp.float16)
+    arguments |= {"is_causal": True, "segment_ids": np.int32([[0] * 50 + [1] * 78])}
+    expected = cases.run(arguments)[1]
+    for name, token in (("query", 100), ("key", 101), ("value", 102)):
+        arguments[name][0, token, :, 5] = np.nan
+    with np.errstate(invalid="ignore"):
+        found = run(gpu, arguments, 2, "striped", schedule="all_to_all")[0]
+    assert np.isnan(found["out"][0, 102:]).all()
+    first = ({name: x[:, :50] for name, x in each.items()} for each in (found, expected))
+    cases.assert_close(*first, FLOAT16_ERROR)
+
+
 def test_what_unused_slots_hold_reaches_no_result(gpu):
     arguments = cases.qkv(128, batch=1, heads=1, kv_heads=1, size=64, dtype=jnp.float16)
     lengths = {"query_seq_lengths": np.int32([90]), "key_value_seq_lengths": np.int32([100])}

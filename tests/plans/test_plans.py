@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from support.verify_plan import PlanError, verify
 
 from charm_jax import layouts, schedules
-from charm_jax.plans.plan import Side, Span, Step, Tile
+from charm_jax.plans.joins import Joined, Joins
+from charm_jax.plans.plan import Piece, Side, Span, Step, Tile
 from charm_jax.plans.prune import prune
 from charm_jax.plans.transpose import transpose, with_outputs
 from charm_jax.schedules.grid import Grid
@@ -53,7 +54,8 @@ def test_any_schedule_on_any_cluster_under_any_window(data):
     grid = Grid(
         tuple(data.draw(st.permutations(range(devices)))),
         group,
-        slices=data.draw(st.sampled_from([1, 4, 6, 48])),
+        slices=data.draw(st.sampled_from([1, 2, 4, 6, 48])),
+        group_heads=data.draw(st.sampled_from([1, 3, 4])),
         key_tokens=data.draw(st.integers(1, 5)),
         may_swap=data.draw(st.booleans()),
         slow_swaps=data.draw(st.booleans()),
@@ -160,6 +162,30 @@ def test_every_result_returns_between_groups_behind_a_tile(name, devices, group)
         # Given enough tiles, one is left whose kernel merges what came.
         last_tile = max(index for index, step in enumerate(steps) if step.tiles)
         assert last_tile - index == (group == 8)
+
+
+def test_ulysses_with_one_key_head_each_pipelines_the_query_heads():
+    plan = schedules.build("keys/slices", Grid(tuple(range(16)), 8, slices=8, group_heads=4))
+    verify_both(plan)
+    node = np.arange(16) // 8
+    for steps in (with_outputs(plan).steps, transpose(plan).steps):
+        exposed = [t for step in steps if not step.tiles for t in step.fetches + step.returns]
+        assert all((node[t.sender] == node).all() for t in exposed)
+        # Half of the query heads come before the first tile, and half leave after the last.
+        assert [t.source.cut.slices for t in exposed if t.source.side is Side.QUERY] == [16] * 14
+
+
+def test_joined_pieces_travel_in_one_permute_only_if_all_take_one_route():
+    def between_groups(plan):
+        joins, node = Joins(plan), np.arange(8) // 4
+        sent = (message for each in joins.fetches + joins.returns for message in each)
+        return [m for m in sent if (node[m.transfer.sender] != node)[m.transfer.sender >= 0].any()]
+
+    plan = build("keys/slices", 8, 4)
+    assert [type(m.source) for m in between_groups(transpose(plan))] == [Joined] * 2
+    needed = np.ones((8, 8), bool)
+    needed[4:, 0] = False  # So each piece misses another device.
+    assert [type(m.source) for m in between_groups(transpose(prune(plan, needed)))] == [Piece] * 8
 
 
 def test_the_residents_last_tiles_hold_no_buffer_through_the_visits():

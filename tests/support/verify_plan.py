@@ -115,9 +115,13 @@ class _Play:
         return indices, np.array([piece.owner for piece in pieces])[indices], chunks
 
     def compute(self, tile: Tile) -> None:
-        first, *rest = tile.queries + tile.keys
-        if any(p.cut.slices != first.cut.slices or (p.slice != first.slice).any() for p in rest):
-            raise PlanError("a tile's pieces hold different slices of batch and heads")
+        first = tile.queries[0]
+        for piece in tile.queries + tile.keys:
+            # A key's slice may serve several of the queries', which are then of its query heads.
+            finer, uneven = divmod(first.cut.slices, piece.cut.slices)
+            uneven |= piece.side is Side.QUERY and finer != 1
+            if uneven or (piece.slice != first.slice // finer).any():
+                raise PlanError("a tile's pieces hold different slices of batch and heads")
         q_index, q_owner, q_chunk = self.cells(tile.queries, Side.QUERY)
         k_index, k_owner, k_chunk = self.cells(tile.keys, Side.KEY)
         q_here = np.array([self.where(piece) for piece in tile.queries])[q_index]

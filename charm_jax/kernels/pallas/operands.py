@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from charm_jax._base import overlap
 from charm_jax.kernels import confinement
 from charm_jax.kernels.blocks import token_values, visible
 from charm_jax.kernels.interface import Cotangent, KernelConfig, Partial, TileArrays, Tokens
@@ -84,8 +83,8 @@ def fresh_zeros(tile: TileArrays) -> Array:
     The zero is made to depend on the tile. XLA would otherwise share one array of zeros among all
     the tiles of that shape, and copy it for each, which moves twice the bytes of filling it.
     """
-    zero, _ = overlap.fence((jnp.float32(0), tile.query[0, 0, 0, 0]))
-    return jnp.full_like(tile.query, zero, jnp.float32)
+    never = tile.query[0, 0, 0, 0] > jnp.inf
+    return jnp.broadcast_to(never.astype(jnp.float32), tile.query.shape)
 
 
 def without_mask(tile: TileArrays) -> TileArrays:
