@@ -10,6 +10,7 @@ from charm_jax._base.overlap import AxisName, shard_coordinates
 from charm_jax._base.promotion import wide
 from charm_jax.layouts import check_layout
 from charm_jax.linear.arguments import Operands, StaticArguments
+from charm_jax.linear.kernels import table
 from charm_jax.linear.per_shard import Placement, on_shard
 from charm_jax.sharding import mapping, meshes, tokens
 from charm_jax.sharding.meshes import AnyMesh, Axes
@@ -27,6 +28,8 @@ def run(
     names, length = meshes.sequence_axes(axis_name), operands.value.shape[1]
     mesh = meshes.find(given_mesh, operands[:3])
     chip = meshes.chip_of(mesh, operands[:3])
+    if not isinstance(operands.query, jax.core.Tracer):
+        table.check_device(static.implementation, chip)
     all_manual = jax.sharding.get_abstract_mesh().are_all_axes_manual
     if all(map(meshes.is_bound, names)) and (names or all_manual):
         meshes.bound_axes(names, batch_axis_name, head_axis_name)

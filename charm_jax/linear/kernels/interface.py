@@ -13,7 +13,7 @@ and ``leave[j]`` that from token j to the chunk's end. With ``S`` the state at i
 This is the chunked form of Yang, Kautz and Hatamizadeh, "Gated Delta Networks" (2024).
 """
 
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from jax import Array
 
@@ -45,3 +45,25 @@ class Kernel(Protocol):
 
     def outputs(self, chunks: Any, first: int, columns: int, scale: float) -> Array:
         """``[B, T, N, columns]``: the outputs for some of the state's columns."""
+
+
+@runtime_checkable
+class BackwardKernel(Kernel, Protocol):
+    """A kernel with a backward pass of its own, which recomputes what the forward pass kept of each
+    chunk. JAX differentiates the stages of any other kernel."""
+
+    def prepare_backward(self, inputs: Inputs, d_out: Array, scale: float) -> Any:
+        """A pytree with all that the later stages read and that depends on no state."""
+
+    def rescan(self, prepared: Any, state: Array) -> tuple[Any, Array]:
+        """As `Kernel.scan`."""
+
+    def scan_backward(self, prepared: Any, d_state: Array, keep: bool) -> tuple[Any, Array]:
+        """Carries the last state's gradient back through the chunks. Gives what `gradients` needs
+        of each chunk, or without ``keep`` nothing, and the first state's gradient."""
+
+    def output_gradients(self, prepared: Any, chunks: Any, scale: float) -> Any:
+        """The part of the gradients that does not depend on `scan_backward`."""
+
+    def gradients(self, prepared: Any, chunks: Any, d_chunks: Any, so_far: Any) -> Inputs:
+        """Completes them."""
