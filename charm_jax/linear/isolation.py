@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from charm_jax._base.overlap import fence
 from charm_jax._base.promotion import standard_promotion
 from charm_jax.linear import passes
 from charm_jax.linear.kernels.interface import Inputs
@@ -49,7 +50,7 @@ def _backward(
     pull_back, spoiled, starts = saved
     d_out, d_final = upstream
     with job.runs.bound():
-        bad = spoiled | _is_bad(d_out, 3) | _at(-1, _is_bad(d_final, 2), spoiled)
+        bad = spoiled | _is_bad(d_out) | _at(-1, _is_bad_state(d_final), spoiled)
         reached = _spread_back(job.runs, bad, starts)
         found, d_state = pull_back((_zeroed(d_out), _zeroed(d_final)))
     of_keys = reached.reshape(*found.key.shape[:3], -1).any(3)
@@ -67,11 +68,11 @@ def _finite(inputs: Inputs, state: Array) -> tuple[Inputs, Array]:
 
 def _spoiled(runs: Runs, inputs: Inputs, state: Array, starts: Array) -> tuple[Array, Array]:
     """Which outputs, ``[B, T, N]``, and which final states, ``[B, N]``, a bad value reaches."""
-    query, key = (jnp.repeat(_is_bad(x, 3), inputs.group, 2) for x in inputs[:2])
-    bad = key | _is_bad(inputs.value, 3) | ~(inputs.log_decay < jnp.inf).all(3)
+    query, key = (jnp.repeat(_is_bad(x), inputs.group, 2) for x in inputs[:2])
+    bad = key | _is_bad(inputs.value) | ~(inputs.log_decay < jnp.inf).all(3)
     if inputs.beta is not None:
-        bad |= _is_bad(inputs.beta, 3)
-    bad |= _at(0, _is_bad(state, 2), bad)
+        bad |= _is_bad(inputs.beta)
+    bad |= _at(0, _is_bad_state(state), bad)
     spoiled = _latest_event(runs, bad | starts[..., None], bad, reverse=False)[:, 1:]
     return spoiled | query, spoiled[:, -1]
 
@@ -107,8 +108,14 @@ def _at(token: int, flags: Array, like: Array) -> Array:
     return flags[:, None] & (jnp.arange(like.shape[1]) == token % like.shape[1])[:, None]
 
 
-def _is_bad(x: Array, axes: int) -> Array:
-    return ~jnp.isfinite(x).all(tuple(range(axes, x.ndim)))
+def _is_bad(x: Array) -> Array:
+    """For each token and head."""
+    return ~jnp.isfinite(x).all(tuple(range(3, x.ndim)))
+
+
+def _is_bad_state(state: Array) -> Array:
+    # A state is often a constant zero, which XLA would take seconds to search while it compiles.
+    return ~jnp.isfinite(fence(state)).all((2, 3))
 
 
 def _zeroed(x: Array) -> Array:

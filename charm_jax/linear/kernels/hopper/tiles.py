@@ -192,7 +192,8 @@ def scale_columns(matrix: Array, vector: Array) -> Array:
 def coordinates() -> tuple[Array, Array]:
     """The row and the column of each element of a square."""
     rows, columns = (plgpu.broadcasted_iota(jnp.int32, SQUARE, i, layout=MATRIX) for i in (0, 1))
-    return rows, columns
+    # The hidden zero keeps a mask from being computed before a loop, and held in registers.
+    return rows + lax.optimization_barrier(jnp.int32(0)), columns
 
 
 def pair_decays(log_enter: Ref, diagonal: bool) -> Array:
