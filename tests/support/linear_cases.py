@@ -156,3 +156,38 @@ def errors(case, given=None):
 def check(case, given=None, tolerance=None):
     found = errors(case, given)
     assert max(found.values()) < (tolerance or TOLERANCE[case.dtype]), found
+
+
+def with_repeated_token(case, beta, log_decay=0.0, same_values=False):
+    """Every token has the same key. With beta near 2, each one reflects the state."""
+    given = arrays(case)
+    for name in ("key", "value")[: 1 + same_values]:
+        given[name][:] = given[name][:, :1]
+    # Rounding may have left the key's norm over 1, and then the recurrence itself would diverge.
+    squares = (given["key"].astype("f") ** 2).sum(3).repeat(case.heads[1] // case.heads[0], 2)
+    given["beta"][:] = np.asarray(beta, "f") / squares
+    given["log_decay"][:] = log_decay
+    if case.documents:
+        given["segment_ids"][:] = 0
+    return given
+
+
+def check_that_nan_stays_in_its_document(case, names, bad=np.nan):
+    """Spoils the middle one of three documents, which spans the shards, in each array in turn."""
+    clean = arrays(case)
+    edges = case.tokens // 5, case.tokens * 4 // 5
+    ids = clean["segment_ids"][:] = np.digitize(np.arange(case.tokens), edges)
+    expected, token = reference.linear_attention(**clean), edges[0] + 2
+    for name in names:
+        given = clean | {name: clean[name].copy()}
+        given[name][:, token] = bad
+        found = run(case, given)
+        for result, x in found.items():
+            part = ... if result in STATES else (slice(None), ids != 1)
+            error = reference.error(x[part], expected[result][part])
+            assert error < TOLERANCE[case.dtype], (name, result, error)
+        # It is not hidden either.
+        spoiled = np.isnan(found["out"].astype("f")).all((0, 2, 3))
+        last = {"d_out": token, "query": token + 1}.get(name, edges[1])
+        assert np.flatnonzero(spoiled).tolist() == list(range(token, last)), name
+        assert np.isnan(found["value"][:, edges[0] : token + 1].astype("f")).all(), name
