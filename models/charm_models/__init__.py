@@ -12,6 +12,7 @@ from charm_models.model.gpt import GPT
 from charm_models.model.layers.attention import Attention
 from charm_models.model.layers.block import Block
 from charm_models.model.layers.context import Context
+from charm_models.model.layers.linear_attention import LinearAttention
 from charm_models.model.layers.mlp import MLP
 from charm_models.model.layers.norm import Norm
 from charm_models.model.log_probabilities import log_probabilities
@@ -28,6 +29,7 @@ __all__ = [
     "Attention",
     "Block",
     "Context",
+    "LinearAttention",
     "ModelConfig",
     "Norm",
     "RotaryScaling",

@@ -10,6 +10,8 @@ import numpy as np
 from charm_models import ModelConfig
 from charm_models.model.weights import inventory
 
+from models import plain_qwen3_5
+
 LLAMA = ModelConfig("llama", 37, 2, 24, 20, heads=4, kv_heads=2, head_dim=6, tied_embeddings=False)
 GPT2 = ModelConfig("gpt2", 37, 2, 24, 20, heads=3, kv_heads=3, head_dim=8, max_length=23)
 GEMMA = dataclasses.replace(
@@ -19,6 +21,17 @@ GEMMA = dataclasses.replace(
     windows=(5, None),
     window_rotary_base=20.0,
     attention_scale=0.25,
+)
+
+# Two periods of its pattern. A `tensor` axis of 2 divides its heads, and one of 3 does not.
+QWEN3_5 = dataclasses.replace(
+    LLAMA,
+    family="qwen3_5",
+    layers=6,
+    layer_types=("linear_attention", "linear_attention", "attention"),
+    head_dim=16,
+    linear_key_dim=6,
+    linear_value_dim=5,
 )
 
 
@@ -42,6 +55,8 @@ def random_tokens(*shape):
 
 
 def logits(config, w, tokens):
+    if config.family == "qwen3_5":
+        return plain_qwen3_5.logits(config, w, tokens)
     length, half = tokens.shape[1], config.head_dim // 2
     gpt2, gemma = config.family == "gpt2", config.family == "gemma3"
 

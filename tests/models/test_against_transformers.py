@@ -92,6 +92,57 @@ def test_a_model_made_here_goes_to_transformers_and_back(config, tmp_path):
     assert charm_models.from_pretrained(tmp_path / "theirs").config == config
 
 
+def seeing_images(family):
+    """A small random checkpoint with a vision encoder, as these families' real ones have."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    text = {"vocab_size": 37, "hidden_size": 24, "intermediate_size": 20, "head_dim": 16}
+    text |= {"num_attention_heads": 4, "num_key_value_heads": 2, "eos_token_id": None}
+    vision = {"hidden_size": 8, "intermediate_size": 8, "patch_size": 2}
+    if family == "gemma3":
+        text |= {"num_hidden_layers": 2, "sliding_window": 5, "sliding_window_pattern": 2}
+        vision |= {"num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
+    else:
+        yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+        text |= {"num_hidden_layers": 8, "max_position_embeddings": 128}
+        text |= {"rope_parameters": {"rope_theta": 50.0, "mrope_section": [1, 1, 0], **yarn}}
+        text |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6}
+        text |= {"linear_key_head_dim": 16, "linear_value_head_dim": 12}
+        vision |= {"depth": 1, "num_heads": 1, "out_hidden_size": 24, "num_position_embeddings": 4}
+    config = transformers.AutoConfig.for_model(family, text_config=text, vision_config=vision)
+    model = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    # With twice this noise, changing the weights' last bits moves Qwen3.5's own logits by 6e-4.
+    for name, weight in model.requires_grad_(False).named_parameters():
+        weight += 0.15 * torch.randn_like(weight) - 3 * name.endswith("A_log")  # A long memory.
+    return model
+
+
+def test_qwen3_5_gives_the_same_logits_packed_and_not_and_samples_and_exports(tmp_path):
+    seeing_images("qwen3_5").save_pretrained(tmp_path / "theirs")
+    torch, _, theirs = load(tmp_path / "theirs")
+    ours = charm_models.from_pretrained(tmp_path / "theirs", mesh=mesh(seq=2, tensor=2))
+    prompt = random_tokens(1, 80)
+    tokens = theirs.generate(torch.tensor(prompt), max_new_tokens=20, do_sample=False)
+    assert list(charm_models.generate(ours, prompt[0], 20)) == tokens[0, 80:].tolist()
+    assert len(set(tokens[0, 80:].tolist())) > 2
+
+    lengths, expected = [30, 2, 17, 51], theirs(tokens).logits.numpy()
+    alone = np.hstack([theirs(document).logits for document in tokens.split(lengths, 1)])
+    packed = ours(tokens.numpy(), np.repeat(np.arange(4), lengths)[None])
+    for name, difference in {
+        "": ours(tokens.numpy()) - expected,
+        ", packed": packed - alone,
+    }.items():
+        print(f"qwen3_5{name}: largest difference in a logit {np.abs(difference).max():.1e}")
+        assert np.abs(difference).max() < 1e-3
+
+    with pytest.warns(UserWarning, match="leaves out the original's vision encoder"):
+        charm_models.save_pretrained(ours, tmp_path / "ours")
+    np.testing.assert_allclose(load(tmp_path / "ours")[2](tokens).logits, expected, atol=1e-5)
+
+
 WINDOWS = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 2}
 FAMILIES = {
     "qwen2": WINDOWS,

@@ -40,9 +40,9 @@ def test_prompts_of_unequal_lengths_go_past_their_window_side_by_side():
 
 def test_the_cache_is_sharded_along_the_sequence():
     model = GPT(LLAMA, mesh=mesh(seq=4), arrays=random_weights(LLAMA))
-    program = generation.prefill.lower(model, np.zeros((1, 8), int), 64)
-    keys, _ = program.compile().output_shardings
-    assert keys.shard_shape(program.out_info[0].shape) == (2, 1, 16, 2, 6)
+    program = generation.prefill.lower(model, np.zeros((1, 8), int), np.array([7]), 64)
+    keys = program.compile().output_shardings["keys"]
+    assert keys.shard_shape(program.out_info["keys"].shape) == (2, 1, 16, 2, 6)
 
 
 def test_sampling_follows_its_seed_and_stops():

@@ -8,7 +8,7 @@ from charm_cli.main import run
 from charm_models.data.corpus import Corpus
 from charm_models.data.documents import Diagnostics
 from charm_models.data.token_file import TokenFile
-from charm_models.model.config import preset
+from charm_models.model.config import ModelConfig, preset
 from charm_models.parallel.parallelism import Parallelism
 from charm_models.training.layout_choice import choose_layout
 from charm_models.training.loop import LoopConfig
@@ -45,6 +45,19 @@ def test_the_layout_suits_the_corpus(lengths, held_out, layout, window):
     )
     parallel, _ = choose_layout(preset("tiny", loop.length), Parallelism(mesh(seq=8)), loop)
     assert (parallel.layout, parallel.packed_window) == (layout, window)
+
+
+def test_layers_of_linear_attention_weigh_against_a_snake():
+    loop = LoopConfig(corpus([300, 2000, 40_000] * 5), 1, batch=1, length=65536)
+
+    sizes = {"heads": 16, "kv_heads": 4, "head_dim": 256, "linear_heads": 32}
+
+    def chosen(linear):
+        types = ("linear_attention",) * linear + ("attention",) * (8 - linear)
+        config = ModelConfig(layers=8, layer_types=types, linear_key_heads=16, **sizes)
+        return choose_layout(config, Parallelism(mesh(seq=8), "bfloat16"), loop)[0].layout
+
+    assert (chosen(1), chosen(6)) == ("snake", "contiguous")
 
 
 @pytest.mark.slow

@@ -12,7 +12,11 @@ from charm_models.model.weights import stored_names
 from models.commands import words
 from models.plain_gpt import GEMMA, GPT2, LLAMA, random_tokens, random_weights
 from models.small_tokenizers import STOP
-from models.test_against_transformers import load, needs_transformers  # noqa: F401 (a fixture)
+from models.test_against_transformers import (
+    load,
+    needs_transformers,  # noqa: F401 (a fixture)
+    seeing_images,
+)
 from models.test_lora_runs import FORMAT_3
 
 pytestmark = [pytest.mark.slow, pytest.mark.pytorch]
@@ -27,16 +31,24 @@ pytestmark = [pytest.mark.slow, pytest.mark.pytorch]
         (dataclasses.replace(LLAMA, family="qwen2"), {"targets": ["key"]}),
         (GPT2, {"alpha": 6, "tokens": [3, 30]}),
         (GPT2, {"targets": ["query", "value", "down"]}),
+        ("qwen3_5", {"alpha": 1, "tokens": [3, 30]}),
+        ("gemma3", {"tokens": [3, 30]}),
     ],
 )
+@pytest.mark.filterwarnings("ignore:the export is the text model alone")
 def test_peft_gives_our_logits_from_the_adapter_and_the_base(tmp_path, config, options):
     import peft
 
-    ours, random = GPT(config, arrays=random_weights(config)), np.random.default_rng(0)
-    charm_models.save_pretrained(ours, tmp_path / "base")
+    if isinstance(config, str):
+        seeing_images(config).save_pretrained(tmp_path / "base")
+        ours = charm_models.from_pretrained(tmp_path / "base")
+    else:
+        ours = GPT(config, arrays=random_weights(config))
+        charm_models.save_pretrained(ours, tmp_path / "base")
+    frozen, random = ours.arrays().keys(), np.random.default_rng(0)
     charm_models.add_lora(ours, 3, **options)
     variables = stored_names.variables(ours)
-    for name in variables.keys() - random_weights(config).keys():
+    for name in variables.keys() - frozen:
         weight = variables[name]
         weight.set_value(weight[...] + random.normal(0, 0.2, weight.shape).astype("f4"))
     charm_models.save_pretrained(ours, tmp_path / "tuned", base_model=str(tmp_path / "base"))

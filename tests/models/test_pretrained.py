@@ -12,7 +12,7 @@ from charm_models.data import corpus
 from charm_models.hf import export as exporting
 from charm_models.hf import hub, tensor_files
 from charm_models.model.weights import inventory
-from models.plain_gpt import GEMMA, GPT2, LLAMA, mesh, random_weights
+from models.plain_gpt import GEMMA, GPT2, LLAMA, QWEN3_5, mesh, random_weights
 from models.small_tokenizers import byte_level, with_files
 from safetensors.numpy import load_file, save_file
 
@@ -33,6 +33,7 @@ def export(folder, config=LLAMA, **fields):
         dataclasses.replace(GEMMA, rotary_scaling=YaRN(4.0, 16, beta_fast=2.0)),
         dataclasses.replace(LLAMA, family="qwen2", windows=(None, 3)),
         dataclasses.replace(GPT2, heads=4, kv_heads=4, head_dim=6, tied_embeddings=False),
+        dataclasses.replace(QWEN3_5, rotary_fraction=0.5),
     ],
 )
 def test_an_exported_model_loads_straight_into_shards(tmp_path, config):
@@ -79,6 +80,12 @@ def test_bfloat16_weights_in_several_files(tmp_path):
         (LLAMA, {"tie_word_embeddings": "false"}, "tie_word_embeddings = 'false'"),
         (LLAMA, {"rope_scaling": {"type": "linear", "factor": 0}}, "factor is 0"),
         (LLAMA, {"model_type": "qwen3_moe"}, "model_type 'qwen3_moe'"),
+        (
+            LLAMA,
+            {"model_type": "qwen3_5_moe"},
+            "'qwen3_5_moe' is not supported, nor is any mixture",
+        ),
+        (LLAMA, {"model_type": "qwen3_5", "architectures": None}, "text_config is None"),
         (LLAMA, {"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),
         (GEMMA, {"final_logit_softcapping": 30.0}, "final_logit_softcapping = 30.0"),
         (GEMMA, {"layer_types": ["linear_attention"] * 2}, "'linear_attention', which is not"),
@@ -107,6 +114,31 @@ def test_what_is_unsupported_is_refused_by_name(tmp_path, config, fields, messag
 def test_rotary_settings_that_transformers_drops_are_dropped_aloud(tmp_path, fields, message):
     with pytest.warns(UserWarning, match=message):
         assert charm_models.from_pretrained(export(tmp_path, **fields)).config == LLAMA
+
+
+@pytest.mark.parametrize(
+    ("config", "prefix", "others"),
+    [
+        (GEMMA, "language_model.model.", ["vision_tower.a", "multi_modal_projector.b"]),
+        (QWEN3_5, "model.language_model.", ["model.visual.a", "mtp.layers.0.b"]),
+    ],
+)
+def test_the_text_model_is_read_out_of_one_that_sees_images(tmp_path, config, prefix, others):
+    folder = export(tmp_path / "a", config)
+    text, tensors = hub.read_json(folder / "config.json"), load_file(folder / "model.safetensors")
+    outer = {"model_type": config.family, "text_config": text, "eos_token_id": 7}
+    (folder / "config.json").write_text(json.dumps(outer | {"vision_config": {"depth": 1}}))
+    tensors = {key.replace("model.", prefix): tensor for key, tensor in tensors.items()}
+    save_file(tensors | dict.fromkeys(others, np.ones(1)), folder / "model.safetensors")
+    model = charm_models.from_pretrained(folder)
+    assert (model.config, model.config.special_tokens.eos_token_id) == (config, 7)
+    jax.tree.map(np.testing.assert_array_equal, model.arrays(), random_weights(config))
+    with pytest.warns(UserWarning, match="text model alone.* leaves out the original's vision"):
+        charm_models.save_pretrained(model, tmp_path / "b")
+    assert hub.read_json(tmp_path / "b/config.json") == {**text, "eos_token_id": 7}
+    (folder / "config.json").write_text(json.dumps(outer | {"quantization_config": {"bits": 4}}))
+    with pytest.raises(ValueError, match="quantization_config"):
+        charm_models.from_pretrained(folder)
 
 
 def test_a_head_of_its_own_is_used_whatever_the_config_says(tmp_path):

@@ -1,10 +1,14 @@
 """Exports LoRA adapters: merged into their matrices, or as the files that PEFT loads."""
 
 import json
+import re
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
+from charm_models.hf import hub, multimodal
+from charm_models.hf.stored_tensors import StoredTensor, stored_tensors
 from charm_models.hf.tensor_files import LayerReader
 from charm_models.model import lora
 from charm_models.model.config import ModelConfig
@@ -19,7 +23,7 @@ def merged(config: ModelConfig, layers: LayerReader) -> LayerReader:
     """A reader of the base weights with their adapters added in."""
 
     def with_adapter(name: str) -> Iterator[np.ndarray]:
-        if name in config.adapted:
+        if _is_adapted(config, name):
             for kernel, (a, b) in zip(layers(name), _factors(layers, name), strict=True):
                 yield kernel + (config.lora_scale * a @ b).reshape(kernel.shape)
         elif name in _tables(config):
@@ -33,26 +37,27 @@ def merged(config: ModelConfig, layers: LayerReader) -> LayerReader:
     return with_adapter
 
 
-def peft_tensors(config: ModelConfig, layers: LayerReader) -> dict[str, np.ndarray]:
+def peft_tensors(
+    config: ModelConfig, layers: LayerReader, base_model: str | None
+) -> dict[str, np.ndarray]:
     """The tensors of PEFT's ``adapter_model.safetensors``.
 
     PEFT has one adapter a module, and GPT-2 has its query, key and value in one module. Their
     adapters are concatenated there into one of a larger rank, with a block-diagonal B.
     """
-    family, tensors = FAMILIES[config.family], {}
-    for key, sharing in _modules(config).items():
-        adapted = [name for name in sharing if name in config.adapted]
-        for number, factors in enumerate(zip(*(_factors(layers, n) for n in adapted), strict=True)):
+    family, prefix, tensors = FAMILIES[config.family], _prefix(config, base_model), {}
+    for stored, adapted in _modules(config).items():
+        for key, *factors in zip(stored.keys, *(_factors(layers, n) for n in adapted), strict=True):
             wide = [
-                np.hstack([b * (name == other) for other in sharing])
+                np.hstack([b * (name == other) for other in stored.sharing])
                 for name, (_, b) in zip(adapted, factors, strict=True)
             ]
-            module = _peft_name(family.prefix + key.format(number))
+            module = _peft_name(prefix + key)
             tensors[f"{module}.lora_A.weight"] = np.hstack([a for a, _ in factors]).T
-            tensors[f"{module}.lora_B.weight"] = np.vstack(wide).T
+            tensors[f"{module}.lora_B.weight"] = stored.in_file_order(np.vstack(wide)).T
     for name in _tables(config):
         key = family.tensors[name]
-        module = _peft_name(key if key == HEAD else family.prefix + key)
+        module = _peft_name(key if key == HEAD else prefix + key)
         (table,) = merged(config, layers)(name)  # Despite their name, PEFT stores the whole rows.
         tensors[f"{module}.token_adapter.trainable_tokens_delta"] = table[list(config.lora_tokens)]
     return tensors
@@ -63,10 +68,10 @@ def peft_config(config: ModelConfig, base_model: str | None) -> str:
     alpha = config.lora_alpha or rank
     every = [key.split(".")[-2] for key in set(family.tensors.values()) if key.endswith("weight")]
     parts = {}
-    for key, sharing in _modules(config).items():
-        *_, layer, module, _ = key.split(".")
+    for stored, adapted in _modules(config).items():
+        *_, layer, module, _ = stored.keys[0].split(".")
         target = module if every.count(module) == 1 else f"{layer}.{module}"
-        parts[target] = sum(name in config.adapted for name in sharing)
+        parts[target] = len(adapted)
     fields: dict[str, object] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -80,6 +85,9 @@ def peft_config(config: ModelConfig, base_model: str | None) -> str:
         "rank_pattern": {target: count * rank for target, count in parts.items() if count > 1},
         "alpha_pattern": {target: count * alpha for target, count in parts.items() if count > 1},
     }
+    if (prefix := _prefix(config, base_model)) != family.prefix:
+        # A vision encoder has modules of the same names as the targets.
+        fields["exclude_modules"] = f"(?!{re.escape(prefix)}).*"
     if base_model and "@" in base_model and not base_model.startswith("/"):
         fields["base_model_name_or_path"], _, fields["revision"] = base_model.partition("@")
     if tables := _tables(config):
@@ -88,10 +96,25 @@ def peft_config(config: ModelConfig, base_model: str | None) -> str:
     return json.dumps(fields, indent=2)
 
 
-def _modules(config: ModelConfig) -> dict[str, list[str]]:
-    """For each adapted tensor's key in the files, the stored names of all the weights in it."""
-    keys = FAMILIES[config.family].tensors
-    return {keys[name]: [n for n in keys if keys[n] == keys[name]] for name in config.adapted}
+def _prefix(config: ModelConfig, base_model: str | None) -> str:
+    """How the names of the text model's modules start, in the model that PEFT makes of the base."""
+    family, is_multimodal = FAMILIES[config.family], config.multimodal
+    if base_model and (path := Path(base_model).expanduser() / "config.json").is_file():
+        is_multimodal = multimodal.is_multimodal(hub.read_json(path))
+    return family.multimodal.peft_prefix if family.multimodal and is_multimodal else family.prefix
+
+
+def _is_adapted(config: ModelConfig, name: str) -> bool:
+    *modules, part = stored_names.PATH_BY_NAME[name].split(".")
+    return part == "kernel" and modules[-1] in config.adapted
+
+
+def _modules(config: ModelConfig) -> dict[StoredTensor, list[str]]:
+    """For each tensor in the files that has adapters, the stored names of its adapted weights."""
+    stored, names = stored_tensors(config.without_lora()), FAMILIES[config.family].tensors
+    every = (stored[name] for name in names if name in stored and stored[name].part == 0)
+    found = {each: [name for name in each.sharing if _is_adapted(config, name)] for each in every}
+    return {each: adapted for each, adapted in found.items() if adapted}
 
 
 def _tables(config: ModelConfig) -> list[str]:
@@ -101,9 +124,7 @@ def _tables(config: ModelConfig) -> list[str]:
 
 
 def _factors(layers: LayerReader, name: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    path = next(
-        path for path in stored_names.NAME_BY_PATH if stored_names.NAME_BY_PATH[path] == name
-    ).removesuffix("kernel")
+    path = stored_names.PATH_BY_NAME[name].removesuffix("kernel")
     return zip(layers(f"{path}lora.lora_a"), layers(f"{path}lora.lora_b"), strict=True)
 
 

@@ -6,7 +6,7 @@ import warnings
 from typing import Any
 
 from charm_jax._base.checks import whole_number
-from charm_models.hf import rotary_json
+from charm_models.hf import multimodal, rotary_json
 from charm_models.hf.hub import JsonObject
 from charm_models.model.config import ModelConfig, SpecialTokens
 from charm_models.model.families import FAMILIES
@@ -40,14 +40,25 @@ NOT_KEPT = {
     *("dtype", "torch_dtype", "transformers_version", "_name_or_path", "charm_tokenizer"),
 }
 SIZES = ("vocab_size", "layers", "width", "hidden", "heads", "kv_heads", "head_dim", "max_length")
+LINEAR_SIZES = (
+    "linear_heads",
+    "linear_key_heads",
+    "linear_key_dim",
+    "linear_value_dim",
+    "conv_size",
+)
 DERIVED_IF_NULL = ("n_inner", "num_key_value_heads", "head_dim")
 MAX_LAYERS = 10_000
 
 
 def from_hf(given: JsonObject) -> ModelConfig:
+    own: dict[str, Any] = {"multimodal": multimodal.is_multimodal(given)}
+    given = multimodal.text_config(given)
     types, kind = {f.model_type: name for name, f in FAMILIES.items()}, given.get("model_type")
     if not isinstance(kind, str) or kind not in types:
-        raise ValueError(f"model_type {kind!r} is not supported; use one of {', '.join(types)}")
+        known = ", ".join([*types, *multimodal.FAMILY_BY_TYPE])
+        why = ", nor is any mixture of experts" * ("moe" in str(kind) or kind == "mixtral")
+        raise ValueError(f"model_type {kind!r} is not supported{why}; use one of {known}")
     family = FAMILIES[types[kind]]
     for name in given.get("architectures") or ():
         if name != family.architecture:
@@ -59,17 +70,17 @@ def from_hf(given: JsonObject) -> ModelConfig:
                 f" use a model that has {name} = {values[0]!r}"
             )
     fields = {**family.defaults, **given}
-    own: dict[str, Any] = {}
     try:
         for ours, theirs in family.fields.items():
             if theirs in DERIVED_IF_NULL and fields.get(theirs) is None:
                 continue
             most = MAX_LAYERS if ours == "layers" else None
             value = fields[theirs]
-            own[ours] = whole_number(theirs, value, most=most) if ours in SIZES else value
+            is_size = ours in SIZES + LINEAR_SIZES
+            own[ours] = whole_number(theirs, value, most=most) if is_size else value
         own = {"kv_heads": own["heads"], "head_dim": own["width"] // own["heads"], **own}
         if not family.features.learned_positions:
-            own |= rotary_json.read(fields, family.window_rotary)
+            own |= rotary_json.read(fields, family)
         own |= family.read(fields)
     except KeyError as error:
         raise ValueError(f"the field {error} is missing; add it") from error
@@ -114,7 +125,7 @@ def to_hf(config: ModelConfig) -> dict[str, object]:
         **config.special_tokens._asdict(),
     }
     if not family.features.learned_positions:
-        fields |= rotary_json.write(config, family.window_rotary)
+        fields |= rotary_json.write(config, family)
     ours, theirs = _behaviour(config), _behaviour(from_hf(fields))
     for name in ours:
         if ours[name] != theirs[name]:
@@ -131,6 +142,7 @@ def _behaviour(config: ModelConfig) -> dict[str, object]:
     return {
         **{name: getattr(config, name) for name in SIZES},
         **vars(config.features),
+        "layer_types": each_layer(config.features.layer_types, config.layers),
         "attention_scale": float(f"{config.attention_scale or config.head_dim**-0.5:.10g}"),
         "windows": each_layer(config.windows, config.layers),
         "rotary setting": [kinds[n % len(kinds)].rotary for n in range(config.layers)],

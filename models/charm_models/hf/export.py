@@ -8,6 +8,7 @@ import json
 import os
 import shutil
 import tempfile
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from charm_models._base.extras import require
 from charm_models.hf import adapter, config_json, tensor_files
 from charm_models.hf.tensor_files import LayerReader
 from charm_models.model.config import ModelConfig
+from charm_models.model.families import FAMILIES
 from charm_models.model.gpt import GPT, abstract_gpt
 from charm_models.model.lora import merge_lora
 from charm_models.model.weights import inventory
@@ -79,8 +81,14 @@ def write(
     """`save_pretrained` from a reader of layers, so the whole model need never be in memory."""
     check_export(config, export)
     processes.barrier()  # Each has seen the folder empty.
-    plain = config.without_lora()
-    adapters = adapter.peft_tensors(config, layers) if config.lora_rank else {}
+    plain, family = config.without_lora(), FAMILIES[config.family]
+    if config.multimodal and family.multimodal and not export.adapter_only:
+        warnings.warn(
+            f"the export is the text model alone, a {family.architecture}; it leaves out the"
+            f" original's {family.multimodal.other_parts}",
+            stacklevel=3,
+        )
+    adapters = adapter.peft_tensors(config, layers, export.base_model) if config.lora_rank else {}
     merged = tensor_files.tensors(plain, adapter.merged(config, layers), export.dtype)
     tensors = iter(()) if export.adapter_only else merged
     try:

@@ -11,7 +11,12 @@ from charm_models._base.extras import require
 from charm_models.model.config import PRESETS
 
 JsonObject = Mapping[str, Any]  # A JSON object, as yet unchecked.
-WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-*.safetensors")
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "model-*.safetensors",
+    "model.safetensors-*.safetensors",  # As Qwen3.5's are named.
+)
 
 
 def at_revision(source: str | Path, revision: str | None) -> str | Path:

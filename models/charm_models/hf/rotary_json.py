@@ -12,17 +12,23 @@ from typing import Any
 from charm_jax._base.checks import positive_number, whole_number
 from charm_models.hf.hub import JsonObject
 from charm_models.model.config import ModelConfig
-from charm_models.model.families.family import FULL, SLIDING
+from charm_models.model.families.family import FULL, SLIDING, Family
 from charm_models.model.rotary import RotaryScaling, Scaling, YaRN, yarn_attention_factor
 
+PARTIAL = "partial_rotary_factor"  # transformers applies it in the families that have a default.
 
-def read(fields: JsonObject, window_rotary: bool) -> dict[str, Any]:
+
+def read(fields: JsonObject, family: Family) -> dict[str, Any]:
     """The RoPE fields of a `ModelConfig`. ``fields`` must include the family's defaults."""
-    for name, values in {"partial_rotary_factor": (1, None), "rope_interleaved": (False,)}.items():
-        if fields.get(name, values[0]) not in values:
-            raise _unsupported(name, fields[name], values[0])
+    if fields.get("rope_interleaved", False) is not False:
+        raise _unsupported("rope_interleaved", fields["rope_interleaved"], False)
     parameters, scaling = (_object(fields, name) for name in ("rope_parameters", "rope_scaling"))
-    if window_rotary:
+    if PARTIAL not in family.defaults:
+        by_layer = (_object(parameters, name) for name in (FULL, SLIDING))
+        for each in (fields, scaling, parameters, *by_layer):
+            if each.get(PARTIAL) not in (1, None):
+                raise _unsupported(PARTIAL, each[PARTIAL], 1)
+    if family.window_rotary:
         if parameters.keys() - {FULL, SLIDING}:
             raise ValueError(f"rope_parameters is {parameters}; put it under {FULL} and {SLIDING}")
         full = {**(_object(parameters, FULL) or {"rope_type": "default"}), **scaling}
@@ -44,13 +50,21 @@ def read(fields: JsonObject, window_rotary: bool) -> dict[str, Any]:
             " move the scaling into rope_parameters to keep both",
             stacklevel=2,
         )
-    return {"rotary_base": base, "rotary_scaling": _scaling(used, fields)}
+    fraction = used.get(PARTIAL, fields.get(PARTIAL))
+    fraction = 1 if fraction is None else positive_number(PARTIAL, fraction)
+    return {
+        "rotary_base": base,
+        "rotary_scaling": _scaling(used, fields),
+        "rotary_fraction": None if fraction == family.features.rotary_fraction else fraction,
+    }
 
 
-def write(config: ModelConfig, window_rotary: bool) -> dict[str, object]:
+def write(config: ModelConfig, family: Family) -> dict[str, object]:
     fields: dict[str, object] = {"rope_theta": config.rotary_base}
     fields["rope_scaling"] = _fields(config.rotary_scaling)
-    if not window_rotary:
+    if PARTIAL in family.defaults:
+        fields[PARTIAL] = config.features.rotary_fraction
+    if not family.window_rotary:
         return fields
     base, scaling = config.window_rotary_base, config.window_rotary_scaling
     if base is None:
@@ -71,8 +85,6 @@ def _unsupported(name: str, value: object, wanted: object) -> ValueError:
 
 
 def _scaling(rotary: JsonObject, fields: JsonObject) -> Scaling | None:
-    if rotary.get("partial_rotary_factor") not in (1, None):
-        raise _unsupported("partial_rotary_factor", rotary["partial_rotary_factor"], 1)
     kind = rotary.get("rope_type", rotary.get("type", "default"))
     if kind == "default":
         if rotary.get("factor") not in (1, None):

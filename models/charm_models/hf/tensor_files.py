@@ -15,10 +15,11 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from charm_models._base.extras import require
-from charm_models.hf import hub
+from charm_models.hf import hub, multimodal
+from charm_models.hf.stored_tensors import StoredTensor, stored_tensors
 from charm_models.model.config import ModelConfig
 from charm_models.model.families import FAMILIES
-from charm_models.model.families.family import HEAD
+from charm_models.model.families.family import HEAD, Family
 from charm_models.model.weights import inventory
 from charm_models.model.weights.stored_names import NamedArrays
 
@@ -27,45 +28,6 @@ NOT_WEIGHTS = re.compile(rf".*\.attn\.(masked_)?bias|.*\.rotary_emb\.inv_freq|{r
 ROWS_AT_ONCE = 4096
 # From a weight's name to each of its layers in turn, or to the whole of one that is not stacked.
 LayerReader = Callable[[str], Iterator[np.ndarray]]
-
-
-@dataclasses.dataclass(frozen=True)
-class StoredTensor:
-    """How one of our weights is stored in the files. There, heads and ``head_dim`` are one axis."""
-
-    keys: tuple[str, ...]  # one a layer, if stacked
-    stacked: bool
-    merges: tuple[tuple[int, ...], ...]  # for each axis there, the sizes of ours that make it
-    transposed: bool
-    part: int  # GPT-2 has query, key and value side by side on the last axis
-    parts: int
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        *leading, last = (math.prod(sizes) for sizes in self.merges)
-        shape = (*leading, last * self.parts)
-        return shape[::-1] if self.transposed else shape
-
-
-def _stored(config: ModelConfig) -> dict[str, StoredTensor]:
-    family, result = FAMILIES[config.family], {}
-    names = family.tensors
-    for name, axes in inventory.logical_axes(config).items():
-        stacked = axes[0] == "layers"
-        sharing = [other for other in names if names[other] == names[name]]
-        result[name] = StoredTensor(
-            keys=tuple(names[name].format(n) for n in range(config.layers if stacked else 1)),
-            stacked=stacked,
-            merges=tuple(
-                (getattr(config, axis), *[config.head_dim] * axis.endswith("heads"))
-                for axis in axes[stacked:]
-                if axis != "head_dim" or len(axes) == 1 + stacked
-            ),
-            transposed=stacked and family.transposed,
-            part=sharing.index(name),
-            parts=len(sharing),
-        )
-    return result
 
 
 class Tensor(Protocol):
@@ -125,14 +87,14 @@ def is_bfloat16(folder: Path, config: ModelConfig) -> bool:
 def _checked(
     folder: Path, config: ModelConfig
 ) -> Iterator[tuple[Mapping[str, Tensor], Mapping[str, StoredTensor]]]:
-    storage = _stored(config)
+    storage = stored_tensors(config)
     with contextlib.ExitStack() as files:
-        tensors = _open(folder, FAMILIES[config.family].prefix, files)
+        tensors = _open(folder, FAMILIES[config.family], files)
         _check(tensors, storage, folder)
         yield tensors, storage
 
 
-def _open(folder: Path, prefix: str, files: contextlib.ExitStack) -> dict[str, Tensor]:
+def _open(folder: Path, family: Family, files: contextlib.ExitStack) -> dict[str, Tensor]:
     safetensors = require("safetensors")
     paths = [folder / "model.safetensors"]
     if not paths[0].is_file() and (index := folder / "model.safetensors.index.json").is_file():
@@ -145,7 +107,9 @@ def _open(folder: Path, prefix: str, files: contextlib.ExitStack) -> dict[str, T
             file = files.enter_context(safetensors.safe_open(path, "np"))
         except safetensors.SafetensorError as error:
             raise ValueError(f"{path} is damaged ({error}); download it again") from error
-        tensors |= {key.removeprefix(prefix): file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+        for key in file.keys():  # noqa: SIM118
+            if (name := multimodal.text_key(family, key)) is not None:
+                tensors[name] = file.get_slice(key)
     return tensors
 
 
@@ -188,12 +152,21 @@ def _shard(
         unit = math.prod(sizes[1:])
         region.append(slice(kept.start * unit, kept.stop * unit))
         shape += [len(kept), *map(len, whole)]
-    offset = stored.part * math.prod(stored.merges[-1])
-    region[-1] = slice(region[-1].start + offset, region[-1].stop + offset)
-    pieces = [
-        tensors[key][tuple(region[::-1])].T if stored.transposed else tensors[key][tuple(region)]
-        for key in stored.keys
-    ]
+    spans = stored.last_axis_spans(kept)
+
+    def piece(key: str, span: slice) -> np.ndarray:
+        first, *others = (*region[:-1], span)[:: -1 if stored.transposed else 1]
+        if stored.depthwise:
+            return tensors[key][(first, slice(None), *others)][:, 0].T
+        found = tensors[key][(first, *others)]
+        return found.T if stored.transposed else found
+
+    def layer(key: str) -> np.ndarray:
+        if not stored.sections:
+            return piece(key, spans[0])
+        return np.concatenate([piece(key, span).reshape(*shape[:-1], -1) for span in spans], -1)
+
+    pieces = [layer(key) for key in stored.keys]
     stack = np.stack(pieces, dtype=dtype, casting="unsafe").reshape(-1, *shape)
     return stack if stored.stacked else stack[0]
 
@@ -202,18 +175,16 @@ def tensors(
     config: ModelConfig, layers: LayerReader, dtype: DTypeLike
 ) -> Iterator[tuple[str, np.ndarray]]:
     """Yields ``(key, tensor)`` for the files, making each tensor only when it is asked for."""
-    storage = _stored(config)
-    for stored in (stored for stored in storage.values() if stored.part == 0):
-        sharing = sorted(
-            (n for n in storage if storage[n].keys == stored.keys), key=lambda n: storage[n].part
-        )
+    for stored in (stored for stored in stored_tensors(config).values() if stored.part == 0):
         shape = tuple(map(math.prod, stored.merges))
-        for key, *parts in zip(stored.keys, *map(layers, sharing), strict=True):
+        for key, *parts in zip(stored.keys, *map(layers, stored.sharing), strict=True):
             joined = np.concatenate(
                 [part.astype(dtype, copy=False).reshape(shape) for part in parts], -1
             )
+            joined = stored.in_file_order(joined)
+            tensor = np.ascontiguousarray(joined.T if stored.transposed else joined)
             full = key if key == HEAD else FAMILIES[config.family].prefix + key
-            yield full, np.ascontiguousarray(joined.T if stored.transposed else joined)
+            yield full, tensor.reshape(stored.shape)
 
 
 def write(folder: Path, named: Iterable[tuple[str, np.ndarray]], max_bytes: int) -> None:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from charm_models._base.extras import require
-from charm_models.hf import hub
+from charm_models.hf import hub, multimodal
 from charm_models.tokenizer import settings
 from charm_models.tokenizer.tokenizer import Tokenizer
 
@@ -36,6 +36,7 @@ def load_hf_tokenizer(source: str | Path) -> Tokenizer:
         files = {p.relative_to(folder).as_posix(): p.read_text("utf-8-sig") for p in present}
         if is_bytes:
             return Tokenizer({name: text for name, text in files.items() if name.endswith("jinja")})
+        files = settings.with_class_of(files, config.get("model_type"))
         files[settings.VOCABULARY] = settings.completed(files, config.get("model_type"))
         tokenizer = Tokenizer(files)
         _ = tokenizer.vocab_size, tokenizer.chat_templates  # Parses them.
@@ -50,7 +51,7 @@ def _end_tokens(folder: Path, tokenizer: Tokenizer) -> tuple[int, ...]:
     name = settings.named_tokens(tokenizer.files).get("eos_token")
     tokens = [tokenizer.added_tokens.get(name)] if name else []
     for file in ("generation_config.json", "config.json"):
-        listed = _settings(folder, file).get("eos_token_id")
+        listed = multimodal.text_config(_settings(folder, file)).get("eos_token_id")
         tokens += listed if isinstance(listed, list) else [listed]
     return tuple(dict.fromkeys(token for token in tokens if token is not None))
 

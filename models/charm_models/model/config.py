@@ -7,21 +7,22 @@ from typing import Any, NamedTuple, get_args
 from charm_jax._base.checks import whole_number
 from charm_models._base.fields import check_fields
 from charm_models.model.families import FAMILIES
-from charm_models.model.families.family import Activation, Features, NormKind
+from charm_models.model.families.family import Activation, Features, LayerType, NormKind, each_layer
 from charm_models.model.rotary import Rotary, RotaryScaling, Scaling, YaRN
 
 FEATURES = tuple(field.name for field in dataclasses.fields(Features))
 
-# The matrices that LoRA can adapt, and PEFT's names for those of a Llama.
-LORA_TARGETS = {
-    "query": "q_proj",
-    "key": "k_proj",
-    "value": "v_proj",
-    "out": "o_proj",
-    "gate": "gate_proj",
-    "up": "up_proj",
-    "down": "down_proj",
+# The matrices that LoRA can adapt, and PEFT's names for those of a Llama and of a Qwen3.5.
+ATTENTION_TARGETS = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "out": "o_proj"}
+MLP_TARGETS = {"gate": "gate_proj", "up": "up_proj", "down": "down_proj"}
+LINEAR_TARGETS = {
+    "qkv": "in_proj_qkv",
+    "output_gate": "in_proj_z",
+    "beta": "in_proj_b",
+    "decay": "in_proj_a",
+    "readout": "out_proj",
 }
+LORA_TARGETS = ATTENTION_TARGETS | MLP_TARGETS | LINEAR_TARGETS
 NO_LORA: dict[str, Any] = {
     "lora_rank": None,
     "lora_alpha": None,
@@ -51,13 +52,18 @@ class ModelConfig:
     """A pre-norm decoder. The defaults are the model that ``charm-jax train`` starts with.
 
     Attributes:
-        family: ``"llama"``, ``"gpt2"``, ``"mistral"``, ``"qwen2"``, ``"qwen3"`` or ``"gemma3"``.
+        family: ``"llama"``, ``"gpt2"``, ``"mistral"``, ``"qwen2"``, ``"qwen3"``, ``"qwen3_5"`` or
+            ``"gemma3"``.
         max_length: The longest sequences that it was trained on, or its learned positions.
-        windows: How many tokens a query sees, itself included, in each layer; None is full
-            attention. A pattern shorter than ``layers`` repeats.
+        windows: How many tokens a query sees, itself included, in each layer of softmax
+            attention; None is full attention. A pattern shorter than those layers repeats.
         window_rotary_base: Gives the layers with a window rotary positions of their own, with
             ``window_rotary_scaling``.
         attention_scale: Multiplies ``q·k``; ``1 / sqrt(head_dim)`` by default.
+        linear_heads, linear_key_heads: Linear attention's heads of values, and those of queries
+            and keys, which groups of the first share.
+        linear_key_dim, linear_value_dim: The sizes of those heads.
+        conv_size: How many tokens the convolution before linear attention spans.
         lora_rank: The rank of the adapter on each of ``lora_targets``, which by default are all
             the blocks' matrices. An adapter's result is scaled by ``lora_alpha / lora_rank``, by
             default 1.
@@ -65,6 +71,7 @@ class ModelConfig:
         frozen_dtype: The dtype of the frozen matrices and embeddings under LoRA.
         other_fields: The fields of a pretrained model's ``config.json`` that are not used here,
             as JSON. They are kept only so that an export can write them back.
+        multimodal: The model was read out of a checkpoint that also sees images.
 
     The fields from ``norm`` on are those of `Features`, and None stands for the family's own.
     """
@@ -87,6 +94,11 @@ class ModelConfig:
     window_rotary_base: float | None = None
     window_rotary_scaling: Scaling | None = None
     attention_scale: float | None = None
+    linear_heads: int = 4
+    linear_key_heads: int = 2
+    linear_key_dim: int = 128
+    linear_value_dim: int = 128
+    conv_size: int = 4
     lora_rank: int | None = None
     lora_alpha: float | None = None
     lora_targets: tuple[str, ...] | None = None
@@ -94,6 +106,7 @@ class ModelConfig:
     frozen_dtype: str = "float32"
     other_fields: str = dataclasses.field(default="", compare=False)
     special_tokens: SpecialTokens = dataclasses.field(default=SpecialTokens(), compare=False)
+    multimodal: bool = dataclasses.field(default=False, compare=False)
 
     norm: NormKind | None = None
     norm_from_one: bool | None = None
@@ -105,6 +118,9 @@ class ModelConfig:
     qkv_biases: bool | None = None
     learned_positions: bool | None = None
     scaled_embeddings: bool | None = None
+    gated_attention: bool | None = None
+    rotary_fraction: float | None = None
+    layer_types: tuple[LayerType, ...] | None = None
 
     def __post_init__(self) -> None:
         if self.family not in FAMILIES:
@@ -124,8 +140,23 @@ class ModelConfig:
             )
         windows = (w if w is None else whole_number("a window", w, 1, 2**30) for w in self.windows)
         object.__setattr__(self, "windows", tuple(windows))
+        self._check_layer_types()
         self._check_rotary()
         self._check_lora()
+
+    def _check_layer_types(self) -> None:
+        if (types := self.layer_types) is not None:
+            allowed = get_args(LayerType)
+            if not (isinstance(types, tuple | list) and types and all(t in allowed for t in types)):
+                raise ValueError(
+                    f"layer_types is {types!r}; give a tuple of {' and '.join(map(repr, allowed))}"
+                )
+            object.__setattr__(self, "layer_types", tuple(types))
+        if self.linear_heads % self.linear_key_heads:
+            raise ValueError(
+                f"{self.linear_heads} linear_heads can't share {self.linear_key_heads} key heads"
+                f" evenly; choose linear_key_heads that divides {self.linear_heads}"
+            )
 
     def _check_lora(self) -> None:
         last = self.vocab_size - 1
@@ -133,8 +164,9 @@ class ModelConfig:
         object.__setattr__(self, "lora_tokens", tuple(sorted(tokens)))
         if self.lora_targets is not None:
             object.__setattr__(self, "lora_targets", lora_targets(self.lora_targets))
-            if "gate" in self.lora_targets and not self.features.gated:
-                raise ValueError(f"this {self.family} has no gate; drop that LoRA target")
+            for name in self.lora_targets or ():
+                if name not in self._matrices:
+                    raise ValueError(f"this {self.family} has no {name}; drop that LoRA target")
         if self.frozen_dtype not in ("float32", "bfloat16"):
             raise ValueError(f"frozen_dtype is {self.frozen_dtype!r}; choose float32 or bfloat16")
         for name, unset in NO_LORA.items():
@@ -148,11 +180,16 @@ class ModelConfig:
         if self.window_rotary_scaling and not self.window_rotary_base:
             raise ValueError("window_rotary_scaling needs a window_rotary_base; give one")
         if self.features.learned_positions:
-            for name in ("rotary_scaling", "window_rotary_base"):
+            for name in ("rotary_scaling", "window_rotary_base", "rotary_fraction"):
                 if getattr(self, name):
                     raise ValueError(f"this {self.family} has no rotary positions; drop {name}")
-        elif self.head_dim % 2:
+        elif self.features.rotary_fraction == 1 and self.head_dim % 2:
             raise ValueError(f"head_dim is {self.head_dim}; rotary positions need an even one")
+        elif self.rotary_dim % 2 or not 0 < self.rotary_dim <= self.head_dim:
+            raise ValueError(
+                f"a rotary_fraction of {self.features.rotary_fraction} is {self.rotary_dim} of a"
+                f" head's {self.head_dim} channels; rotate an even number of them, from 2 to all"
+            )
         elif any(
             kind.rotary and kind.rotary.base <= 1 and isinstance(kind.rotary.scaling, YaRN)
             for kind in self.layer_kinds
@@ -168,8 +205,15 @@ class ModelConfig:
     @property
     def adapted(self) -> tuple[str, ...]:
         """The names of the matrices that have an adapter."""
-        every = tuple(name for name in LORA_TARGETS if name != "gate" or self.features.gated)
-        return (self.lora_targets or every) if self.lora_rank else ()
+        return (self.lora_targets or self._matrices) if self.lora_rank else ()
+
+    @property
+    def _matrices(self) -> tuple[str, ...]:
+        return (
+            *(ATTENTION_TARGETS if self.layers_of("attention") else ()),
+            *(name for name in MLP_TARGETS if name != "gate" or self.features.gated),
+            *(LINEAR_TARGETS if self.layers_of("linear_attention") else ()),
+        )
 
     @property
     def lora_scale(self) -> float:
@@ -178,17 +222,53 @@ class ModelConfig:
     def without_lora(self) -> "ModelConfig":
         return dataclasses.replace(self, **NO_LORA)
 
+    def layers_of(self, layer_type: LayerType) -> list[int]:
+        """The numbers of the layers of this type."""
+        types = each_layer(self.features.layer_types, self.layers)
+        return [number for number, each in enumerate(types) if each == layer_type]
+
+    @property
+    def distinct_layer_types(self) -> tuple[LayerType, ...]:
+        return tuple(each for each in get_args(LayerType) if self.layers_of(each))
+
+    def with_only(self, layer_type: LayerType) -> "ModelConfig":
+        """The config from which a `Block` of this type is made."""
+        if self.distinct_layer_types == (layer_type,):
+            return self
+        return dataclasses.replace(self.without_lora(), layer_types=(layer_type,))
+
+    @property
+    def rotary_dim(self) -> int:
+        """How many of a head's channels, the first ones, RoPE rotates."""
+        return int(self.head_dim * self.features.rotary_fraction)
+
+    @property
+    def query_dim(self) -> int:
+        """What the query projection gives each head: its query, and then any gate."""
+        return self.head_dim * (2 if self.features.gated_attention else 1)
+
+    @property
+    def linear_qkv_dims(self) -> tuple[int, int, int]:
+        """The channels of one key head of linear attention: a query, a key, and the values of all
+        the heads that share them."""
+        values = self.linear_heads // self.linear_key_heads * self.linear_value_dim
+        return self.linear_key_dim, self.linear_key_dim, values
+
+    @property
+    def linear_qkv_dim(self) -> int:
+        return sum(self.linear_qkv_dims)
+
     @property
     def layer_kinds(self) -> tuple[LayerKind, ...]:
         """The attention settings of each entry of ``windows``. The pattern repeats over the
-        layers."""
+        layers of softmax attention."""
 
         def rotary(window: int | None) -> Rotary | None:
             if self.features.learned_positions:
                 return None
             if window and self.window_rotary_base:
-                return Rotary(self.head_dim, self.window_rotary_base, self.window_rotary_scaling)
-            return Rotary(self.head_dim, self.rotary_base, self.rotary_scaling)
+                return Rotary(self.rotary_dim, self.window_rotary_base, self.window_rotary_scaling)
+            return Rotary(self.rotary_dim, self.rotary_base, self.rotary_scaling)
 
         return tuple(LayerKind(window, rotary(window)) for window in self.windows)
 
@@ -211,16 +291,24 @@ class ModelConfig:
     def flops_per_token(self, length: int) -> int:
         """The matmul FLOPs of a forward and a backward pass, with causal attention over ``length``.
 
-        Under LoRA the frozen matrices get no gradient, and the adapters are not counted.
+        Under LoRA the frozen matrices get no gradient, and the adapters are not counted. Linear
+        attention counts as its recurrence, token by token: the three products with its state.
         """
-        projections = 2 * (self.heads + self.kv_heads) * self.head_dim
+        softmax, linear = len(self.layers_of("attention")), len(self.layers_of("linear_attention"))
+        projections = softmax * (
+            self.heads * self.query_dim + (self.heads + 2 * self.kv_heads) * self.head_dim
+        ) + linear * (
+            self.linear_key_heads * self.linear_qkv_dim
+            + 2 * self.linear_heads * (self.linear_value_dim + 1)
+        )
         mlp = (3 if self.features.gated else 2) * self.hidden
-        matrices = self.width * (self.layers * (projections + mlp) + self.vocab_size)
-        repeats, rest = divmod(self.layers, len(self.windows))
+        matrices = self.width * (projections + self.layers * mlp + self.vocab_size)
+        states = linear * self.linear_heads * self.linear_key_dim * self.linear_value_dim
+        repeats, rest = divmod(softmax, len(self.windows))
         seen = [min(window or length, length) for window in self.windows]
         keys = [2 * n - n * n // length for n in seen]  # Twice what a query sees on average.
         pairs = (repeats * sum(keys) + sum(keys[:rest])) * self.heads * self.head_dim
-        return (4 if self.lora_rank else 6) * matrices + 6 * pairs
+        return (4 if self.lora_rank else 6) * matrices + 6 * pairs + 18 * states
 
 
 def lora_targets(given: Sequence[str]) -> tuple[str, ...]:

@@ -18,6 +18,7 @@ import charm_jax
 from charm_models.model.config import ModelConfig
 from charm_models.model.layers import tiling
 from charm_models.model.layers.attention import Attention
+from charm_models.model.layers.linear_attention import LinearAttention
 from charm_models.model.layers.mlp import MLP
 from charm_models.model.layers.projections import ColumnParallel, Projection
 from charm_models.model.lora import trainable_params
@@ -32,6 +33,7 @@ FLOAT32 = 4
 # How many arrays of each size are alive at the peak of one layer's backward pass.
 STREAMS = 6  # Like the residual stream.
 PER_PROJECTION = 2.5  # Like the result of each of a sub-layer's column-parallel matmuls.
+PER_LINEAR_PROJECTION = 8  # The same in linear attention, with its convolution and chunks' states.
 # And at the loss's peak.
 LOSS_STREAMS, LOGITS_AT_ONCE, BYTES_PER_LOGIT = 4, 1 << 27, 10
 
@@ -120,6 +122,9 @@ class Footprint:
         if isinstance(module, Attention):
             groups = tiling.head_groups(self.config, self.parallel) if policy.group_heads else 1
             return tokens * (projected / groups + self._attention_bytes(groups))
+        if isinstance(module, LinearAttention):
+            groups = tiling.head_groups(self.config, self.parallel, module.KEY_HEADS)
+            return tokens * PER_LINEAR_PROJECTION * projected / groups**policy.group_heads
         if isinstance(module, MLP) and policy.tile_mlp:
             tokens = min(tokens // tiling.FEWEST_TILES, tiling.HIDDEN_AT_ONCE // self.config.hidden)
         return tokens * PER_PROJECTION * projected

@@ -1,4 +1,5 @@
-"""Sampling: a prefill, then one decoding step a token, on a KV cache sharded over ``seq``."""
+"""Sampling: a prefill, then one decoding step a token, on a KV cache sharded over ``seq``.
+Layers of linear attention keep a recurrent state in its place."""
 
 import dataclasses
 import functools
@@ -17,16 +18,15 @@ from charm_jax._base.checks import whole_number
 from charm_models.model.config import ModelConfig
 from charm_models.model.gpt import GPT
 from charm_models.model.inputs import check_tokens
-from charm_models.model.layers.context import CACHE_LAYOUT, Context, KVCache
+from charm_models.model.layers.block import MIXERS
+from charm_models.model.layers.cache import CACHE_LAYOUT, Cache, CacheArrays, CacheShape
+from charm_models.model.layers.context import Context
 from charm_models.model.layers.embedding import logits
 from charm_models.parallel.fsdp import without_fsdp
 from charm_models.parallel.parallelism import Parallelism
-from charm_models.parallel.tensor import local_size
 
 # Prompts and caches are padded to a multiple, so that similar lengths share a compiled program.
 LENGTH_BUCKET = 64
-
-Cache = tuple[Array, Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,8 +128,8 @@ def _generate(
     )
     rows = np.stack([np.pad(np.asarray(p, np.int32), (0, padded - len(p))) for p in prompts])
     model = _without_fsdp(model)
-    cache = prefill(model, rows, capacity)
     # Decoding starts with a prompt's last token, and overwrites the padding's keys as it goes.
+    cache = prefill(model, rows, (lengths - 1).astype(np.int32), capacity)
     every = np.arange(len(rows))
     tokens, active = rows[every, lengths - 1], every.tolist()
     for step in range(count):
@@ -147,41 +147,43 @@ def _without_fsdp(model: GPT) -> GPT:
     return without_fsdp(model, model.parallel)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def prefill(model: GPT, prompts: Array, capacity: int) -> Cache:
-    """Runs the padded prompts through the model, and returns a KV cache of ``capacity`` tokens."""
+@functools.partial(jax.jit, static_argnums=3)
+def prefill(model: GPT, prompts: Array, lengths: Array, capacity: int) -> CacheArrays:
+    """Runs the padded prompts through the model. Returns a cache with room for ``capacity`` tokens,
+    from which each row can go on after its first ``lengths``."""
     config, parallel = model.config, model.parallel
     shards = parallel.size("seq")
     order = np.asarray(charm_jax.positions(prompts.shape[1], CACHE_LAYOUT, shards))
-    heads = local_size(config, parallel, "kv_heads")
-    shape = config.layers, len(prompts), capacity // shards, heads, config.head_dim
+    shapes = cache_shapes(config, parallel, len(prompts), capacity)
 
-    def local(model: GPT, tokens: Array, positions: Array) -> Cache:
-        cache = KVCache((jnp.zeros(shape, parallel.dtype),) * 2)
+    def local(model: GPT, tokens: Array, positions: Array, lengths: Array) -> CacheArrays:
+        cache = Cache({name: jnp.zeros(x.shape, x.dtype) for name, x in shapes.items()}, lengths)
         model.on_shards(tokens, Context(positions, layout=CACHE_LAYOUT, cache=cache))
         return cache.arrays
 
-    specs = P(None, parallel.token_spec[1]), P(None, parallel.sequence_spec[1])
-    arrays = prompts[:, order], jnp.broadcast_to(order, prompts.shape)
+    specs = P(None, parallel.token_spec[1]), P(None, parallel.sequence_spec[1]), P()
+    arrays = prompts[:, order], jnp.broadcast_to(order, prompts.shape), lengths
     return jax.shard_map(
         local,
         mesh=parallel.mesh,
         in_specs=(nnx.get_partition_spec(model), *specs),
-        out_specs=_cache_spec(parallel),
+        out_specs=_cache_specs(model),
         check_vma=False,
     )(model, *map(parallel.place, arrays, specs))
 
 
 @functools.partial(jax.jit, static_argnums=3, donate_argnums=1)
-def _decode(model: GPT, cache: Cache, numbers: Array, sampling: Sampling) -> tuple[Array, Cache]:
+def _decode(
+    model: GPT, cache: CacheArrays, numbers: Array, sampling: Sampling
+) -> tuple[Array, CacheArrays]:
     """One decoding step. ``numbers`` is ``[3, B]``: each row's last token, position and seed."""
     parallel = model.parallel
 
     def choose(scores: Array, position: Array, seed: Array) -> Array:
         return sampling(scores, jax.random.fold_in(jax.random.key(seed), position))
 
-    def local(model: GPT, arrays: Cache, numbers: Array) -> tuple[Array, Cache]:
-        (tokens, positions), cache = numbers[:2, :, None].astype(jnp.int32), KVCache(arrays)
+    def local(model: GPT, arrays: CacheArrays, numbers: Array) -> tuple[Array, CacheArrays]:
+        (tokens, positions), cache = numbers[:2, :, None].astype(jnp.int32), Cache(arrays)
         context = Context(positions, layout=CACHE_LAYOUT, decoding=True, cache=cache)
         scores = logits(*model.on_shards(tokens, context))[:, 0]
         chosen = jax.vmap(choose)(scores, positions[:, 0], numbers[2])
@@ -191,11 +193,23 @@ def _decode(model: GPT, cache: Cache, numbers: Array, sampling: Sampling) -> tup
     return jax.shard_map(
         local,
         mesh=parallel.mesh,
-        in_specs=(nnx.get_partition_spec(model), _cache_spec(parallel), P()),
-        out_specs=(P(), _cache_spec(parallel)),
+        in_specs=(nnx.get_partition_spec(model), _cache_specs(model), P()),
+        out_specs=(P(), _cache_specs(model)),
         check_vma=False,
     )(model, cache, numbers)
 
 
-def _cache_spec(parallel: Parallelism) -> P:
-    return P(None, None, parallel.axes("seq") or None, parallel.axes("tensor") or None)
+def cache_shapes(
+    config: ModelConfig, parallel: Parallelism, rows: int, capacity: int
+) -> dict[str, CacheShape]:
+    """The cache's arrays on one device, each for all the layers of a type."""
+    return {
+        name: CacheShape((layers, *one.shape), one.dtype, P(None, *one.spec))
+        for layer_type, mixer in MIXERS.items()
+        if (layers := len(config.layers_of(layer_type)))
+        for name, one in mixer.cache_shapes(config, parallel, rows, capacity).items()
+    }
+
+
+def _cache_specs(model: GPT) -> dict[str, P]:
+    return {name: x.spec for name, x in cache_shapes(model.config, model.parallel, 0, 0).items()}

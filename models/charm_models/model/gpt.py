@@ -15,7 +15,7 @@ from charm_jax._base.checks import positive_number
 from charm_models.model import inputs, remat_choice
 from charm_models.model.config import ModelConfig
 from charm_models.model.inputs import Tokens
-from charm_models.model.layers import stack
+from charm_models.model.layers import hybrid
 from charm_models.model.layers.block import Block
 from charm_models.model.layers.context import Context
 from charm_models.model.layers.embedding import Embedding
@@ -60,7 +60,9 @@ class GPT(nnx.Module):
         build = functools.partial(build_modules, config, self.parallel, block)
         modules: Any = initial.initialize(build, empty, seed, arrays)
         self.embedding: Embedding = modules.embedding
-        self.blocks: nnx.Module = modules.blocks
+        # The layers of softmax attention, and those of linear attention.
+        self.blocks: nnx.Module | None = getattr(modules, "blocks", None)
+        self.linear_blocks: nnx.Module | None = getattr(modules, "linear_blocks", None)
         self.final_norm: Norm = modules.final_norm
 
     def on_shards(self, tokens: Array, context: Context) -> tuple[Array, Array]:
@@ -73,7 +75,7 @@ class GPT(nnx.Module):
             policy = remat_choice.policy_on_shards(self, tokens)
             context = dataclasses.replace(context, remat=policy)
         x = self.embedding(tokens, context)
-        x = stack.scan(self.blocks, x, context, self.config, self.parallel)
+        x = hybrid.scan(self, x, context, self.config, self.parallel)
         table, x = self.embedding.output_table(x)
         return fsdp_all_gather(self.final_norm, self.parallel)(x), table
 

@@ -52,8 +52,9 @@ def add_lora(
 
     Args:
         alpha: Scales an adapter's result by ``alpha / rank``; by default, by 1.
-        targets: Some of query, key, value, out, gate, up and down, or PEFT's names for them, such
-            as ``q_proj``. By default, all.
+        targets: Some of query, key, value, out, gate, up and down, and of linear attention's qkv,
+            output_gate, beta, decay and readout; or PEFT's names for them, such as ``q_proj``. By
+            default, all.
         tokens: Token ids whose rows in a GPT's embedding tables are trained too.
     """
     rank = whole_number("rank", rank)

@@ -60,15 +60,15 @@ Rotation = Callable[[Array], Array]  # Applies RoPE to queries or keys, [B, T, N
 
 
 class Rotary(NamedTuple):
-    """One layer's RoPE settings."""
+    """One layer's RoPE settings. It rotates the first ``channels`` of each head."""
 
-    head_dim: int
+    channels: int
     base: float
     scaling: Scaling | None
 
     def frequencies(self) -> np.ndarray:
         """The angle per position of each pair of channels, in radians, after scaling."""
-        plain, scaling = rotary.frequencies(self.head_dim, self.base), self.scaling
+        plain, scaling = rotary.frequencies(self.channels, self.base), self.scaling
         if scaling is None:
             return plain
         kept = np.zeros_like(plain)
@@ -82,20 +82,20 @@ class Rotary(NamedTuple):
 
     @property
     def logit_scale(self) -> float:
-        """What attention's logits are multiplied by."""
+        """What the rotated channels' share of attention's logits is multiplied by."""
         if not isinstance(self.scaling, YaRN):
             return 1.0
         return (self.scaling.attention_factor or yarn_attention_factor(self.scaling.factor)) ** 2
 
     def _blended_channels(self, yarn: YaRN) -> tuple[float, float]:
         first, last = (
-            self.head_dim / 2 * math.log(yarn.original_length / (2 * math.pi * turns), self.base)
+            self.channels / 2 * math.log(yarn.original_length / (2 * math.pi * turns), self.base)
             for turns in (yarn.beta_fast, yarn.beta_slow)
         )
         if yarn.truncate:
             first, last = math.floor(first), math.ceil(last)
         first = max(first, 0)
-        return first, max(min(last, self.head_dim - 1), first + 1e-3)
+        return first, max(min(last, self.channels - 1), first + 1e-3)
 
 
 def rotation(positions: Array, frequencies: Array | np.ndarray) -> Rotation:

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 from jax.sharding import PartitionSpec as P
+from jax.typing import ArrayLike
 
 from charm_models.parallel.parallelism import Parallelism
 from charm_models.parallel.tensor import ModelSizes, splits_evenly
@@ -62,7 +63,7 @@ class ParamSpec:
 
 
 def make_param(
-    spec: ParamSpec, parallel: Parallelism, rngs: nnx.Rngs, fill: float = 0
+    spec: ParamSpec, parallel: Parallelism, rngs: nnx.Rngs, fill: ArrayLike = 0
 ) -> nnx.Param:
     """A new parameter on the mesh: random if the spec has a ``stddev``, else full of ``fill``."""
     if spec.stddev is None:

@@ -7,7 +7,7 @@ import numpy as np
 from charm_models.parallel.parallelism import Parallelism
 
 # The logical axes that are split over the mesh's ``tensor`` axis.
-TENSOR_AXES = ("heads", "kv_heads", "hidden")
+TENSOR_AXES = ("heads", "kv_heads", "hidden", "linear_heads", "linear_key_heads")
 
 
 class ModelSizes(Protocol):
@@ -21,17 +21,22 @@ class ModelSizes(Protocol):
     def heads(self) -> int: ...
     @property
     def kv_heads(self) -> int: ...
+    @property
+    def linear_heads(self) -> int: ...
+    @property
+    def linear_key_heads(self) -> int: ...
 
 
 def local_size(config: ModelSizes, parallel: Parallelism, axis: str) -> int:
-    """How many ``heads``, ``kv_heads`` or ``hidden`` units one device computes."""
+    """How many units of one of `TENSOR_AXES` one device computes."""
     table = uneven_split(config, parallel, axis)
     return getattr(config, axis) // parallel.size("tensor") if table is None else table.shape[1]
 
 
 def splits_evenly(config: ModelSizes, parallel: Parallelism, axis: str) -> bool:
-    """Whether ``tensor`` divides this axis. Query heads must stay with their KV head."""
+    """Whether ``tensor`` divides this axis. Heads must stay with the key head that they share."""
     units = {"heads": config.kv_heads, "kv_heads": config.kv_heads, "hidden": config.hidden}
+    units |= dict.fromkeys(("linear_heads", "linear_key_heads"), config.linear_key_heads)
     devices = parallel.size("tensor")
     return devices > 1 and axis in units and units[axis] % devices == 0
 
@@ -48,8 +53,10 @@ def uneven_split(config: ModelSizes, parallel: Parallelism, axis: str) -> np.nda
         return None
     if splits_evenly(config, parallel, axis):
         return None
-    if axis == "hidden":
-        return np.arange(-(-config.hidden // devices) * devices).reshape(devices, -1)
+    if axis not in ("heads", "kv_heads"):
+        units = config.hidden if axis == "hidden" else config.linear_key_heads
+        padded = -(-units // devices) * devices
+        return np.arange(padded * getattr(config, axis) // units).reshape(devices, -1)
     group = config.heads // config.kv_heads
 
     def key_slots(copies: int) -> int:

@@ -16,6 +16,7 @@ CLASS_TOKENS = {
     "GPT2Tokenizer": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
     "Qwen2Tokenizer": dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
 }
+CLASS_TOKENS["Qwen3_5Tokenizer"] = CLASS_TOKENS["Qwen2Tokenizer"]
 
 
 def read(files: Files) -> dict[str, Any]:
@@ -58,6 +59,19 @@ def with_template(files: Files, source: str) -> dict[str, str]:
         del config["chat_template"]
         kept[CONFIG] = json.dumps(config, indent=2, ensure_ascii=False)
     return kept | {TEMPLATE: source}
+
+
+def with_class_of(files: Files, model_type: object) -> dict[str, str]:
+    """The files, naming the tokenizer class that transformers uses for this type of model.
+
+    Qwen3.5's name Qwen2's, which cuts words at combining marks. transformers overrules that for
+    the model that also sees images, but would not for an export of its text model.
+    """
+    config = json.loads(files.get(CONFIG, "{}"))
+    if model_type != "qwen3_5" or _class_name(config) != "Qwen2Tokenizer":
+        return dict(files)
+    config["tokenizer_class"] = "Qwen3_5Tokenizer"
+    return {**files, CONFIG: json.dumps(config, indent=2, ensure_ascii=False)}
 
 
 def completed(files: Files, model_type: object) -> str:

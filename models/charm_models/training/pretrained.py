@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from charm_jax._base.checks import whole_number
-from charm_models.hf import config_json, export, hub, tensor_files
+from charm_models.hf import config_json, export, hub, multimodal, tensor_files
 from charm_models.hf.tokenizer_files import load_hf_tokenizer
 from charm_models.model.config import ModelConfig
 from charm_models.model.gpt import GPT, make_gpt
@@ -122,6 +122,7 @@ def frozen_dtype(source: str | Path, config: ModelConfig, folder: Path | None) -
         is_narrow = tensor_files.is_bfloat16(folder, config.without_lora())
     else:
         fields = hub.read_json(hub.fetch(source, "config.json") / "config.json")
+        fields = multimodal.text_config(fields)
         is_narrow = fields.get("dtype", fields.get("torch_dtype")) == "bfloat16"
     return "bfloat16" if is_narrow else "float32"
 

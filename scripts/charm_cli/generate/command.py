@@ -69,7 +69,9 @@ def generate(
             generation.check_prompt(config, np.array(tokens), max_new_tokens)
         length = max(map(len, prompts)) + max_new_tokens - 1
         slots, slot = len(prompts) * length, 2 * config.kv_heads * config.head_dim
-        cache = limits.HALF * config.layers * slots * slot
+        state = config.linear_heads * config.linear_key_dim * config.linear_value_dim
+        cache = limits.HALF * len(config.layers_of("attention")) * slots * slot
+        cache += 4 * len(config.layers_of("linear_attention")) * len(prompts) * state  # In float32.
         limits.check_memory(f"a cache of {slots:,} tokens", cache, grid)
         config = models.extended(config, length, rotary_base, rotary_scaling)
         gpt = source.load_model(config, Parallelism(grid, dtype or devices.usual_dtype(grid)))

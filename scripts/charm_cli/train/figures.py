@@ -82,6 +82,8 @@ def headline(setup: Setup) -> str:
 
 def attention(program: Program, modelled: bool) -> Row:
     setup, calls = program.setup, charm_jax.explain(program.jitted, program.state, program.batch)
+    if not (layers := len(setup.record.config.layers_of("attention"))):
+        return {}
     policy = pinned_policy(setup.parallel.remat)
     forwards = 2 if policy and policy.recomputes_attention else 1
 
@@ -90,7 +92,7 @@ def attention(program: Program, modelled: bool) -> Row:
 
     seconds = seconds_of(setup.attention) * sum(call.repeats for call in calls)
     if len(calls) > 1:  # A layer takes one of these branches, by its window.
-        windows = each_layer(setup.record.config.windows, setup.record.config.layers)
+        windows = each_layer(setup.record.config.windows, layers)
         shares = (count / len(windows) for count in collections.Counter(windows).values())
         seconds = sum(
             share * call.repeats * seconds_of(call)

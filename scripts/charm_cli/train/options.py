@@ -71,7 +71,7 @@ class TrainOptions:
     lora_alpha: Annotated[float | None, _flag(MODEL,
         "Scale the adapters by this over their rank. Default: the rank.")] = None
     lora_targets: Annotated[str | None, _flag(MODEL,
-        "Some of query,key,value,out,gate,up,down, or q_proj and so on. Default: all.")] = None
+        "Matrices such as query,value,up, or PEFT's q_proj and so on. Default: all.")] = None
     lora_token_rows: Annotated[bool | None, _flag(MODEL,
         "Train the embeddings of the data's special tokens too. Default: where untrained.")] = None
 

@@ -4,7 +4,7 @@ Start with `family` for the fields, then `llama`, which most of the others exten
 file here and a line in this table.
 """
 
-from charm_models.model.families import gemma3, gpt2, llama, mistral, qwen2, qwen3
+from charm_models.model.families import gemma3, gpt2, llama, mistral, qwen2, qwen3, qwen3_5
 
 FAMILIES = {
     "llama": llama.FAMILY,
@@ -12,5 +12,6 @@ FAMILIES = {
     "mistral": mistral.FAMILY,
     "qwen2": qwen2.FAMILY,
     "qwen3": qwen3.FAMILY,
+    "qwen3_5": qwen3_5.FAMILY,
     "gemma3": gemma3.FAMILY,
 }

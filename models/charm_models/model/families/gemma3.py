@@ -4,7 +4,13 @@ import dataclasses
 
 from charm_jax._base.checks import positive_number, whole_number
 from charm_models.model.families import qwen3
-from charm_models.model.families.family import Features, Fields, read_windows, write_windows
+from charm_models.model.families.family import (
+    Features,
+    Fields,
+    Multimodal,
+    read_windows,
+    write_windows,
+)
 
 
 def _read(fields: Fields) -> Fields:
@@ -41,6 +47,9 @@ FAMILY = dataclasses.replace(
     },
     defaults={
         "vocab_size": 262_208,
+        "hidden_size": 2304,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 26,
         "num_attention_heads": 8,
         "num_key_value_heads": 4,
         "head_dim": 256,
@@ -64,4 +73,11 @@ FAMILY = dataclasses.replace(
     write=_write,
     window_rotary=True,
     heads_divide_width=True,
+    multimodal=Multimodal(
+        model_type="gemma3",
+        architecture="Gemma3ForConditionalGeneration",
+        other_tensors=("vision_tower.", "multi_modal_projector."),
+        other_parts="vision encoder",
+        peft_prefix="model.language_model.",
+    ),
 )

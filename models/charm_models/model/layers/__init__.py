@@ -2,7 +2,9 @@
 
 Start with `block`, then `attention` and `mlp`. Each is written for one device's shard, and `base`
 lets it take global arrays too. `stack` scans the blocks, and `context` has the positions, segment
-ids and KV cache that they receive. `tiling` runs a sub-layer in pieces, to save memory.
+ids and `cache` that they receive. `tiling` runs a sub-layer in pieces, to save memory.
+`linear_attention`, with its `convolution`, is the recurrent alternative to `attention`, and
+`hybrid` orders the blocks of a model that has both.
 
 Shapes carry their sharding: ``d``, ``s`` and ``t`` are the sizes of the mesh axes ``data``, ``seq``
 and ``tensor``. The residual stream is ``[B/d, T/(s·t), D]``. As in Megatron's sequence parallelism,

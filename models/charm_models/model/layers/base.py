@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable
-from typing import Any, TypeVar, Unpack
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, TypeVar, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +29,11 @@ Method = Callable[[Any, Array, Context], Array]
 
 class Layer(nnx.Module):
     """The base of the built-in layers: it holds the config, the mesh and the options."""
+
+    # For `tiling`, in a layer with heads: the config's field that counts its key heads, and the
+    # axis of heads, or None, of each weight that lies outside its projections.
+    KEY_HEADS: ClassVar[str] = "kv_heads"
+    HEAD_AXES: ClassVar[Mapping[str, int | None]] = {}
 
     def __init__(self, config: ModelConfig, **options: Unpack[LayerKeywords]) -> None:
         for name, fix in {

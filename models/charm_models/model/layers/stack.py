@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import TypeVar, cast
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
@@ -13,7 +12,8 @@ from jax.ad_checkpoint import checkpoint_name
 from charm_models.model import rotary
 from charm_models.model.config import ModelConfig
 from charm_models.model.layers.base import Function, call_pure, fuse_collectives
-from charm_models.model.layers.context import Context, KVCache
+from charm_models.model.layers.cache import CacheArrays
+from charm_models.model.layers.context import Context
 from charm_models.parallel.fsdp import fsdp_all_gather_for
 from charm_models.parallel.parallelism import Parallelism
 from charm_models.parallel.params import (
@@ -24,7 +24,7 @@ from charm_models.parallel.params import (
 from charm_models.parallel.remat import LAYER_INPUT, RematPolicy
 
 Module = TypeVar("Module", bound=nnx.Module)
-Carry = tuple[Array, tuple[Array, Array] | None]  # The residual stream, and the KV cache.
+Carry = tuple[Array, CacheArrays | None]  # The residual stream, and the cache.
 
 
 def stack(make: Callable[[nnx.Rngs], Module], layers: int, key: Array) -> Module:
@@ -36,10 +36,15 @@ def stack(make: Callable[[nnx.Rngs], Module], layers: int, key: Array) -> Module
 
 
 def scan(
-    blocks: nnx.Module, x: Array, context: Context, config: ModelConfig, parallel: Parallelism
+    blocks: nnx.Module,
+    numbers: Array,
+    x: Array,
+    context: Context,
+    config: ModelConfig,
+    parallel: Parallelism,
 ) -> Array:
-    """Inside ``shard_map``: runs the blocks in turn, all-gathering each one's weights first."""
-    _check_stacked(blocks, config.layers)
+    """Inside ``shard_map``: runs the blocks in turn, all-gathering each one's weights first. Each
+    gets its entry of ``numbers`` as ``context.layer``."""
     settings = {kind.rotary for kind in config.layer_kinds}
     if len(settings) == 1 and (shared := settings.pop()) and context.positions is not None:
         rotation = rotary.rotation(context.positions, shared.frequencies())
@@ -47,7 +52,7 @@ def scan(
 
     def call(block: nnx.Module, number: Array, carry: Carry) -> Carry:
         x, kept = carry
-        cache = None if kept is None else KVCache(kept)
+        cache = context.cache.holding(kept) if context.cache and kept else None
         own = dataclasses.replace(context, layer=number, cache=cache)
         y = call_pure(lambda block, *arguments: block(*arguments), block, x, own)
         y = parallel.vary(y.astype(x.dtype))
@@ -61,7 +66,7 @@ def scan(
 
     layer = _checkpointed(layer, context.remat)
     start = x, context.cache.arrays if context.cache else None
-    (x, kept), _ = lax.scan(layer, start, (jnp.arange(config.layers), blocks))
+    (x, kept), _ = lax.scan(layer, start, (numbers, blocks))
     if context.cache and kept:
         context.cache.arrays = kept
     return x
@@ -83,7 +88,7 @@ def _unstacked(variable: nnx.Variable) -> nnx.Variable:
     return variable.replace(variable.get_value(), out_sharding=partition_spec(variable)[1:])
 
 
-def _check_stacked(blocks: nnx.Module, layers: int) -> None:
+def check_stacked(blocks: nnx.Module, layers: int) -> None:
     for path, leaf in jax.tree.leaves_with_path(blocks, is_leaf=is_variable):
         if leaf.shape[:1] != (layers,):
             raise ValueError(

@@ -35,9 +35,9 @@ def tile_count(tokens: int, hidden: int) -> int:
     return next((n for n in range(least, 2 * least) if tokens % n == 0), least)
 
 
-def head_groups(config: ModelConfig, parallel: Parallelism) -> int:
-    """Into how many groups attention cuts a device's heads. Each has whole KV heads."""
-    kv_heads = local_size(config, parallel, "kv_heads")
+def head_groups(config: ModelConfig, parallel: Parallelism, key_heads: str = "kv_heads") -> int:
+    """Into how many groups attention cuts a device's heads. Each has whole key heads."""
+    kv_heads = local_size(config, parallel, key_heads)
     return max(n for n in range(1, MOST_HEAD_GROUPS + 1) if kv_heads % n == 0)
 
 
@@ -76,8 +76,8 @@ def in_head_groups(method: Method) -> Method:
 
     @functools.wraps(method)
     def call(layer: Layer, x: Array, context: Context) -> Array:
-        count = head_groups(layer.config, layer.parallel) if context.remat.group_heads else 1
-        if count == 1 or not _is_built_in(layer):
+        count = head_groups(layer.config, layer.parallel, layer.KEY_HEADS)
+        if count == 1 or not context.remat.group_heads or not _is_built_in(layer):
             return method(layer, x, context)
         restore = _summing_in_float32(layer)
         policy = jax.checkpoint_policies.save_only_these_names(*ATTENTION)
@@ -88,6 +88,9 @@ def in_head_groups(method: Method) -> Method:
             for _, child in nnx.iter_children(own):
                 if isinstance(child, Projection):
                     _keep_heads(child, number, count)
+            for name, axis in layer.HEAD_AXES.items():
+                if axis is not None:
+                    _keep_group(getattr(own, name), axis, number, count)
             return method(own, x, context)
 
         zeros = layer.parallel.vary(jnp.zeros(x.shape, layer.parallel.dtype))
@@ -100,17 +103,15 @@ def _is_built_in(layer: Layer) -> bool:
     """Whether it is known how the layer's parts split. One of a user's own may mix the tokens or
     the heads, so a layer that has one runs whole."""
     known = ColumnParallel, RowParallel, Norm
-    has_own_weights = any(map(is_variable, vars(layer).values()))
-    return not has_own_weights and all(type(x) in known for _, x in nnx.iter_children(layer))
+    own_weights = {name for name, value in vars(layer).items() if is_variable(value)}
+    return own_weights == set(layer.HEAD_AXES) and all(
+        type(x) in known for _, x in nnx.iter_children(layer)
+    )
 
 
 def _keep_heads(projection: Projection, number: Array, count: int) -> None:
     """Cuts a projection down to the heads of one group out of ``count``, in place."""
-
-    def cut(weight: nnx.Variable, axis: int) -> None:
-        size = weight.shape[axis] // count
-        weight.set_value(lax.dynamic_slice_in_dim(weight[...], number * size, size, axis))
-
+    cut = functools.partial(_keep_group, number=number, count=count)
     into_heads = isinstance(projection, ColumnParallel)
     cut(projection.kernel, int(into_heads))
     if (lora := projection.lora) is not None:
@@ -120,6 +121,11 @@ def _keep_heads(projection: Projection, number: Array, count: int) -> None:
             cut(bias, 0)
         else:  # It belongs to the sum, so only the first group adds it.
             bias.set_value(jnp.where(number == 0, bias[...], 0))
+
+
+def _keep_group(weight: nnx.Variable, axis: int, number: Array, count: int) -> None:
+    size = weight.shape[axis] // count
+    weight.set_value(lax.dynamic_slice_in_dim(weight[...], number * size, size, axis))
 
 
 def _summing_in_float32(layer: Layer) -> Callable[[], Any]:

@@ -10,7 +10,8 @@ from jax import Array, ShapeDtypeStruct
 
 from charm_models.model import lora
 from charm_models.model.config import ModelConfig
-from charm_models.model.layers import stack
+from charm_models.model.families.family import LayerType
+from charm_models.model.layers import hybrid, stack
 from charm_models.model.layers.block import Block
 from charm_models.model.layers.embedding import Embedding
 from charm_models.model.layers.norm import Norm
@@ -27,9 +28,14 @@ def build_modules(
     """The GPT's embedding, stacked blocks and final norm, with the config's LoRA adapters."""
     rngs, options = nnx.Rngs(key), parallel.layer_options
     adapted, config = config, config.without_lora()
+
+    def stacked(layer_type: LayerType) -> nnx.Module:
+        own, layers = config.with_only(layer_type), len(config.layers_of(layer_type))
+        return stack.stack(lambda rngs: block(own, rngs=rngs, **options), layers, rngs())
+
     parts = nnx.Dict(
         embedding=Embedding(config, parallel, rngs),
-        blocks=stack.stack(lambda own: block(config, rngs=own, **options), config.layers, rngs()),
+        **{hybrid.STACK_NAMES[each]: stacked(each) for each in config.distinct_layer_types},
         final_norm=Norm(config, rngs=rngs, **options),
     )
     if rank := adapted.lora_rank:

@@ -10,6 +10,8 @@ import jax
 from flax import nnx
 from jax import Array
 
+from charm_models.model.config import LINEAR_TARGETS
+from charm_models.model.families.family import LayerType
 from charm_models.parallel.params import is_variable, param_spec
 
 NamedArrays = dict[str, Array]
@@ -32,6 +34,24 @@ for _layer, _names in {"attention": "query key value out", "mlp": "up gate down"
     for _name in _names.split():
         NAME_BY_PATH[f"blocks.{_layer}.{_name}.kernel"] = _name
         NAME_BY_PATH[f"blocks.{_layer}.{_name}.bias"] = f"{_name}_bias"
+
+# The blocks of linear attention are a stack of their own, whose names start with `LINEAR`.
+LINEAR = "linear_"
+NAME_BY_PATH |= {
+    f"linear_{path}": LINEAR + name
+    for path, name in NAME_BY_PATH.items()
+    if path.startswith("blocks.") and not path.startswith("blocks.attention.")
+}
+for _name in LINEAR_TARGETS:
+    NAME_BY_PATH[f"linear_blocks.attention.{_name}.kernel"] = LINEAR + _name
+for _name in ("conv", "log_rate", "step_bias", "output_scale"):
+    NAME_BY_PATH[f"linear_blocks.attention.{_name}"] = LINEAR + _name
+PATH_BY_NAME = {name: path for path, name in NAME_BY_PATH.items()}
+
+
+def layer_type(name: str) -> LayerType:
+    """The type of the layers whose weights are stacked under this name."""
+    return "linear_attention" if name.startswith(LINEAR) else "attention"
 
 
 def map_named(function: Callable[[str, Any], Any], model: Tree) -> Tree:
