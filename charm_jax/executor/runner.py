@@ -331,7 +331,7 @@ class PlanRunner(ABC, Generic[Results]):
             return self.empty_results(side) if whole is None else whole
         if whole is None:  # Nothing is left to add, so they are joined in the smaller dtype.
             views = {view: self._rounded(found) for view, found in views.items()}
-        joined = join_views(views, self.empty_results(side), self.device)
+        joined = join_views(views, self.empty_results(side), self.device, self.combine)
         return joined if whole is None else self.combine(whole, joined)
 
     def _add(self, buffer: Buffer, results: Results) -> None:

@@ -1,13 +1,17 @@
 """Puts a home shard's results together from those of its views.
 
-A schedule that cuts a shard (Ulysses into slices of batch × heads, TASP into chunks of tokens)
-gets results back for each view. They are kept apart until the pass ends, and then joined once.
+A schedule that cuts a shard (Ulysses into slices of batch × heads, TASP and a window's halos
+into chunks of tokens) gets results back for each view. They are kept apart until the pass ends, and
+then joined once.
+
 Adding each into its place in the shard would make a chain of ``dynamic_update_slice``s, which XLA
 fuses into one enormous kernel that takes minutes to compile.
 """
 
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from itertools import pairwise
 
 import jax
 import jax.numpy as jnp
@@ -20,20 +24,36 @@ from charm_jax.executor.buffers import Index, ShardSlice, Tree
 from charm_jax.plans.plan import Piece, Span
 
 
-def join_views(results: Mapping[Piece, Tree], empty: Tree, device: Index) -> Tree:
-    """``results`` are those of views that cut one shard alike, and don't overlap. ``nothing`` is
-    the whole shard's before any tile, and fills in for the views that pruning dropped."""
+def join_views(
+    results: Mapping[Piece, Tree],
+    empty: Tree,
+    device: Index,
+    combine: Callable[[Tree | None, Tree], Tree],
+) -> Tree:
+    """``results`` are those of one shard's views: all slices, or all chunks. ``empty`` is the whole
+    shard's before any tile, and fills in where there is no view. ``combine`` adds results up."""
     if next(iter(results)).cut.slices == 1:
-        return _join_chunks(results, empty)
+        return _join_chunks(results, empty, combine)
     return _join_slices(results, empty, device)
 
 
-def _join_chunks(results: Mapping[Piece, Tree], empty: Tree) -> Tree:
-    by_chunk = {view.cut.chunk: found for view, found in results.items()}
-    count = next(iter(by_chunk)).of
-    chunks = [Span(i, i + 1, count) for i in range(count)]
-    assert by_chunk.keys() <= set(chunks), "chunks are equal parts of a shard"
-    return buffers.join([by_chunk.get(each) or buffers.part(empty, each) for each in chunks])
+def _join_chunks(
+    results: Mapping[Piece, Tree], empty: Tree, combine: Callable[[Tree | None, Tree], Tree]
+) -> Tree:
+    """Chunks may overlap, as the halos for two devices do. So the shard is cut at every chunk's
+    ends, and each part is the sum of the chunks that cover it."""
+    tokens = buffers.length(empty)
+    chunks = [(*view.cut.chunk.bounds(tokens), found) for view, found in results.items()]
+    edges = sorted({0, tokens, *(edge for low, high, _ in chunks for edge in (low, high))})
+    parts = []
+    for start, stop in pairwise(edges):
+        first, *others = [
+            buffers.part(found, Span(start - low, stop - low, high - low))
+            for low, high, found in chunks
+            if low <= start < high
+        ] or [buffers.part(empty, Span(start, stop, tokens))]
+        parts.append(functools.reduce(combine, others, combine(None, first)) if others else first)
+    return buffers.join(parts)
 
 
 def _join_slices(results: Mapping[Piece, Tree], empty: Tree, device: Index) -> Tree:

@@ -27,6 +27,8 @@ def candidates(problem: Problem, topology: Topology, inside_moves: Sequence[str]
     if devices <= EXHAUSTIVE_DEVICES:
         preferred = ["ring", "double_ring", "remerge", "merge"]
         names += [*preferred, *(n for n in NAMED if n != "tasp" or devices <= TASP_DEVICES)]
+    # Only a window makes the transfers of "halo", which nothing hides, small.
+    names = ["halo"] * (problem.window is not None) + [name for name in names if name != "halo"]
     names += [f"{between}/{move}" for between in ("keys", "queries") for move in inside_moves]
     if math.gcd(groups, slices) > 1:
         names += [f"slices/{move}" for move in inside_moves]

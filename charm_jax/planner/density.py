@@ -3,6 +3,7 @@ packed documents leave empty."""
 
 import functools
 import math
+from collections import Counter
 
 import numpy as np
 
@@ -10,7 +11,8 @@ from charm_jax import layouts
 from charm_jax.planner import documents
 from charm_jax.planner.documents import DocumentMix
 from charm_jax.planner.problem import Problem
-from charm_jax.plans.plan import Side, Tile
+from charm_jax.plans.halo import Halo
+from charm_jax.plans.plan import Pieces, Side, Tile
 
 # Kernels skip whole blocks, so on average they work half a block past a mask's edge.
 BLOCK = 128
@@ -33,7 +35,7 @@ class TileDensity:
 
         It looks at a sample of the devices, which is smaller for a tile of many pieces.
         """
-        first, size = tile.queries[0], self.problem.size
+        first, heights, widths = tile.queries[0], self._sizes(tile.queries), self._sizes(tile.keys)
         area = len(tile.queries) * len(tile.keys)
         sample = _sample(self.problem.devices, max(2, min(MOST_SAMPLED, MOST_SAMPLED**2 // area)))
         parts = math.gcd(first.cut.slices, self.problem.batch) if len(self.fractions) > 1 else 1
@@ -42,11 +44,20 @@ class TileDensity:
         if area == 1:
             (key,) = tile.keys
             found = fractions[:, part, first.owner[sample], key.owner[sample]].max(1)
-            return size(first) * size(key) * float(found.sum()) / len(found)
+            return heights[0] * widths[0] * float(found.sum()) / len(found)
         rows, columns = (np.array([p.owner[sample] for p in tile.pieces(side)]) for side in Side)
-        heights, widths = (np.array([size(p) for p in tile.pieces(side)], float) for side in Side)
         tiles = fractions[:, part, rows[:, None], columns]
         return float(np.einsum("qk,bqkd->bd", np.outer(heights, widths), tiles).max(1).mean())
+
+    def _sizes(self, pieces: Pieces) -> list[float]:
+        """How many of its shard's tokens each piece has the work of. A shard's halos share all."""
+        halos = Counter(p.owner.tobytes() for p in pieces if isinstance(p.cut, Halo))
+        return [
+            self.problem.tokens(p.side) / halos[p.owner.tobytes()]
+            if isinstance(p.cut, Halo)
+            else float(self.problem.size(p))
+            for p in pieces
+        ]
 
     def _batches(self, parts: int) -> np.ndarray:
         """The mean fractions, ``[batch, part, i, j]``, of the sequences grouped into batches. Each

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from charm_jax import schedules
 from charm_jax.cluster.topology import Grouping, Topology
 from charm_jax.planner.problem import Problem
+from charm_jax.plans.halo import cut_to_halos
 from charm_jax.plans.plan import Plan
 from charm_jax.plans.prune import prune
 from charm_jax.plans.transpose import transpose, with_outputs
@@ -30,7 +31,9 @@ def _fetches_and_tiles(name: str, problem: Problem, topology: Topology) -> Plan:
         group_heads=problem.heads // problem.kv_heads,
     )
     plan = schedules.build(name, grid)
-    return prune(plan, problem.visible_pairs(mask) > 0) if mask.hides else plan
+    if mask.hides:
+        plan = prune(plan, problem.visible_pairs(mask) > 0)
+    return plan if (window := problem.window) is None else cut_to_halos(plan, window)
 
 
 def forward_plan(name: str, problem: Problem, topology: Topology) -> Plan:

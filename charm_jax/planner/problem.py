@@ -9,6 +9,7 @@ import numpy as np
 from charm_jax import layouts
 from charm_jax.masks.static_mask import NOTHING_HIDDEN, StaticMask
 from charm_jax.planner.documents import DocumentMix
+from charm_jax.plans.halo import Runs, Window
 from charm_jax.plans.plan import Piece, Side, Transfer
 from charm_jax.plans.sizes import Sizes
 
@@ -37,6 +38,23 @@ class Problem(Sizes):
     def may_rebalance(self) -> bool:
         sides = all(layouts.can_rebalance(self.tokens(side), self.devices) for side in Side)
         return self.layout == "contiguous" and self.devices > 1 and sides
+
+    @property
+    def window(self) -> Window | None:
+        """The sliding window that transfers can be cut down to. None unless both its sides are
+        limited, and a shard is one or two runs of positions, as in natural and zigzag order."""
+        left, right, runs = self.safe_mask.left, self.safe_mask.right, {}
+        if left is None or right is None:
+            return None
+        for side in Side:
+            tokens = self.tokens(side)
+            length = layouts.run_length(self.layout, tokens)
+            if tokens > 2 * length:
+                return None
+            shard, slots = np.arange(self.devices)[:, None], np.arange(0, tokens, length)
+            starts = layouts.position_at(self.layout, shard, self.devices, tokens, slots)
+            runs[side] = Runs(starts, length)
+        return Window(left, right, runs)
 
     def padded_to_even(self) -> "Problem":
         """The problem with shards of odd length padded by a token, as rebalancing pads them."""

@@ -18,6 +18,7 @@ from typing import Literal
 from charm_jax.plans.plan import Plan, Side, home_shard
 from charm_jax.schedules.all_gather import all_gather
 from charm_jax.schedules.grid import Grid, Level, Stage, single_tile
+from charm_jax.schedules.halo import halo
 from charm_jax.schedules.merge import merge
 from charm_jax.schedules.mesh_attention import mesh_attention
 from charm_jax.schedules.remerge import remerge
@@ -37,6 +38,7 @@ NAMED: dict[str, Callable[[Grid], Stage]] = {
     "double_ring": lambda grid: stream(grid.between_skewed, Side.KEY, ring(grid.inside)),
     "tasp": lambda grid: tasp(grid.whole, grid.key_tokens),
     "all_to_all": lambda grid: ulysses(grid.rotated(grid.whole), grid),
+    "halo": lambda grid: halo(grid.devices),
 }
 
 # A composition "BETWEEN/INSIDE" says what moves between groups and what inside them.
@@ -86,7 +88,16 @@ class Schedule:
 
 
 ScheduleName = Literal[
-    "auto", "ring", "merge", "remerge", "charm", "all_gather", "double_ring", "tasp", "all_to_all"
+    "auto",
+    "ring",
+    "merge",
+    "remerge",
+    "charm",
+    "all_gather",
+    "double_ring",
+    "tasp",
+    "all_to_all",
+    "halo",
 ]
 # `ScheduleName` only lets an editor offer names. Compositions and blocks are too many to list.
 ScheduleLike = ScheduleName | str | Schedule

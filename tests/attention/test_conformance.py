@@ -90,7 +90,7 @@ def test_ulysses_in_waves_of_query_heads(schedule, dtype, tolerance):
 SIXTEEN_BITS = [(jnp.bfloat16, 3e-2), (jnp.float16, 4e-3)]
 
 
-def draw_features(pick, rng, batch, heads, queries, keys):
+def draw_features(pick, rng, batch, heads, queries, keys, halo=False):
     def dense_shape():
         return [size if pick.random() < 0.7 else 1 for size in (batch, heads, queries, keys)]
 
@@ -112,6 +112,9 @@ def draw_features(pick, rng, batch, heads, queries, keys):
         "sinks": rng.standard_normal(heads).astype(np.float32),
     }
     drawn = {name: value for name, value in features.items() if pick.random() < 0.4}
+    if halo:
+        drawn["local_window_size"] = pick.randint(1, 3), pick.randrange(3)
+        drawn["query_offset"] = pick.choice([0, 0, pick.randrange(-2, 6)])
     if rng.random() < 0.5:
         where = drawn_masks.natural(batch, queries, keys, drawn.get("query_offset", 0))
         drawn["mask"] = drawn_masks.draw(rng, *where)
@@ -120,8 +123,11 @@ def draw_features(pick, rng, batch, heads, queries, keys):
     return drawn
 
 
-def check_draw(schedule, seed, devices=None):
-    """With too few devices for every draw's mesh, the shards share one, and nothing is padded."""
+def check_draw(schedule, seed, devices=None, halo=False):
+    """With too few devices for every draw's mesh, the shards share one, and nothing is padded.
+
+    ``halo`` keeps to the calls whose transfers are cut down to a window's halo.
+    """
     on_mesh = (devices or jax.device_count()) >= 12
     pick = random.Random(f"{schedule} {seed}")
     rng = np.random.default_rng(pick.randrange(2**32))
@@ -129,6 +135,7 @@ def check_draw(schedule, seed, devices=None):
     if "/" in schedule or schedule[0].isdigit():
         shards, group = pick.choice([(4, 2), (6, 2), (6, 3)] if "/" in schedule else [(6, 3)])
     layout = "contiguous" if "rebalance" in schedule else pick.choice(LAYOUTS)
+    layout = "zigzag" if halo and layout == "striped" else layout
     multiple = 1 if layout == "contiguous" else 2 * shards
     if not on_mesh:
         multiple = 2 * shards if "rebalance" in schedule else max(multiple, shards)
@@ -137,7 +144,7 @@ def check_draw(schedule, seed, devices=None):
     batch, (heads, kv_heads) = pick.choice([2, 6]), pick.choice([(2, 2), (4, 2), (6, 6), (2, 1)])
     dtype, tolerance = pick.choice([(jnp.float32, 1e-5)] * 4 + SIXTEEN_BITS)
     arguments = cases.qkv(queries, keys, batch, heads, kv_heads, 8, pick.choice([8, 5]), dtype)
-    arguments |= draw_features(pick, rng, batch, heads, queries, keys)
+    arguments |= draw_features(pick, rng, batch, heads, queries, keys, halo)
 
     how = {"schedule": schedule, "topology": Topology(group)}
     if pick.random() < 0.2:
@@ -171,6 +178,14 @@ def test_drawn_features_under_compositions(schedule, seed):
     check_draw(schedule, seed)
 
 
+@pytest.mark.parametrize("seed", range(DRAWS // 2))
+@pytest.mark.parametrize(
+    "schedule", ["auto", "charm", slow_if(True, "tasp:ring"), slow_if(True, "2q3k+rebalance")]
+)
+def test_drawn_features_under_a_short_window(schedule, seed):
+    check_draw(schedule, seed + 1000, halo=True)
+
+
 @pytest.mark.parametrize("schedule", ["charm", "all_to_all", "ring:charm+rebalance"])
 def test_drawn_features_on_one_device(schedule):
     check_draw(schedule, seed=-1, devices=1)
@@ -183,6 +198,7 @@ def test_drawn_features_on_one_device(schedule):
         ("h100", "charm", 4, "zigzag"),
         ("h100", "all_to_all", 2, "striped"),
         ("h100", "all_gather:ring+rebalance", 2, "contiguous"),
+        ("h100", "halo:remerge", 2, "zigzag"),
         ("a100", "remerge", 3, "contiguous"),
         ("b200", "charm", 4, "zigzag"),
     ],
@@ -197,7 +213,7 @@ def test_drawn_features_on_the_compiled_kernels(gpu, schedule, shards, layout, s
     batch, (heads, kv_heads) = (2, (1, 1)) if schedule == "all_to_all" else (1, (2, 1))
     dtype, tolerance = pick.choice(SIXTEEN_BITS)
     arguments = cases.qkv(queries, keys, batch, heads, kv_heads, 64, pick.choice([64, 40]), dtype)
-    features = draw_features(pick, rng, batch, heads, queries, keys)
+    features = draw_features(pick, rng, batch, heads, queries, keys, halo="halo" in schedule)
     arguments |= {n: x for n, x in features.items() if n not in ("bias", "mask", "alibi_slopes")}
     where = drawn_masks.natural(batch, queries, keys, features.get("query_offset", 0))
     # The kernels take 8 per-token terms a side, and the other features may need 3.
@@ -228,7 +244,9 @@ def test_drawn_wide_heads_on_the_compiled_kernels(gpu, seed):
 
 
 @pytest.mark.parametrize("seed", range(DRAWS // 2))
-@pytest.mark.parametrize("schedule", [*schedules.NAMED, "ring:charm+rebalance"])
+@pytest.mark.parametrize(  # It serves no window, which is what "halo" is for.
+    "schedule", [*(name for name in schedules.NAMED if name != "halo"), "ring:charm+rebalance"]
+)
 def test_what_cudnn_serves(schedule, seed):
     """Without a GPU, plain functions of the same contract stand in its place."""
     on_gpu, pick = jax.default_backend() == "gpu", random.Random(f"cudnn {schedule} {seed}")

@@ -25,6 +25,7 @@ def uplink_bytes(found):
     ("schedule", "mask"),
     [(name, {}) for name in (*schedules.NAMED, "slices/ring", "queries/slices", "2q3k")]
     + [("charm", {"is_causal": True}), ("ring", {"local_window_size": (9, 2)})]
+    + [("charm:halo", {"local_window_size": (3, 2), "layout": "zigzag"})]
     + [("ring:charm+rebalance", {"is_causal": True}), ("ring+rebalance=snake/3", {})],
 )
 def test_modelled_bytes_equal_traced_bytes(schedule, mask):

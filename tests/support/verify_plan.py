@@ -17,9 +17,13 @@ class PlanError(ValueError):
     """A plan that would give a wrong result."""
 
 
-def verify(plan: Plan, *, backward: bool = False) -> None:
-    """Raises `PlanError` unless the plan gives the output or, if ``backward``, all gradients."""
-    play = _Play(plan, set(Side) if backward else {Side.QUERY})
+def verify(plan: Plan, *, backward: bool = False, visible: np.ndarray | None = None) -> None:
+    """Raises `PlanError` unless the plan gives the output or, if ``backward``, all gradients.
+
+    ``visible`` is ``[query shard, key shard, query, key]``. Without it, a needed tile is needed
+    whole.
+    """
+    play = _Play(plan, set(Side) if backward else {Side.QUERY}, visible)
     for index, step in enumerate(plan.steps):
         try:
             # All of a step's transfers start before any of them, or any tile, ends.
@@ -38,9 +42,8 @@ def verify(plan: Plan, *, backward: bool = False) -> None:
 
 
 class _Play:
-    def __init__(self, plan: Plan, sides: Collection[Side]) -> None:
+    def __init__(self, plan: Plan, sides: Collection[Side], visible: np.ndarray | None) -> None:
         self.devices = np.arange(plan.devices)
-        self.needed = np.ones((plan.devices,) * 2, bool) if plan.needed is None else plan.needed
         self.sides = sides
         self.present: dict[Piece, np.ndarray] = {}
         self.results: dict[Piece, list[np.ndarray]] = defaultdict(list)
@@ -52,6 +55,10 @@ class _Play:
             side: math.lcm(*(piece.cut.chunk.of for piece in pieces if piece.side is side))
             for side in Side
         }
+        if visible is None:
+            tiles = np.ones((plan.devices,) * 2, bool) if plan.needed is None else plan.needed
+            visible = np.broadcast_to(tiles[..., None, None], (*tiles.shape, *self.chunks.values()))
+        self.needed, self.chunks = visible, dict(zip(Side, visible.shape[2:], strict=True))
 
     def where(self, piece: Piece) -> np.ndarray:
         if piece.at_home:
@@ -127,7 +134,8 @@ class _Play:
         q_here = np.array([self.where(piece) for piece in tile.queries])[q_index]
         k_here = np.array([self.where(piece) for piece in tile.keys])[k_index]
         width = self.slices // first.cut.slices
-        counts = self.needed[q_owner[:, None], k_owner] & q_here[:, None] & k_here
+        needed = self.needed[q_owner[:, None], k_owner, q_chunk[:, None, None], k_chunk[:, None]]
+        counts = needed & q_here[:, None] & k_here
         q, k, device, offset = np.nonzero(counts[..., None] & np.ones(width, bool))
         slices = first.slice[device] * width + offset
         columns = device, q_owner[q, device], k_owner[k, device], slices, q_chunk[q], k_chunk[k]
@@ -140,12 +148,12 @@ class _Play:
         if any(done != 1 for done, _ in self.progress.values()):
             raise PlanError("a transfer never finishes")
         for side in self.sides:
-            grid = (*self.needed.shape, self.slices, *(self.chunks[s] for s in Side))
+            grid = (*self.needed.shape[:2], self.slices, *(self.chunks[s] for s in Side))
             cells = np.concatenate([np.zeros((0, 6), int), *self.at_home[side]])[:, 1:]
             count = np.bincount(
                 np.ravel_multi_index(tuple(cells.T), grid), minlength=math.prod(grid)
             )
-            wrong = np.argwhere(count.reshape(grid) != self.needed[:, :, None, None, None])
+            wrong = np.argwhere(count.reshape(grid) != self.needed[:, :, None])
             if len(wrong):
                 query, key, *_ = cell = tuple(wrong[0])
                 raise PlanError(
