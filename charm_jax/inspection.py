@@ -11,8 +11,9 @@ from jax.sharding import AxisType, Mesh
 from charm_jax._base import marker
 from charm_jax.attention.per_shard import CallRecord
 from charm_jax.cluster import absent_gpus
+from charm_jax.planner import replicated
 from charm_jax.planner.choose import Estimate, evaluate
-from charm_jax.planner.problem import FLOAT32, Problem
+from charm_jax.planner.problem import Problem
 from charm_jax.schedules import Schedule
 
 Shape = tuple[int, int, int, int]
@@ -28,7 +29,8 @@ class Record:
     dtype: str
     device: str
     shards: int
-    schedule: Schedule | None  # None where no keys or queries travel: one shard, or decoding.
+    schedule: Schedule | None  # None on one shard, and where a side is replicated.
+    replicated: str | None  # "query" or "key", if every device has that side whole.
     kernel: str
     reason: str
     forward_seconds: float
@@ -44,10 +46,14 @@ class Record:
         shapes = (self.query_shape, self.key_shape, self.value_shape)
         passes = [("forward", self.forward_seconds, self.forward_bytes)]
         passes += [("backward", self.backward_seconds, self.backward_bytes)] * self.differentiated
-        idle = "none: the keys stay put, and only partial results travel"
+        unscheduled = {
+            None: "none: one shard",
+            "query": "none: the keys stay put, and only queries and partial results travel",
+            "key": "none: every device has all the keys",
+        }
         lines = [
             ("on a device", "{}: query {}, key {}, value {}".format(self.dtype, *shapes)),
-            ("schedule", self.schedule or (idle if self.shards > 1 else "none: one shard")),
+            ("schedule", self.schedule or unscheduled[self.replicated]),
             ("kernel", f"{self.kernel}: {self.reason}"),
             *((name, f"{1e3 * s:.3g} ms, {sent / 1e6:,.1f} MB sent") for name, s, sent in passes),
             ("memory", f"{self.peak_bytes / 1e6:,.1f} MB"),
@@ -90,18 +96,13 @@ def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Ex
 def _record(seen: marker.Sighting) -> Record:
     note = seen.note
     assert isinstance(note, CallRecord)
-    job, problem = note.job, note.plans.problem
+    job, problem = note.job, note.problem
     copies = seen.copies // job.shards if job.vmapped else seen.copies  # Those `vmap`s are devices.
     problem = replace(problem, batch=problem.batch * copies)
     found = _estimate(note, problem)
     forward_bytes, backward_bytes = (
         int(cost.link_bytes.sum(1).max()) for cost in (found.forward, found.backward)
     )
-    if job.decoding:  # An all-reduce of each query's output, peak and mass.
-        partial = problem.query_tokens * problem.heads * (problem.value_dim + 2) * FLOAT32
-        forward_bytes = backward_bytes = (
-            2 * problem.batch * partial * (job.shards - 1) // job.shards
-        )
     plans = [job.plans.forward(), *([job.plans.backward()] if seen.backward else [])]
     exposed = job.why_exposed(max(plans, key=lambda plan: plan.most_overlapped_routes))
     keys = problem.batch, problem.key_tokens, problem.kv_heads
@@ -113,6 +114,7 @@ def _record(seen: marker.Sighting) -> Record:
         note.placement.chip.kind,
         job.shards,
         note.plans.schedule if problem.devices > 1 else None,
+        job.replicated.value if job.replicated and job.shards > 1 else None,
         job.choice.entry.name,
         job.choice.reason,
         found.forward_seconds,
@@ -127,11 +129,15 @@ def _record(seen: marker.Sighting) -> Record:
 
 
 def _estimate(note: CallRecord, problem: Problem) -> Estimate:
-    topology = note.placement.topology
+    topology, whole = note.placement.topology, note.placement.replicated
+    if whole is not None:
+        passes = (
+            replicated.simulate(whole, problem, note.job.shards, topology, backward)
+            for backward in (False, True)
+        )
+        return Estimate(note.plans.schedule, *passes)
     if problem.devices == 1:
         topology = replace(topology, group_size=1, groups=None)
-    if note.plans.schedule.rebalance:  # The job's problem is the rebalanced one already.
-        problem = replace(problem, layout="contiguous")
     return evaluate(note.plans.schedule, problem, topology)
 
 

@@ -141,6 +141,7 @@ def shard_attention(
     mask: ArrayLike | Mask | None = None,
     *,
     replicated_queries: bool | None = None,
+    replicated_keys: bool | None = None,
     **keywords: Any,
 ) -> Array | tuple[Array, Array]:
     """`dot_product_attention` on local shards, inside the caller's ``shard_map``.
@@ -155,9 +156,13 @@ def shard_attention(
       replicated_queries: every device has all the queries, as in decoding, and gets the whole
         output. A dense ``bias`` or ``mask`` then spans this device's keys alone. By default it is
         read from the arrays' types, which ``check_vma=False`` erases.
+      replicated_keys: every device has all the keys and values, as in cross-attention to a short
+        text. Nothing is then sent but the sum of their gradients. By default, likewise.
     """
     given = _arguments("shard_attention", bias, mask, keywords)
-    out, residual = dispatch.on_shards(query, key, value, given, replicated_queries)
+    out, residual = dispatch.on_shards(
+        query, key, value, given, replicated_queries, replicated_keys
+    )
     return out if residual is None else (out, residual)
 
 

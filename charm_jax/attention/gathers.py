@@ -11,6 +11,7 @@ from charm_jax.attention import dimensions, global_arrays
 from charm_jax.attention.arguments import Call
 from charm_jax.attention.dimensions import BATCH, HEADS, KEYS, QUERIES
 from charm_jax.attention.per_shard import Placement
+from charm_jax.plans.plan import Side
 from charm_jax.sharding import meshes
 from charm_jax.sharding.meshes import AnyMesh
 
@@ -60,7 +61,9 @@ def _padding(call: Call, placement: Placement, mesh: AnyMesh) -> Iterator[Gather
 def _dropped_axes(
     call: Call, placement: Placement, mesh: AnyMesh, unnamed: meshes.Names
 ) -> Iterator[Gather]:
-    """The axes that visibly shard an array, and that the call does not keep on it."""
+    """The axes that visibly shard an array, and that the call does not keep on it. A side
+    that the planner chose to replicate is not among them: that gather is the fastest way."""
+    whole = {None: (), Side.QUERY: (QUERIES,), Side.KEY: (KEYS,)}[placement.whole_side]
     for name, x in dimensions.by_name(call.operands, call.context).items():
         if len(dimensions.leading(name)) < 3:  # The others are small.
             continue
@@ -68,20 +71,16 @@ def _dropped_axes(
         kept = {axis for names in spec for axis in axis_tuple(names or ())}
         for axis, dimension in zip_longest(range(x.ndim), dimensions.leading(name)):
             sharding = [a for a in meshes.visible_axes(x, axis) if mesh.shape.get(a, 1) > 1]
+            if dimension in whole and not dense:
+                sharding = [a for a in sharding if a not in placement.axes.seq]
             few_heads = x.shape[axis] < meshes.size(mesh, placement.axes.heads)
             repeated = dimension is HEADS and few_heads and not dense
             if not (lost := tuple(a for a in sharding if repeated or a not in kept)):
                 continue
-            few_queries = placement.decoding and dimension is QUERIES
-            if (dense or few_queries) and x.size * x.dtype.itemsize < LARGE_BYTES:
+            if dense and x.size * x.dtype.itemsize < LARGE_BYTES:
                 continue
             if dense:
                 why = f"; shard it as {spec}, or hide keys with key_value_seq_lengths"
-            elif few_queries:
-                why = (
-                    ", because against so many keys every device takes all the queries;"
-                    " keep them replicated over the sequence's axes"
-                )
             elif repeated:
                 why = (
                     ", to copy its few heads to every shard of heads; repeat them with jnp.repeat"

@@ -13,13 +13,9 @@ from charm_jax.attention.arguments import StaticArguments
 from charm_jax.attention.dimensions import BATCH, COLUMNS, HEADS, KEYS, QUERIES
 from charm_jax.attention.per_shard import Outputs, Placement, attend_shards
 from charm_jax.executor.job import Context, Operands
+from charm_jax.plans.plan import Side
 from charm_jax.sharding import mapping, meshes
 from charm_jax.sharding.meshes import AnyMesh, Axes
-
-
-def is_decoding(queries: int, keys: int, shards: int) -> bool:
-    """Whether there are so few queries that every device should have them all."""
-    return shards > 1 and (queries < shards or queries * shards <= keys)
 
 
 def check_divisible(operands: Operands, mesh: AnyMesh, axes: Axes) -> None:
@@ -31,7 +27,7 @@ def check_divisible(operands: Operands, mesh: AnyMesh, axes: Axes) -> None:
     for what, count, names, fix in (
         ("batch", operands.query.shape[0], axes.batch, batch),
         ("query head count", operands.query.shape[2], axes.heads, heads),
-        ("key head count", _key_heads(operands, meshes.size(mesh, axes.heads)), axes.heads, heads),
+        ("key head count", key_heads(operands, meshes.size(mesh, axes.heads)), axes.heads, heads),
     ):
         if count % meshes.size(mesh, names):
             raise ValueError(
@@ -47,14 +43,16 @@ def length_multiples(
     shards = meshes.size(mesh, placement.axes.seq)
     rebalancing = static.schedule is not None and static.schedule.rebalance
 
-    def multiple(x: Array) -> int:
+    def multiple(side: Side, x: Array) -> int:
+        if side is placement.whole_side:
+            return 1
         too_short = not layouts.can_rebalance(math.ceil(x.shape[1] / shards), shards)
         return 2 * shards if rebalancing and static.layout == "contiguous" and too_short else shards
 
-    return 1 if placement.decoding else multiple(operands.query), multiple(operands.key)
+    return multiple(Side.QUERY, operands.query), multiple(Side.KEY, operands.key)
 
 
-def _key_heads(operands: Operands, head_shards: int) -> int:
+def key_heads(operands: Operands, head_shards: int) -> int:
     """With fewer key heads than shards of heads, each shard gets a copy of the one it reads."""
     heads = operands.key.shape[2]
     return head_shards if head_shards % heads == 0 else heads
@@ -72,7 +70,7 @@ def attend_global(
     operands, context = _pad(
         operands, context, *length_multiples(operands, static, placement, mesh)
     )
-    copies = _key_heads(operands, meshes.size(mesh, axes.heads)) // operands.key.shape[2]
+    copies = key_heads(operands, meshes.size(mesh, axes.heads)) // operands.key.shape[2]
     if copies > 1:
         key, value = (_repeat_heads(x, copies) for x in operands[1:3])
         operands = operands._replace(key=key, value=value)
@@ -94,8 +92,8 @@ def attend_global(
 
 
 def _like_the_queries(x: Array, query: Array, placement: Placement, mesh: AnyMesh) -> Array:
-    """Cuts the padding off a result, and shards its tokens as the queries' were. In decoding they
-    were replicated on the way."""
+    """Cuts the padding off a result, and shards its tokens as the queries' were. They may have
+    been replicated on the way."""
     queries, seq = query.shape[1], placement.axes.seq
     x = mapping.unpad(x, 1, queries)
     if queries % meshes.size(mesh, seq):
@@ -106,7 +104,7 @@ def _like_the_queries(x: Array, query: Array, placement: Placement, mesh: AnyMes
         x = meshes.reshard(
             x, mesh, P(placement.axes.batch or None, rows, placement.axes.heads or None)
         )
-    if placement.decoding and set(mesh.auto_axes) & set(seq):
+    if placement.whole_side is Side.QUERY and set(mesh.auto_axes) & set(seq):
         # Nothing shows how Auto axes shard the queries, but XLA shards a select's operands alike.
         column = lax.stop_gradient(meshes.unshard(query, [0, 2, 3])[:, :, :1, 0])
         tie = column.reshape(*column.shape, *[1] * (x.ndim - 3)).astype(x.dtype)
@@ -143,7 +141,8 @@ def _pad(
 def spec_of(placement: Placement, name: str, x: Array) -> P:
     """How the call shards one of its arrays."""
     batch, seq, heads = (names or None for names in placement.axes)
-    rows, columns = (None, seq) if placement.decoding else (seq, None)
-    over = {BATCH: batch, HEADS: heads, QUERIES: rows, KEYS: seq, COLUMNS: columns}
+    rows, keys = (None if side is placement.whole_side else seq for side in Side)
+    columns = seq if placement.whole_side is Side.QUERY else None
+    over = {BATCH: batch, HEADS: heads, QUERIES: rows, KEYS: keys, COLUMNS: columns}
     present = dimensions.of(name, x)
     return P(*(over[d] if d in present else None for d in dimensions.leading(name)))

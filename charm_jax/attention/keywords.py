@@ -52,6 +52,7 @@ class ShardKeywords(GlobalKeywords, total=False):
     """Those of `shard_attention`."""
 
     replicated_queries: bool | None
+    replicated_keys: bool | None
 
 
 class FlaxKeywords(CommonKeywords, total=False):

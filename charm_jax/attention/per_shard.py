@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from charm_jax._base import compat, marker, overlap, performance
-from charm_jax._base.promotion import standard_promotion
+from charm_jax._base.promotion import standard_promotion, wide
 from charm_jax.attention import rebalance
 from charm_jax.attention.arguments import StaticArguments
 from charm_jax.cluster.chips import Chip
@@ -25,11 +25,12 @@ from charm_jax.kernels.interface import (
     normalised,
     per_token,
 )
-from charm_jax.masks.rule import EVERYTHING
-from charm_jax.masks.static_mask import static_masks
+from charm_jax.masks.static_mask import NOTHING_HIDDEN, static_masks
 from charm_jax.planner.choose import after_rebalancing, choose
 from charm_jax.planner.plans import CallPlans
 from charm_jax.planner.problem import Problem
+from charm_jax.planner.replicated import Replicated
+from charm_jax.plans.plan import Side
 from charm_jax.schedules import Schedule
 from charm_jax.sharding.meshes import Axes
 
@@ -43,14 +44,20 @@ class Placement:
     axes: Axes
     topology: Topology
     chip: Chip
-    decoding: bool  # Whether every device has all the queries.
+    replicated: Replicated | None  # None where both sides are sharded, and a schedule runs.
     gathers: tuple[str, ...] = ()  # The all-gathers that were needed before the call, in words.
+
+    @property
+    def whole_side(self) -> Side | None:
+        """The side that every device has all of."""
+        return None if self.replicated is None else self.replicated.side
 
 
 @dataclass(frozen=True)
 class CallRecord:
     """What `explain` learns of a call."""
 
+    problem: Problem
     plans: CallPlans
     job: Job
     placement: Placement
@@ -66,7 +73,10 @@ def attend_shards(
     operands: Operands, context: Context, static: StaticArguments, placement: Placement
 ) -> Outputs:
     """``(out [B, T, N, V], residual [B, T, N] if asked for)``."""
-    plans = _plans(operands, context, static, placement)
+    sharded = placement.axes.seq and not placement.replicated
+    devices = lax.axis_size(placement.axes.seq) if sharded else 1
+    problem = problem_of(operands, context, static, devices)
+    plans = _plans(problem, static.schedule, placement)
     if plans.schedule.rebalance:
         context = rebalance.hiding_padding(operands, context, plans.problem.devices)
     job = _job(plans, operands, context, static, placement)
@@ -75,6 +85,10 @@ def attend_shards(
     axes = compat.varying_axes((operands, context))
     if overlap.is_mesh_axis(job.axis_name):
         axes |= set(job.axis_name)
+    if job.replicated is Side.KEY:
+        operands = _summed_wide(operands, ("key", "value"), axes)
+    elif job.replicated is Side.QUERY:
+        operands = _summed_wide(operands, ("query",), axes)
     operands, context = compat.vary((operands, context), axes)
 
     queries = operands.query.shape[1]
@@ -85,18 +99,17 @@ def attend_shards(
     outputs = [out, found.residual.swapaxes(1, 2)] if static.return_residual else [out]
     if plans.schedule.rebalance:
         outputs = rebalance.from_balanced(outputs, queries, job)
-    outputs = marker.mark(outputs, CallRecord(plans, job, placement, out.dtype.name))
+    outputs = marker.mark(outputs, CallRecord(problem, plans, job, placement, out.dtype.name))
     return outputs[0], outputs[1] if static.return_residual else None
 
 
-def _plans(
-    operands: Operands, context: Context, static: StaticArguments, placement: Placement
-) -> CallPlans:
-    query, key, value = operands[:3]
-    mask, axis_name = context.visibility, placement.axes.seq
-    shards = lax.axis_size(axis_name) if axis_name else 1
-    problem = Problem(
-        1 if placement.decoding else shards,
+def problem_of(
+    operands: Operands, context: Context, static: StaticArguments, devices: int
+) -> Problem:
+    """What the planner knows of a call in which each of the ``devices`` holds these arrays."""
+    (query, key, value), mask = operands[:3], context.visibility
+    return Problem(
+        devices,
         query.shape[0],
         query.shape[1],
         key.shape[1],
@@ -106,15 +119,29 @@ def _plans(
         value.shape[3],
         query.dtype.itemsize,
         static.layout,
-        *static_masks(EVERYTHING if placement.decoding else mask.rule, static.offset),
+        *static_masks(mask.rule, static.offset),
         segmented=mask.rule.separates_documents,
         mask_bytes=(_bytes_a_token(mask.query_data), _bytes_a_token(mask.key_data)),
     )
-    topology, schedule = placement.topology, static.schedule
+
+
+def _plans(problem: Problem, schedule: Schedule | None, placement: Placement) -> CallPlans:
+    topology = placement.topology
+    if placement.replicated:  # The one tile differs between devices, so nothing can be pruned.
+        problem = replace(problem, safe_mask=NOTHING_HIDDEN, likely_mask=NOTHING_HIDDEN)
     if problem.devices == 1:  # There is one tile, whatever the schedule.
         topology, schedule = Topology(1), Schedule("ring", "ring")
     schedule = schedule or choose(problem, topology)
     return CallPlans(schedule, after_rebalancing(problem, schedule), topology)
+
+
+def _summed_wide(operands: Operands, names: tuple[str, ...], axes: frozenset[str]) -> Operands:
+    """Makes replicated inputs varying by way of float32, so that their gradients are summed in it.
+    Forward, the two casts cancel."""
+    arrays = {name: getattr(operands, name) for name in names}
+    return operands._replace(
+        **{n: compat.vary(x.astype(wide(x.dtype)), axes).astype(x.dtype) for n, x in arrays.items()}
+    )
 
 
 def _bytes_a_token(data: tuple[Array, ...]) -> int:
@@ -148,7 +175,7 @@ def _job(
         axis_name,
         plans.problem.layout,
         shards,
-        placement.decoding,
+        placement.whole_side,
         tuple((name, lax.axis_size(name)) for name in axis_name if not overlap.is_mesh_axis(name)),
     )
 

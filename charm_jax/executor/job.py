@@ -15,7 +15,7 @@ from charm_jax.masks import Bias, Mask
 from charm_jax.masks.library import lengths
 from charm_jax.masks.operations import HIGHEST
 from charm_jax.masks.terms import KEY_POSITION, QUERY_POSITION
-from charm_jax.plans.plan import Plan
+from charm_jax.plans.plan import Plan, Side
 from charm_jax.plans.sizes import Sizes
 
 
@@ -72,13 +72,23 @@ class Job:
     axis_name: tuple[str, ...]  # the mesh axes that shard the sequence
     layout: str
     shards: int
-    # Every device has all the queries and attends them to its own keys, as a plan of one device.
-    decoding: bool = False
+    # The side that every device has whole. Its own shard of the other side makes one tile with it,
+    # which runs as a plan of one device.
+    replicated: Side | None = None
     vmapped: tuple[tuple[str, int], ...] = ()  # The axes, with their sizes, if `vmap` binds them.
 
     @property
     def kernel(self) -> Kernel:
         return self.choice.entry.kernel
+
+    @property
+    def decoding(self) -> bool:
+        """Whether every device has all the queries, so that its output is only a partial one."""
+        return self.replicated is Side.QUERY
+
+    def length(self, side: Side) -> int:
+        """The tokens of one side, over all the shards."""
+        return self.sizes.tokens(side) * (1 if side is self.replicated else self.shards)
 
     def why_exposed(self, plan: Plan) -> str | None:
         """Why this set-up won't hide the plan's transfers behind its tiles, with the fix."""

@@ -37,17 +37,17 @@ def short_runs(job: Job) -> tuple[int, int] | None:
 def positions(job: Job, side: Side, owner: Index, chunk: Span) -> Array:
     """int32 ``[tokens]``, before any offset."""
     tokens = job.sizes.tokens(side)
-    if job.decoding:
-        if side is Side.QUERY:
-            return jnp.asarray(_replicated_positions(job))
+    if side is job.replicated:
+        return jnp.asarray(_replicated_positions(job, side))
+    if job.replicated:
         owner = lax.axis_index(job.axis_name)
     return shard_positions(owner, job.layout, job.shards, tokens, chunk)
 
 
 def slots_in_use(job: Job, context: Context) -> tuple[Array | None, Array | None]:
     """``[B or 1, tokens]``: false for padding, and for keys beyond the reach of every query."""
-    mask, count = context.visibility, job.sizes.query_tokens * job.sizes.devices
-    aligned = count == job.sizes.key_tokens * job.shards and context.offset is None
+    mask, count = context.visibility, job.length(Side.QUERY)
+    aligned = count == job.length(Side.KEY) and context.offset is None
     if not mask.rule.validity and (aligned or not mask.rule.hides):
         return None, None
     shard = lax.axis_index(job.axis_name) if job.shards > 1 else 0
@@ -78,13 +78,13 @@ def static_positions(job: Job, tile: Tile) -> Iterator[tuple[np.ndarray, np.ndar
 
     def on(device: int, side: Side) -> np.ndarray:
         tokens = job.sizes.tokens(side)
-        if job.decoding and side is Side.QUERY:
-            return _replicated_positions(job)
+        if side is job.replicated:
+            return _replicated_positions(job, side)
         return np.concatenate(
             [
                 layouts.position_at(
                     job.layout,
-                    device if job.decoding else piece.owner[device],
+                    device if job.replicated else piece.owner[device],
                     job.shards,
                     tokens,
                     np.arange(*piece.cut.chunk.bounds(tokens)),
@@ -96,8 +96,8 @@ def static_positions(job: Job, tile: Tile) -> Iterator[tuple[np.ndarray, np.ndar
     return ((on(device, Side.QUERY), on(device, Side.KEY)) for device in range(job.shards))
 
 
-def _replicated_positions(job: Job) -> np.ndarray:
-    tokens = job.sizes.query_tokens
+def _replicated_positions(job: Job, side: Side) -> np.ndarray:
+    tokens = job.sizes.tokens(side)
     return layouts.positions(tokens, job.layout if tokens > 1 else "contiguous", job.shards)
 
 

@@ -7,6 +7,7 @@ Start with `choose.py`. `estimate.py` is the public entry point.
 
 - `problem.py` describes a call by its sizes and its mask, and `documents.py` its packed documents.
 - `candidates.py` lists the schedules to try, and `plans.py` builds the plans of one.
+- `replicated.py` has the candidates that need no schedule, as one side is whole on every device.
 - `cost.py` simulates a plan. It gets the time of transfers from `links.py`, the work that the mask
   leaves in each tile from `density.py`, and the peak memory from `memory.py`.
 """

@@ -6,7 +6,7 @@ the share of the faster that overlap fails to hide, plus the copies that slicing
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -73,7 +73,7 @@ class Cost:
         return total
 
 
-class _StepDemand(NamedTuple):
+class StepDemand(NamedTuple):
     """What a step asks of the hardware, before any of it is overlapped."""
 
     tile_seconds: float
@@ -84,12 +84,17 @@ class _StepDemand(NamedTuple):
 def simulate(plan: Plan, problem: Problem, links: Links, backward: bool, rebalance: bool) -> Cost:
     """The cost of a plan. With ``rebalance``, the change of layout is a step before the plan, and
     the change back a step after it."""
-    model = _CostModel(problem, links, backward)
+    model = CostModel(problem, links, backward, density.of(problem))
     demands = model.steps(plan)
     if rebalance:
         before, after = model.rebalancing()
         demands = [before, *demands, after]
+    reordered = sum(size for _, size in demands[0].traffic) if rebalance else 0
+    return timeline(demands, links, memory.peak_bytes(plan, problem, backward) + reordered)
 
+
+def timeline(demands: Sequence[StepDemand], links: Links, peak_bytes: int) -> Cost:
+    """The cost of steps that run one after another."""
     steps, clock, total = [], 0.0, links.load(())
     for tiles, traffic, copies in demands:
         load = links.load(traffic)
@@ -99,30 +104,31 @@ def simulate(plan: Plan, problem: Problem, links: Links, backward: bool, rebalan
         end = clock + slower + links.topology.interference * faster + copies
         steps.append(StepTime(clock, tiles, inside, between, copies, end))
         clock = end
-    reordered = sum(size for _, size in demands[0].traffic) if rebalance else 0
     return Cost(
         tuple(steps),
         int(total[links.between].max()),
         int(total[links.inside].max()),
-        memory.peak_bytes(plan, problem, backward) + reordered,
+        peak_bytes,
         tuple(item for each in demands for item in each.traffic),
-        plan.devices,
+        links.devices,
     )
 
 
-class _CostModel:
+class CostModel:
     """Turns the steps of one pass into seconds of compute and bytes of traffic."""
 
-    def __init__(self, problem: Problem, links: Links, backward: bool) -> None:
+    def __init__(
+        self, problem: Problem, links: Links, backward: bool, work: density.TileDensity | None
+    ) -> None:
         self.problem, self.topology, self.backward = problem, links.topology, backward
-        self.density = density.of(problem)
+        self.density = work
         head, value = problem.head_dim, problem.value_dim
         # Two matmuls forward, and five backward.
         flops = 6 * head + 4 * value if backward else 2 * (head + value)
         rate = self.topology.backward_flops if backward else self.topology.forward_flops
         self.pair_seconds = problem.batch * problem.heads * flops / rate
 
-    def steps(self, plan: Plan) -> list[_StepDemand]:
+    def steps(self, plan: Plan) -> list[StepDemand]:
         joins, demands = Joins(plan), []
         made = set(joins.fetched_whole)  # The joined buffers that cost no further copy.
         for step, fetches, returns in zip(plan.steps, joins.fetches, joins.returns, strict=True):
@@ -132,7 +138,7 @@ class _CostModel:
                 joining = [s for s, x in buffers.items() if not (isinstance(x, Piece) or x in made)]
                 tiles += self._tile(tile, joining)
                 made.update(x for x in buffers.values() if isinstance(x, Joined))
-            demands.append(_StepDemand(tiles, *self._transfers(fetches, returns)))
+            demands.append(StepDemand(tiles, *self._transfers(fetches, returns)))
         return demands
 
     def _transfers(
@@ -163,7 +169,7 @@ class _CostModel:
                     copies += self._launch(2 * size)
         return traffic, copies + sum(map(self._launch, of_views.values()))
 
-    def rebalancing(self) -> Iterator[_StepDemand]:
+    def rebalancing(self) -> Iterator[StepDemand]:
         """Two steps: the reordering of the inputs to the problem's layout, and that of the results
         back from it."""
         problem = self.problem
@@ -180,7 +186,7 @@ class _CostModel:
                 found = routes(problem.layout, problem.devices, problem.tokens(side) // run)
                 for sender, count in zip(found.senders, found.counts, strict=True):
                     traffic.append((turn(sender), count * run * size))
-            yield _StepDemand(0.0, traffic, self._launch(4 * sum(size for _, size in traffic)))
+            yield StepDemand(0.0, traffic, self._launch(4 * sum(size for _, size in traffic)))
 
     def _launch(self, moved_bytes: float) -> float:
         """The seconds of a kernel that only moves that many bytes through memory."""

@@ -14,7 +14,7 @@ import numpy as np
 import plain_cudnn
 import pytest
 
-from charm_jax import Topology, schedules
+from charm_jax import Topology, dot_product_attention, explain, schedules
 from charm_jax.attention.one_device import on_one_device
 from charm_jax.kernels.cudnn import CudnnKernel
 from charm_jax.layouts import LAYOUTS
@@ -123,10 +123,11 @@ def draw_features(pick, rng, batch, heads, queries, keys, halo=False):
     return drawn
 
 
-def check_draw(schedule, seed, devices=None, halo=False):
+def check_draw(schedule, seed, devices=None, halo=False, whole=None):
     """With too few devices for every draw's mesh, the shards share one, and nothing is padded.
 
-    ``halo`` keeps to the calls whose transfers are cut down to a window's halo.
+    ``halo`` keeps to the calls whose transfers are cut down to a window's halo. ``whole``
+    keeps to those in which every device has all of that side.
     """
     on_mesh = (devices or jax.device_count()) >= 12
     pick = random.Random(f"{schedule} {seed}")
@@ -141,6 +142,11 @@ def check_draw(schedule, seed, devices=None, halo=False):
         multiple = 2 * shards if "rebalance" in schedule else max(multiple, shards)
     keys = multiple * pick.randint(-(-2 * shards // multiple), 36 // multiple)
     queries = pick.choice([keys, keys, multiple * pick.randint(1, 36 // multiple)])
+    if whole == "key":
+        queries = keys * shards + multiple * pick.randint(0, 3)
+    elif whole == "query":
+        queries = multiple * pick.randint(1, 12 // multiple)
+        keys = 16 * queries + multiple * pick.randint(0, 3)
     batch, (heads, kv_heads) = pick.choice([2, 6]), pick.choice([(2, 2), (4, 2), (6, 6), (2, 1)])
     dtype, tolerance = pick.choice([(jnp.float32, 1e-5)] * 4 + SIXTEEN_BITS)
     arguments = cases.qkv(queries, keys, batch, heads, kv_heads, 8, pick.choice([8, 5]), dtype)
@@ -161,7 +167,16 @@ def check_draw(schedule, seed, devices=None, halo=False):
     else:
         how["attend"] = functools.partial(on_one_device, shards=shards)
 
+    if whole and on_mesh:
+        how["attend"] = functools.partial(attend_with_whole, whole)
+
     cases.check(arguments, shards, layout, tolerance=tolerance, **how)
+
+
+def attend_with_whole(side, **arguments):
+    attend = functools.partial(dot_product_attention, **arguments)
+    assert [record.replicated for record in explain(attend)] == [side]
+    return attend()
 
 
 @pytest.mark.parametrize("seed", [slow_if(DRAWS == 2 and seed == 1, seed) for seed in range(DRAWS)])
@@ -184,6 +199,12 @@ def test_drawn_features_under_compositions(schedule, seed):
 )
 def test_drawn_features_under_a_short_window(schedule, seed):
     check_draw(schedule, seed + 1000, halo=True)
+
+
+@pytest.mark.parametrize("seed", [slow_if(DRAWS == 2 and seed == 1, seed) for seed in range(DRAWS)])
+@pytest.mark.parametrize("whole", ["key", "query"])
+def test_drawn_features_with_one_side_replicated(whole, seed):
+    check_draw("auto", seed + (2000 if whole == "key" else 3000), whole=whole)
 
 
 @pytest.mark.parametrize("schedule", ["charm", "all_to_all", "ring:charm+rebalance"])

@@ -29,7 +29,7 @@ def test_every_argument_is_typed_and_passed_on(entry, typed, inner, monkeypatch)
     monkeypatch.setattr(dispatch, inner, lambda q, k, v, given, *_: (given, None))
     assert dataclasses.asdict(entry(0, 0, 0)) == dataclasses.asdict(Arguments())
     passed = dataclasses.asdict(entry(**{name: name for name in parameters}))
-    expected = set(parameters) - {"query", "key", "value", "replicated_queries"}
+    expected = set(parameters) - {"query", "key", "value", "replicated_queries", "replicated_keys"}
     assert passed == {name: name for name in expected} | {"broadcast_dropout": False}
 
 

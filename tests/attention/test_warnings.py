@@ -135,12 +135,12 @@ def test_copying_sharded_key_heads_warns(told):
         assert ["jnp.repeat" in message for message in messages] == [True] * count
 
 
-@pytest.mark.parametrize(("queries", "count"), [(128, 0), (4096, 1)])
-def test_replicating_queries_warns_only_if_they_are_large(told, queries, count):
+def test_a_gather_that_the_planner_chose_does_not_warn(told):
     mesh = explicit(seq=2)
-    query, key = (array(1, n, 2, 64, mesh=mesh, spec=(None, "seq")) for n in (queries, 8192))
-    messages = told(lambda q, k: dot_product_attention(q, k, k), query, key)
-    assert ["takes all the queries" in message for message in messages] == [True] * count
+    query, key = (array(1, n, 32, 64, mesh=mesh, spec=(None, "seq")) for n in (512, 2**16))
+    attend = partial(dot_product_attention, mesh=mesh)
+    assert not told(attend, query, key, key)
+    assert charm_jax.explain(attend, query, key, key)[0].replicated == "query"
 
 
 def test_an_auto_axis_left_unnamed_warns(told):

@@ -65,14 +65,14 @@ def test_a_short_window_sends_no_more_on_more_devices(schedule, window):
         assert 0 < sent(16) <= sent(12)
 
 
-@pytest.mark.parametrize("schedule", ["auto", "ring"])
-def test_a_decoding_step_sends_no_more_for_a_longer_cache(schedule):
+@pytest.mark.parametrize(("schedule", "queries"), [("auto", 4), ("ring", 3)])
+def test_a_decoding_step_sends_no_more_for_a_longer_cache(schedule, queries):
     def sent(cache):
         def step(offset, *arrays):
             options = {"is_causal": True, "query_offset": offset, "schedule": schedule}
             return dot_product_attention(*arrays, mesh=cases.mesh(seq=4), **options)
 
-        return traffic.sends(step, 3, *cases.qkv(4, cache).values())
+        return traffic.sends(step, 3, *cases.qkv(queries, cache).values())
 
     assert sent(32) == sent(4096) != []
 

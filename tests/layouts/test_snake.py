@@ -79,7 +79,7 @@ def test_reordering_gathers_nothing_in_either_pass(explicit, tokens):
     ("layout", "schedule", "shards", "queries", "keys"),
     [
         ("snake", "charm", 2, 2 * 1024, 2 * 1024),  # Whole blocks, and their parts.
-        ("snake", "ring", 2, 4, 2 * 520),  # Decoding.
+        ("snake", "auto", 2, 4, 2 * 520),  # Decoding.
         ("contiguous", "ring+rebalance=snake/2", 4, 4 * 519, 4 * 600),
     ],
 )
