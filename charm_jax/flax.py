@@ -172,7 +172,12 @@ def _masked(
             return replace(given, mask=mask)
         arrays: dict[str, Any] = {
             name: tuple(_one_batch_axis(x, batch_shape, rank) for x in getattr(mask, name))
-            for name, rank in (("query_data", 1), ("key_data", 1), ("row_data", 0))
+            for name, rank in (
+                ("query_data", 1),
+                ("key_data", 1),
+                ("row_data", 0),
+                ("block_tables", 3),
+            )
         }
         return replace(given, mask=replace(mask, **arrays))
     if isinstance(mask, Segments):

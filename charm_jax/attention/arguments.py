@@ -23,7 +23,7 @@ from charm_jax.kernels.interface import KernelConfig
 from charm_jax.layouts import Layout
 from charm_jax.masks import Bias, Mask
 from charm_jax.masks.bias import widened
-from charm_jax.masks.mask import broadcast_to_call
+from charm_jax.masks.mask import broadcast_to_call, check_block_tables, with_known_tables
 from charm_jax.schedules import Schedule, ScheduleLike
 from charm_jax.sharding.meshes import AnyMesh
 
@@ -131,6 +131,9 @@ def check(
     )
     offset = _offset(given, batch, (queries + keys) * shards)
     static_offset = int(offset) if isinstance(given.query_offset, int | np.integer) else None
+    if isinstance(given.mask, Mask):
+        whole = (batch, heads, queries * key_shards, keys * shards)
+        check_block_tables(given.mask, whole, static_offset)
     context = Context(
         _visibility(given, batch, queries, keys),
         None if isinstance(given.mask, Mask) else _dense("mask", given.mask, scores),
@@ -257,7 +260,7 @@ def _visibility(given: Arguments, batch: int, queries: int, keys: int) -> Mask:
     if given.segment_ids is not None:
         mask &= masks.segments(given.segment_ids)
     if isinstance(given.mask, Mask):
-        mask &= given.mask
+        mask &= with_known_tables(given.mask)
     return broadcast_to_call(mask, batch, queries, keys)
 
 

@@ -33,6 +33,7 @@ TABLE: dict[str, tuple[Dimension, ...]] = {
     "key_data": (BATCH, KEYS),
     "row_data": (BATCH,),
     "tables": (),
+    "block_tables": (BATCH, HEADS),
     "offset": (BATCH,),
     "seeds": (),
     "head_noise": (BATCH, HEADS),
@@ -49,12 +50,13 @@ def is_dense(name: str) -> bool:
 
 
 def of(name: str, x: Array) -> dict[Dimension, int]:
-    """Which axis of the array counts what. Axes along which a dense array broadcasts are left
-    out."""
+    """Which axis of the array counts what. Axes along which a dense array or a block-sparse table
+    broadcasts are left out."""
+    broadcasts = is_dense(name) or "block_tables" in name
     return {
         dimension: axis
         for axis, dimension in enumerate(leading(name))
-        if x.shape[axis] > 1 or not is_dense(name)
+        if x.shape[axis] > 1 or not broadcasts
     }
 
 

@@ -177,6 +177,7 @@ def _job(
         shards,
         placement.whole_side,
         tuple((name, lax.axis_size(name)) for name in axis_name if not overlap.is_mesh_axis(name)),
+        query_offset=static.offset,
     )
 
 

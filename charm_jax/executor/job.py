@@ -76,6 +76,7 @@ class Job:
     # which runs as a plan of one device.
     replicated: Side | None = None
     vmapped: tuple[tuple[str, int], ...] = ()  # The axes, with their sizes, if `vmap` binds them.
+    query_offset: int | None = None  # None if it is known only when the call runs.
 
     @property
     def kernel(self) -> Kernel:

@@ -279,13 +279,18 @@ class PlanRunner(ABC, Generic[Results]):
             scales=self.scales,
             row_data=tuple(shard_slice.take(x, batch=0) for x in mask.row_data),
             tables=mask.tables,
+            block_tables=tuple(shard_slice.take(x, batch=0, heads=1) for x in mask.block_tables),
             heads=None if heads is None else shard_slice.take(heads, heads=0),
             bias_tables=() if bias is None else bias.tables,
         )
         config = self.config
+        if config.mask.lookups:
+            config = replace(config, spacing=tokens.spacing(self.job, tile))
         if self.job.choice.entry.needs_static_positions:
             config = replace(
-                config, static_positions=partial(tokens.static_positions, self.job, tile)
+                config,
+                static_positions=partial(tokens.static_positions, self.job, tile),
+                query_offset=self.job.query_offset,
             )
             if self.job.shards > 1:
                 arrays = arrays._replace(device_index=lax.axis_index(self.job.axis_name))

@@ -14,6 +14,7 @@ from charm_jax.executor.buffers import Index, ShardSlice, pick
 from charm_jax.executor.job import Context, Job
 from charm_jax.kernels import dropout
 from charm_jax.kernels.interface import Tokens
+from charm_jax.kernels.table_runs import Spacing
 from charm_jax.masks.mask import inputs_of
 from charm_jax.masks.terms import TRUE
 from charm_jax.plans.plan import WHOLE, Piece, Side, Span, Tile
@@ -94,6 +95,12 @@ def static_positions(job: Job, tile: Tile) -> Iterator[tuple[np.ndarray, np.ndar
         )
 
     return ((on(device, Side.QUERY), on(device, Side.KEY)) for device in range(job.shards))
+
+
+def spacing(job: Job, tile: Tile) -> tuple[Spacing, Spacing]:
+    """How the positions of the tile's queries and keys lie, for a block-sparse mask."""
+    queries, keys = map(np.stack, zip(*static_positions(job, tile), strict=True))
+    return Spacing.of(queries, job.query_offset), Spacing.of(keys, 0)
 
 
 def _replicated_positions(job: Job, side: Side) -> np.ndarray:

@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array
 
 from charm_jax._base.promotion import wide
+from charm_jax.kernels.table_runs import Spacing
 from charm_jax.masks.rule import EVERYTHING, Rule
 from charm_jax.masks.terms import Term
 
@@ -40,6 +41,10 @@ class KernelConfig:
     why_not_static: str | None = None
     residual_has_gradient: bool = False  # Whether the log-sum-exp has a gradient of its own.
     faults_confined: bool = False  # A promise that the arrays have been through `confinement`.
+    # What to add to the queries' `static_positions`; None if it is known only when the call runs.
+    query_offset: int | None = None
+    # For a block-sparse mask, a promise of how the queries' and the keys' positions lie.
+    spacing: tuple[Spacing, Spacing] | None = None
 
 
 class Tokens(NamedTuple):
@@ -75,6 +80,7 @@ class TileArrays(NamedTuple):
     # [B, K, H], for the XLA kernel's backward: it has been taken off the keys, to keep rounding
     # out of dQ, and is added back for the logits
     key_center: Array | None = None
+    block_tables: tuple[Array, ...] = ()  # of a block-sparse mask, for this batch and these heads
 
 
 class Partial(NamedTuple):

@@ -130,7 +130,7 @@ def _distance(tile: TileArrays) -> Array:
 def _seen(tile: TileArrays, config: KernelConfig) -> Array | None:
     seen = None if tile.mask is None else _group(tile.mask, tile)
     if blocks.is_masked(tile, config):
-        allowed = blocks.visible(tile, config)[:, None, None]
+        allowed = _group(blocks.visible(tile, config), tile)
         seen = allowed if seen is None else seen & allowed
     return seen
 

@@ -88,8 +88,8 @@ class BlockGrid:
         return [-(-tokens // size) for tokens, size in zip(self.tokens, self.block, strict=True)]
 
     def _kinds(self, tile: TileArrays, config: KernelConfig) -> tuple[Array, Array]:
-        some, every = blocks.token_values(tile, config).classify(*self.block)
-        return jnp.any(some, 0), jnp.all(every, 0)
+        some, every = blocks.classify(tile, config, self.block)
+        return jnp.any(some, (0, 1)), jnp.all(every, (0, 1))
 
     def _loop(
         self,

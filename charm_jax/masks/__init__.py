@@ -8,6 +8,7 @@ with `library.py`, where each mask is a few lines. A new mask is a function ther
 
 - `terms.py` defines formulas, `operations.py` what they are made of, and `tracing.py` makes one
   from a user's function. `evaluation.py` computes them.
+- `block_table.py` has the one term that reads a block-sparse mask's table.
 - `mask.py` joins a formula to its arrays, and `bias.py` does so for a bias.
 - `rule.py` tells the kernels which pairs are visible, and which blocks to skip. For the blocks it
   uses the interval arithmetic of `bounds.py`.
@@ -18,6 +19,7 @@ from charm_jax.masks.bias import Bias, bias_from_function
 from charm_jax.masks.library import (
     bidirectional_spans,
     block_causal,
+    block_sparse,
     causal,
     chunks,
     from_function,
@@ -34,6 +36,7 @@ __all__ = [
     "bias_from_function",
     "bidirectional_spans",
     "block_causal",
+    "block_sparse",
     "causal",
     "chunks",
     "from_function",

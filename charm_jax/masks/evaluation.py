@@ -15,13 +15,13 @@ from jax import Array
 
 from charm_jax._base import compat
 from charm_jax._base.compat.unchecked import call_unchecked
-from charm_jax.masks import terms
+from charm_jax.masks import block_table, terms
 from charm_jax.masks.operations import OPERATIONS
 from charm_jax.masks.terms import Inputs, Term
 
 RANK = 4
 # The axes that each field of `Inputs` lacks.
-_MISSING = Inputs((1, 3), (1, 2), (1, 3), (1, 2), (1, 2, 3), (0, 1, 2, 3), (0, 2, 3))
+_MISSING = Inputs((1, 3), (1, 2), (1, 3), (1, 2), (1, 2, 3), (0, 1, 2, 3), (0, 2, 3), ())
 
 
 class Primitive(NamedTuple):
@@ -85,6 +85,11 @@ class Evaluation:
                 return _with_all_axes(node, node.detail.of(inputs), jnp)
             if node.operation == "primitive":
                 return _vmapped(node.detail, arguments, RANK)
+            if node.operation == block_table.LOOKUP:
+                (query, key, table), (height, width) = arguments, node.detail.block_size
+                return block_table.entries(
+                    table, query[:, 0, :, 0] // height, key[:, 0, 0] // width
+                )
             return OPERATIONS[node.operation].traced(*arguments).astype(node.dtype)
 
         return terms.fold(self.formulas, visit)

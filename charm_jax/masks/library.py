@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 
 from charm_jax._base import integers
 from charm_jax._base.checks import whole_number
-from charm_jax.masks import terms, tracing
+from charm_jax.masks import block_table, terms, tracing
 from charm_jax.masks.mask import DATA_FIELDS, Mask
 from charm_jax.masks.operations import HIGHEST
 from charm_jax.masks.rule import Rule
@@ -191,6 +191,32 @@ def bidirectional_spans(ids: Ids) -> Mask:
 
     lower_words = both(at_most(rows, columns), at_most(columns, rows))
     return builder.mask(either(_CAUSAL, both(lower_words, _equal(rows[1:], columns[1:]))))
+
+
+def block_sparse(table: ArrayLike, block_size: int | tuple[int, int]) -> Mask:
+    """A query sees the keys of the blocks that are true for its own block and head.
+
+    ``table`` is bool, ``[B or 1, N or 1, query blocks, key blocks]``, for tokens in natural order,
+    and may be traced. ``block_size`` is one number of positions, or a (queries, keys) pair. The
+    last block of each side may be short.
+    """
+    sizes = block_size if isinstance(block_size, tuple | list) else (block_size, block_size)
+    if len(sizes) != 2:
+        raise ValueError(f"block_size is {block_size}; give one number, or a (queries, keys) pair")
+    height, width = (whole_number("block_size", size, most=integers.FAR) for size in sizes)
+    form = "[batch or 1, heads or 1, query blocks, key blocks]"
+    if not isinstance(table, jax.Array | np.ndarray):
+        raise ValueError(
+            f"block_sparse's table is a {type(table).__name__}; give a bool array, {form}"
+        )
+    if table.dtype != np.bool_:
+        raise ValueError(
+            f"block_sparse's table is {table.dtype}; give a bool array, true for each block to keep"
+        )
+    if table.ndim != 4:
+        raise ValueError(f"block_sparse's table has shape {table.shape}; give four axes, {form}")
+    formula = block_table.lookup(0, block_table.Lookup((height, width)))
+    return Mask(Rule(formula), block_tables=(table,))
 
 
 def from_function(

@@ -11,6 +11,7 @@ the pair test, whose per-token terms are ``k`` and ``q - 128``.
 """
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from charm_jax.masks import bounds, evaluation, terms
+from charm_jax.masks import block_table, bounds, evaluation, terms
 from charm_jax.masks.bounds import Bounds
 from charm_jax.masks.terms import KEY, QUERY, TRUE, Inputs, Term
 
@@ -56,9 +57,15 @@ class Rule:
     def token_terms(self) -> tuple[Term, ...]:
         """The largest subterms of the pair test that depend on one token alone, except constants
         and whole tables."""
-        joining = (node for node in terms.subterms([self.pair_test]) if side_of(node) is None)
+        nodes = terms.subterms([self.pair_test], leaves=self.lookups)
+        joining = (x for x in nodes if side_of(x) is None and x not in self.lookups)
         found = (part for node in joining for part in node.arguments if side_of(part))
         return tuple(dict.fromkeys(x for x in found if x.operation != "constant" and not x.shape))
+
+    @functools.cached_property
+    def lookups(self) -> tuple[Term, ...]:
+        """The terms that read the tables of block-sparse masks."""
+        return block_table.lookups(self.formula)
 
     @property
     def hides(self) -> bool:
@@ -74,8 +81,8 @@ class Rule:
         )
 
     def visible(self, inputs: Inputs) -> Array:
-        """The mask of every pair, bool ``[B or 1, T or 1, S or 1]``."""
-        return evaluation.in_jax([self.formula], jax.lax.stop_gradient(inputs))[0][:, 0]
+        """The mask of every pair, bool ``[B or 1, N or 1, T or 1, S or 1]``."""
+        return evaluation.in_jax([self.formula], jax.lax.stop_gradient(inputs))[0]
 
     def token_values(
         self, inputs: Inputs, valid: tuple[Any, Any] = (None, None), traces: bool = True
@@ -127,13 +134,18 @@ class TokenValues(NamedTuple):
     tokens: dict[str, int]  # How many each side has.
     knows_validity: bool  # False if some test of validity lacked an input.
 
-    def classify(self, query_block: int, key_block: int) -> tuple[Any, Any]:
+    def classify(
+        self, query_block: int, key_block: int, lookups: Mapping[Term, Bounds] | None = None
+    ) -> tuple[Any, Any]:
         """Which blocks of pairs a kernel must compute, and in which of them it can ignore the mask.
 
         Returns ``(some, every)``, each bool ``[B or 1, T / query_block, S / key_block]``. A block
         without ``some`` has no visible pair, and a block with ``every`` has no hidden one. Both are
         judged from the smallest and largest per-token values in the block, and err on the safe
         side.
+
+        A block-sparse table is taken to be unknown, unless ``lookups`` has its bounds. Those lead
+        with an axis of heads, and then so do the results.
         """
         xp = _array_module(*self.by_term.values(), *self.valid.values())
         size = {QUERY: query_block, KEY: key_block}
@@ -155,7 +167,7 @@ class TokenValues(NamedTuple):
             return Bounds(over_blocks("min", low, side), over_blocks("max", high, side))
 
         given = {token_term: extremes(token_term, x) for token_term, x in self.by_term.items()}
-        every, some = bounds.of(self.rule.pair_test, given, xp)
+        every, some = bounds.of(self.rule.pair_test, {**given, **(lookups or {})}, xp)
         for side, valid in self.valid.items():
             if valid is not None:
                 some = some & over_blocks("any", valid, side)
@@ -163,6 +175,7 @@ class TokenValues(NamedTuple):
         every = every & some & np.bool_(self.knows_validity)
         counts = (self.tokens[side] // size[side] for side in SIDES)
         shape = np.broadcast_shapes((1, *counts), every.shape)
+        xp = jnp if lookups else xp
         return xp.broadcast_to(some, shape), xp.broadcast_to(every, shape)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from charm_jax.masks import library, terms
+from charm_jax.masks import block_table, library, terms
 from charm_jax.masks.rule import Rule
 from charm_jax.masks.terms import KEY_POSITION, QUERY_POSITION, TRUE, Inputs, Term
 
@@ -17,7 +17,8 @@ MOST_BLOCKS = 1024
 
 @dataclass(frozen=True)
 class StaticMask:
-    """A mask that reads nothing but positions, as a sliding window "and" any other formula.
+    """A mask that reads nothing but positions and known block-sparse tables, as a sliding window
+    "and" any other formula.
 
     The query at index i sees the keys from ``i - left`` to ``i + right`` for which ``rest`` is
     true. ``None`` is no limit, so a causal mask has ``right=0``. The window already includes the
@@ -50,15 +51,44 @@ class StaticMask:
 
     def visible_fraction(self, queries: np.ndarray, keys: np.ndarray) -> np.ndarray:
         """``[query shard, key shard]``: an upper bound on the fraction of each tile's pairs that
-        are visible. ``queries`` and ``keys`` are each side's positions, ``[shards, tokens]``."""
+        are visible. ``queries`` and ``keys`` are each side's positions, ``[shards, tokens]``.
+        With a block-sparse table it is an estimate, but zero only where no pair is visible."""
         shards = len(queries)
         (rows, height), (columns, width) = (_in_blocks(x) for x in (queries, keys))
-        window = library.window(self.left, self.right).rule
-        some = np.ones((1, 1, 1), bool)
-        for rule, offset in ((window, 0), (Rule(self.rest), self.offset)):
-            values = rule.token_values(Inputs(rows + np.int32(offset), columns), traces=False)
-            some = some & values.classify(height, width)[0]
-        return some.reshape(shards, -1, shards, some.shape[2] // shards).mean((1, 3))
+        found = self.block_fractions(rows, columns, (height, width))
+        return found.reshape(shards, -1, shards, found.shape[2] // shards).mean((1, 3))
+
+    def block_fractions(
+        self, queries: np.ndarray, keys: np.ndarray, block: tuple[int, int]
+    ) -> np.ndarray:
+        """``[B or 1, query blocks, key blocks]``: zero for each block that is certainly empty, and
+        otherwise one, or the part of it that a table keeps. ``queries`` and ``keys`` are int32
+        positions, ``[B, tokens]``, in whole blocks."""
+        window = library.window(self.left, self.right).rule.formula
+        return np.minimum(
+            _block_fractions(window, queries, keys, block),
+            _block_fractions(self.rest, queries + np.int32(self.offset), keys, block),
+        )
+
+
+def _block_fractions(
+    formula: Term, queries: np.ndarray, keys: np.ndarray, block: tuple[int, int]
+) -> np.ndarray:
+    nodes = terms.subterms([formula])
+    joins = {x for x in nodes if "block_tables" in x.fields and x.operation in ("and", "or")}
+
+    def visit(node: Term, arguments: list[np.ndarray]) -> np.ndarray:
+        if node in joins:
+            return (
+                np.minimum(*arguments) if node.operation == "and" else np.add(*arguments).clip(0, 1)
+            )
+        if node.operation == block_table.LOOKUP:
+            sides = (x.reshape(len(x), -1, n) for x, n in zip((queries, keys), block, strict=True))
+            return node.detail.summary.kept_fraction(*sides)
+        values = Rule(node).token_values(Inputs(queries, keys), traces=False)
+        return values.classify(*block)[0].astype(np.float64)
+
+    return terms.fold([formula], visit, leaves=set(nodes) - joins)[0]
 
 
 NOTHING_HIDDEN = StaticMask()
@@ -67,15 +97,17 @@ NOTHING_HIDDEN = StaticMask()
 def static_masks(rule: Rule, offset: int | None) -> tuple[StaticMask, StaticMask]:
     """Two static approximations of a rule, the *safe* and the *likely* one.
 
-    The safe one takes every test that reads an array to be true. It hides no visible pair, so plans
-    may be pruned by it. The likely one leaves those tests out, and is for estimating costs. For
-    example, a prefix of unknown length may need any tile, but will cost about what a causal mask
-    does. ``offset`` is the call's ``query_offset``, or ``None`` if that is traced.
+    The safe one takes every test that reads an unknown array to be true. It hides no visible pair,
+    so plans may be pruned by it. The likely one leaves those tests out, and is for estimating
+    costs. For example, a prefix of unknown length may need any tile, but will cost about what a
+    causal mask does. ``offset`` is the call's ``query_offset``, or ``None`` if that is traced.
     """
 
     known = KEY_POSITION.fields if offset is None else KEY_POSITION.fields | QUERY_POSITION.fields
 
     def settled(otherwise: Term | None, node: Term, arguments: list[Term | None]) -> Term | None:
+        if node.operation == block_table.LOOKUP:
+            return otherwise if node.detail.summary is None or offset is None else node
         if node.operation not in ("and", "or") or node.dtype != np.bool_:
             return node if node.fields <= known else otherwise
         found = [x for x in arguments if x is not None]

@@ -31,6 +31,7 @@ class Inputs(NamedTuple):
     row_data: tuple[Any, ...] = ()  # each [B or 1]: a number for each sequence of the batch
     tables: tuple[Any, ...] = ()  # of any shape: what a user's function closed over
     head: Any = None  # int32 [N]
+    block_tables: tuple[Any, ...] = ()  # each bool [B or 1, N or 1, query blocks, key blocks]
 
 
 class Source(NamedTuple):
@@ -51,11 +52,11 @@ class Term:
     """A node of a formula. Make it with `term`, which gives one object for equal terms. That is how
     ``jit`` recognises a mask that it has compiled for, even one made from a new ``lambda``."""
 
-    operation: str  # "input", "constant", "primitive", or one of `OPERATIONS`
+    operation: str  # "input", "constant", "primitive", "block_table", or one of `OPERATIONS`
     arguments: tuple["Term", ...]
     dtype: np.dtype
     shape: tuple[int, ...]
-    detail: Any  # of those first three: a `Source`, the value's bytes, or a `Primitive`
+    detail: Any  # of those first four: a `Source`, the value's bytes, a `Primitive`, a `Lookup`
     fields: frozenset[str]  # those of `Inputs` that it depends on
     depth: int  # the operations on its longest path to an input or a constant
 

@@ -123,6 +123,14 @@ def draw_features(pick, rng, batch, heads, queries, keys, halo=False):
     return drawn
 
 
+def add_a_table(rng, arguments, sizes):
+    """Joins a block-sparse mask to any that the arguments have."""
+    (batch, queries, heads, _), keys = arguments["query"].shape, arguments["key"].shape[1]
+    where = drawn_masks.natural(batch, queries, keys, arguments.get("query_offset", 0))
+    table, other = drawn_masks.draw_table(rng, heads, *where, sizes), arguments.get("mask")
+    arguments["mask"] = table if other is None else (table & other, other | table)[rng.integers(2)]
+
+
 def check_draw(schedule, seed, devices=None, halo=False, whole=None):
     """With too few devices for every draw's mesh, the shards share one, and nothing is padded.
 
@@ -166,6 +174,9 @@ def check_draw(schedule, seed, devices=None, halo=False, whole=None):
         how["mesh"] = cases.mesh(pick.random() < 0.5, **sizes)
     else:
         how["attend"] = functools.partial(on_one_device, shards=shards)
+    if rng.random() < 0.5 and not isinstance(arguments.get("mask"), np.ndarray):
+        add_a_table(rng, arguments, sizes=[1, 3, 4, keys // shards, keys // 2])
+        how["constant"] = ["mask"] * pick.randrange(2)
 
     if whole and on_mesh:
         how["attend"] = functools.partial(attend_with_whole, whole)
@@ -240,6 +251,8 @@ def test_drawn_features_on_the_compiled_kernels(gpu, schedule, shards, layout, s
     # The kernels take 8 per-token terms a side, and the other features may need 3.
     masks = (drawn_masks.draw(rng, *where) for _ in itertools.count())
     arguments["mask"] = next(x for x in masks if len(x.mask.rule.token_terms) <= 7)
+    if len(arguments["mask"].mask.rule.token_terms) <= 5:
+        add_a_table(rng, arguments, sizes=[1, 24, 64, 128])
     how = {"schedule": schedule, "topology": Topology(2 if shards == 4 else shards)}
     if pick.random() < 0.4:
         how |= {"dropout_rate": 0.3, "dropout_rng": jax.random.key(seed)}

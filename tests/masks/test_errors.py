@@ -9,6 +9,7 @@ from charm_jax.flax import attention_fn, rotary
 
 X = np.zeros((2, 8, 2, 4), np.float32)
 IDS = np.zeros((2, 8), int)
+TABLE = np.ones((2, 2, 2, 4), bool)
 
 
 def attend(mask=None, **options):
@@ -55,6 +56,20 @@ def test_a_function_that_is_no_mask(function, cause):
         (lambda: masks.from_function(lambda q, k, x: x > 0, "text"), "query_data is a str"),
         (lambda: masks.from_function(lambda q, k, x: x > 0, IDS + 2**40), "fit 32 bits"),
         (lambda: masks.from_function(IDS), "takes a function, not ndarray"),
+        (lambda: masks.block_sparse(TABLE.astype(np.int32), 4), "table is int32; give a bool"),
+        (lambda: masks.block_sparse(TABLE.tolist(), 4), "table is a list; give a bool array"),
+        (lambda: masks.block_sparse(TABLE[0], 4), r"\(2, 2, 4\); give four axes, \[batch or 1,"),
+        (lambda: masks.block_sparse(TABLE, 0), "block_size is 0"),
+        (lambda: masks.block_sparse(TABLE, (4, 2, 1)), r"a \(queries, keys\) pair"),
+        (lambda: attend(masks.block_sparse(TABLE, 4)), r"\(2, 2, 2, 4\); .* = \(2, 2, 2, 2\)"),
+        (lambda: attend(masks.block_sparse(TABLE, (3, 2))), r"blocks\] = \(2, 2, 3, 4\)"),
+        (lambda: attend(masks.block_sparse(TABLE, (8, 2))), r"blocks\] = \(2, 2, 1, 4\)"),
+        (lambda: attend(masks.block_sparse(TABLE.repeat(2, 1), (4, 2))), r"= \(2, 2, 2, 4\)"),
+        (lambda: masks.block_sparse(TABLE, 4).to_array(8), r"blocks\] = \(2, 2, 2, 2\)"),
+        (
+            lambda: attend(masks.block_sparse(TABLE, (4, 2)), query_offset=1),
+            r"\(2, 2, 3, 4\), for 9 query positions \(query_offset included\)",
+        ),
         (lambda: masks.causal() & (IDS > 0), "& joins two masks"),
         (lambda: (IDS > 0) | masks.causal(), r"\| joins two masks"),
         (lambda: masks.causal() and masks.causal(), "no truth value"),

@@ -82,7 +82,7 @@ def test_no_block_or_tile_with_a_visible_pair_is_skipped(function, layout, offse
     seen, visible, some, every = jax.device_get(answers(tokens, inputs))
     has_pair, is_full = blocks(seen & valid[0][:, :, None] & valid[1][:, None], 4)
     assert (some >= has_pair).all() and (every <= is_full).all()
-    np.testing.assert_array_equal(np.broadcast_to(visible, seen.shape), seen)
+    np.testing.assert_array_equal(np.broadcast_to(visible[:, 0], seen.shape), seen)
 
     safe, _ = static_masks(mask.rule, offset)
     share = safe.visible_fraction(*[where.reshape(3, 8)] * 2)

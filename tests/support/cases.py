@@ -80,9 +80,11 @@ def run(
     layout="contiguous",
     attend=charm_jax.dot_product_attention,
     pulled=("out", "residual"),
+    constant=(),
     **how,
 ):
-    """(found, expected), in natural order. The reference sees `arguments` and not `how`."""
+    """(found, expected), in natural order. The reference sees `arguments` and not `how`. Those
+    that `constant` names are known at trace time."""
     query, value = arguments["query"], arguments["value"]
     normal = np.random.default_rng(1).standard_normal
     cotangents = {
@@ -111,7 +113,8 @@ def run(
     )
     static, cotangents = reorder(arguments, there), reorder(cotangents, there)
     inputs, traced = (
-        {n: static.pop(n) for n in ns if n in static} for ns in (DIFFERENTIABLE, TRACED)
+        {n: static.pop(n) for n in ns if n in static and n not in constant}
+        for ns in (DIFFERENTIABLE, TRACED)
     )
 
     @jax.jit

@@ -10,7 +10,7 @@ from charm_jax import masks
 
 class Ruled(NamedTuple):
     mask: masks.Mask
-    dense: np.ndarray  # [B, 1, T, S]
+    dense: np.ndarray  # [B, N or 1, T, S]
 
     def __and__(self, other):
         return Ruled(self.mask & other.mask, self.dense & other.dense)
@@ -116,6 +116,27 @@ def draw(rng, rows, columns):
     kinds = every_kind(rng, rows, columns)
     a, b = (kinds[KINDS[i]] for i in rng.integers(len(KINDS), size=2))
     return (a, a & b, a | b)[rng.integers(3)]
+
+
+def block_sparse(table, block_size, rows, columns):
+    """A query at a position that the table has no row for sees nothing."""
+    height, width = np.broadcast_to(block_size, 2)
+    table_of = np.broadcast_to(table, (len(rows), *table.shape[1:]))
+    dense = np.zeros((len(rows), table.shape[1], rows.shape[1], columns.shape[1]), bool)
+    for example, query in np.ndindex(rows.shape):
+        if 0 <= (row := rows[example, query] // height) < table.shape[2]:
+            dense[example, :, query] = table_of[example, :, row][:, columns[example] // width]
+    return Ruled(masks.block_sparse(table, block_size), dense)
+
+
+def draw_table(rng, heads, rows, columns, sizes):
+    """A block-sparse mask with a row for every query and key, in blocks of some of the `sizes`."""
+    batch, keys = columns.shape
+    height, width = (int(size) for size in rng.choice(sizes, 2))
+    leading = [size if rng.random() < 0.7 else 1 for size in (batch, heads)]
+    reach = max(keys, int(rows.max()) + 1)
+    table = rng.random((*leading, -(-reach // height), -(-keys // width))) < 0.5
+    return block_sparse(table, (height, width), rows, columns)
 
 
 def natural(batch, queries, keys, offset=0):

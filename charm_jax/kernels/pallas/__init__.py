@@ -13,7 +13,8 @@ loop.
 Start with `kernel.py`, which pads a tile and picks the kernels to launch. Then:
 
 - `forward.py`, `backward.py` and `decoding.py` have each pass's arithmetic, the same on every GPU.
-  `scores.py` and `mask.py` turn a block of dot products into masked logits.
+  `scores.py` and `mask.py` turn a block of dot products into masked logits, with `table_bits.py`
+  for a block-sparse mask.
 - `hopper/`, `blackwell/` and `ampere.py` have the main loops, which load blocks and multiply them.
 - `wide_heads.py` cuts heads of more than 256 channels into pieces that fit a thread block.
 - `flash_kernel.py` is the base class that joins the two, and `work_tile.py` is what one thread

@@ -14,8 +14,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from charm_jax.kernels.blocks import varies_by_head
 from charm_jax.kernels.interface import Cotangent, KernelConfig, TileArrays
-from charm_jax.kernels.pallas import work_lists
+from charm_jax.kernels.pallas import table_bits, work_lists
 from charm_jax.kernels.pallas.flash_kernel import FlashKernel, Result, scalars
 from charm_jax.kernels.pallas.scores import LOG2_E, ScoreBlock, filled, keep_where, token_vectors
 from charm_jax.kernels.pallas.tuning import Blocks
@@ -72,6 +73,7 @@ def gradients(
         work_lists.build(tile, config, blocks, rows_are_keys),
         scalars(tile),
     )
+    inputs = table_bits.added_to(inputs, tile, config, blocks, rows_are_keys)
     splits = _splits(tile, blocks, thread_blocks) if rows_are_keys else 1
     results: dict[str, Result] = {}
     # The addends that the kernel itself adds. With splits, XLA adds them to the splits' sum.
@@ -101,6 +103,8 @@ def _splits(tile: TileArrays, blocks: Blocks, fewest: int) -> int:
     key heads and keys to fill the GPU."""
     batch, length, key_heads, _ = tile.key.shape
     group = tile.query.shape[2] // key_heads
+    if varies_by_head(tile):  # A thread block has one work list.
+        return group
     thread_blocks = batch * key_heads * (length // blocks.rows)
     divisors = (n for n in range(1, group + 1) if group % n == 0)
     return next((n for n in divisors if n * thread_blocks >= fewest), group)

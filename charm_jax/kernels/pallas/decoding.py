@@ -13,7 +13,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from charm_jax._base.compat.mosaic import Ref, gpu_load
-from charm_jax.kernels.blocks import token_values
+from charm_jax.kernels.blocks import classify
 from charm_jax.kernels.interface import (
     KernelConfig,
     Partial,
@@ -22,7 +22,7 @@ from charm_jax.kernels.interface import (
     merge,
     normalised,
 )
-from charm_jax.kernels.pallas import operands, work_lists
+from charm_jax.kernels.pallas import operands, table_bits, work_lists
 from charm_jax.kernels.pallas.flash_kernel import FlashKernel, Result, scalars
 from charm_jax.kernels.pallas.scores import MATRIX, PER_ROW, ScoreBlock, broadcast, token_vectors
 from charm_jax.kernels.pallas.tuning import WARPGROUP_ROWS, Blocks
@@ -81,6 +81,9 @@ def decode(
         _work_lists(padded, config, blocks.columns, splits, row_blocks),
         scalars(tile._replace(slopes=None)),
     )
+    inputs = table_bits.added_for_decoding(
+        inputs, padded, config, blocks, lambda x: as_rows(x)[:, :, : row_blocks * blocks.rows]
+    )
     results = {"out": Result(padded.value.shape[-1]), "lse": Result(None)}
     found = kernel_type("charm_decoding", config, blocks, key_heads, results, interpret)(inputs, [])
     out, lse = of_splits(found["out"].swapaxes(1, 2))[..., :value_size], of_splits(found["lse"])
@@ -91,10 +94,14 @@ def _work_lists(
     tile: TileArrays, config: KernelConfig, columns: int, splits: int, row_blocks: int
 ) -> Array:
     """Key blocks go to the splits round-robin, so a KV cache that is mostly empty splits evenly."""
-    some, every = token_values(tile, config).classify(tile.query.shape[1], columns)
+    some, every = (
+        x.reshape(len(x), min(x.shape[1], tile.key.shape[2]), -1, x.shape[3])  # by key head
+        for x in classify(tile, config, (tile.query.shape[1], columns))
+    )
+    some, every = some.any(2, keepdims=True), every.all(2, keepdims=True)
     split = jnp.arange(splits * row_blocks)[:, None] // row_blocks
     return work_lists.from_block_mask(
-        some & (jnp.arange(some.shape[2]) % splits == split), every, by_length=False
+        some & (jnp.arange(some.shape[3]) % splits == split), every, by_length=False
     )
 
 

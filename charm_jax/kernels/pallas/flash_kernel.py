@@ -149,6 +149,9 @@ class FlashKernel(abc.ABC):
         if inputs.work_list is None:
             row_block, masked_steps, steps = rank, None, columns // self.blocks.columns * visits
         else:
+            row_blocks = any_matrix(inputs.rows).shape[0] // self.blocks.rows
+            if inputs.work_list.shape[0] > row_blocks:  # Each head has lists of its own.
+                rank += index.head * row_blocks
             inputs = inputs._replace(work_list=inputs.work_list.at[rank])
             row_block = inputs.work_list[work_lists.ROW_BLOCK]
             masked_steps = inputs.work_list[work_lists.MASKED_COUNT] * visits

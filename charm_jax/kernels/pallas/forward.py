@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from charm_jax.kernels.interface import KernelConfig, Partial, TileArrays
-from charm_jax.kernels.pallas import work_lists
+from charm_jax.kernels.pallas import table_bits, work_lists
 from charm_jax.kernels.pallas.flash_kernel import FlashKernel, Result, scalars
 from charm_jax.kernels.pallas.scores import (
     LOG2_E,
@@ -62,6 +62,7 @@ def forward(
         work_lists.build(tile, config, blocks, rows_are_keys=False),
         scalars(tile),
     )
+    inputs = table_bits.added_to(inputs, tile, config, blocks, rows_are_keys=False)
     results = {"out": Result(tile.value.shape[-1], dtype), "lse": Result(None)}
     kernel = kernel_type("charm_forward", config, blocks, tile.query.shape[2], results, interpret)
     return Partial(**kernel(inputs, [{"out": x.out, "lse": x.lse} for x in earlier]))

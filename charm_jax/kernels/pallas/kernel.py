@@ -30,6 +30,7 @@ from charm_jax.kernels.pallas.tuning import (
     default,
     suits_fused_backward,
     widest_head,
+    within_table_blocks,
     without_spills,
 )
 
@@ -91,8 +92,8 @@ class PallasKernel:
         if tile.mask is not None and tile.mask.shape[1:3] != (1, 1):
             return Refusal(
                 "it takes no dense mask, other than one of keys, [batch, 1, 1, keys]",
-                "say what it hides with charm_jax.masks, is_causal, local_window_size, segment_ids"
-                " or key_value_seq_lengths",
+                "say what it hides with charm_jax.masks (block_sparse takes a table of blocks),"
+                " is_causal, local_window_size, segment_ids or key_value_seq_lengths",
             )
         if unsupported := mask.why_unsupported(config.mask):
             return Refusal(
@@ -147,6 +148,10 @@ class PallasKernel:
         dropout = config.dropout_rate > 0
         extras = (config.soft_cap is not None) + (tile.slopes is not None) + dropout
         tuning = self.tuning or without_spills(_head_size(tile), extras, self.architecture, dropout)
+        if self.tuning is None:
+            tuning = within_table_blocks(
+                tuning, [x.detail.block_size[0] for x in config.mask.lookups]
+            )
         return replace(self, tuning=tuning)
 
 

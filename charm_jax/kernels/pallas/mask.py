@@ -11,7 +11,7 @@ the highest integer, and a hidden query's stop the lowest.
 """
 
 import functools
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -22,6 +22,7 @@ from charm_jax.kernels import blocks
 from charm_jax.kernels.interface import KernelConfig, TileArrays
 from charm_jax.kernels.pallas.integer_ops import INT32_OPERATIONS, from_float
 from charm_jax.masks import terms
+from charm_jax.masks.block_table import LOOKUP
 from charm_jax.masks.operations import COMPARISONS, HIGHEST, LOWEST, OPERATIONS
 from charm_jax.masks.rule import Rule, side_of
 from charm_jax.masks.terms import KEY, KEY_POSITION, QUERY, QUERY_POSITION, Term
@@ -32,7 +33,7 @@ _NUMBERS = {"add", "sub", "mul", "neg", "abs", "square", "min", "max", "select_n
 _BITS = {"and", "or", "xor", "not"}
 # What Mosaic GPU lowers, by the dtype of the result.
 LOWERED = {
-    "bool": {*COMPARISONS, *_BITS, "select_n", "convert_element_type"},
+    "bool": {*COMPARISONS, *_BITS, "select_n", "convert_element_type", LOOKUP},
     "int32": {*_NUMBERS, *_BITS, "div", "rem", "sign", "convert_element_type"}
     | {"shift_left", "shift_right_arithmetic"},
     "float32": {*_NUMBERS, "convert_element_type"},
@@ -41,7 +42,7 @@ LOWERED = {
 
 def why_unsupported(rule: Rule) -> str | None:
     """Why a kernel can't evaluate this mask, or None."""
-    for node in terms.subterms([rule.pair_test], leaves=rule.token_terms):
+    for node in terms.subterms([rule.pair_test], leaves=(*rule.token_terms, *rule.lookups)):
         if side_of(node) is None and node.operation not in LOWERED.get(node.dtype.name, ()):
             name = node.detail.primitive.name if node.operation == "primitive" else node.operation
             return f"it can't lower the mask's {node.dtype} {name} of a query and a key together"
@@ -49,7 +50,8 @@ def why_unsupported(rule: Rule) -> str | None:
         if term.dtype.itemsize > 4:
             return f"it can't lower the mask's {term.dtype} values"
     for side in (QUERY, KEY):
-        if (count := sum(side_of(term) == side for term in rule.token_terms)) > MOST_TOKEN_TERMS:
+        count = sum(side_of(term) == side for term in rule.token_terms) + len(rule.lookups)
+        if count > MOST_TOKEN_TERMS:
             return (
                 f"it can't lower a mask of {count} values for each {side}, only {MOST_TOKEN_TERMS}"
             )
@@ -72,22 +74,28 @@ def vectors(tile: TileArrays, config: KernelConfig) -> tuple[dict[str, Array], d
     return found[QUERY], found[KEY]
 
 
-def visible(rule: Rule, given: Container[str], broadcast: Callable[[str], Array]) -> Array:
-    """Which pairs of a block are visible. ``given`` has the names of the `vectors`, and
-    ``broadcast`` spreads the one of a name over the block."""
+def visible(
+    rule: Rule, given: Container[str], broadcast: Callable[[str], Array], kept: Mapping[Term, Array]
+) -> Array | None:
+    """Which pairs of a block are visible, or ``None`` for all. ``given`` has the names of the
+    `vectors`, and ``broadcast`` spreads the one of a name over the block. ``kept`` has the values
+    of the block-sparse lookups, except those that the work list has settled."""
     names = _names(rule)
 
     def visit(node: Term, arguments: list[Any]) -> Any:
+        if node.operation == LOOKUP:
+            return kept.get(node, np.True_)
         if node in names:
             return _converted(broadcast(names[node]), node.dtype == np.bool_)
         if node.operation == "constant":
             return node.value.astype(bool if node.dtype == bool else _register_type(node.dtype))
         return _operate(node, arguments)
 
-    tests = terms.fold(terms.conjuncts(rule.pair_test), visit, leaves=names)
+    parts = [x for x in terms.conjuncts(rule.pair_test) if x in kept or x not in rule.lookups]
+    tests = terms.fold(parts, visit, leaves=(*names, *rule.lookups))
     if "stop" in given and "stop" not in names.values():
         tests.append(broadcast("key_position") < broadcast("stop"))
-    return functools.reduce(lax.bitwise_and, tests)
+    return functools.reduce(lax.bitwise_and, tests) if tests else None
 
 
 def _operate(node: Term, arguments: list[Any]) -> Array:

@@ -95,7 +95,7 @@ def without_mask(tile: TileArrays) -> TileArrays:
 def with_unseen_keys_invalid(tile: TileArrays, config: KernelConfig) -> TileArrays:
     """It visits every pair, so it is for few queries."""
     tile = _mask_as_validity(tile)
-    seen = visible(tile, config).any(1)
+    seen = visible(tile, config).any((1, 2))
     seen = jnp.broadcast_to(seen, (len(seen), tile.key.shape[1]))
     valid = token_values(tile, config).valid[QUERY]
     return tile._replace(

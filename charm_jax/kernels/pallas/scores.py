@@ -6,7 +6,7 @@ the other, so the same code serves whether its rows are queries or keys.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -16,10 +16,11 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from charm_jax._base.compat.mosaic import gpu_load
+from charm_jax._base.compat.mosaic import Ref, gpu_load
 from charm_jax.kernels import dropout
 from charm_jax.kernels.interface import KernelConfig, TileArrays
-from charm_jax.kernels.pallas import mask
+from charm_jax.kernels.pallas import mask, table_bits
+from charm_jax.kernels.pallas.tile_scheduler import Index
 from charm_jax.masks.terms import KEY, QUERY
 
 LOG2_E = math.log2(math.e)
@@ -85,13 +86,24 @@ class ScoreBlock:
     slope: Array | None  # ALiBi's
     scale: Array | None  # a traced factor on that of the config
     layout: Any = MATRIX
+    table_words: Callable[[], Mapping[str, Ref]] = dict  # see `WorkTile.table_words`
+    origin: tuple[Index, Index] = (0, 0)  # its first row and column, within the step's block
+
+    def vector(self, name: str) -> Array:
+        """The vector of that name, from whichever side has it, in registers."""
+        if name in self.rows:
+            return self.rows[name]
+        return gpu_load(self.columns[name], self.layout.reduce(0))
+
+    def spread(self, vector: Array, axis: int) -> Array:
+        """Broadcasts a number for each row (axis 0) or column (axis 1) over the block."""
+        return broadcast(vector, self.shape, axis, self.layout)
 
     def row(self, name: str) -> Array:
-        return broadcast(self.rows[name], self.shape, 0, self.layout)
+        return self.spread(self.rows[name], 0)
 
     def column(self, name: str) -> Array:
-        vector = gpu_load(self.columns[name], self.layout.reduce(0))
-        return broadcast(vector, self.shape, 1, self.layout)
+        return self.spread(gpu_load(self.columns[name], self.layout.reduce(0)), 1)
 
     def either(self, name: str) -> Array:
         """The vector of that name, from whichever side has it, broadcast over the block."""
@@ -104,6 +116,7 @@ class ScoreBlock:
                 self,
                 shape=(self.shape[0], width),
                 columns={name: x.at[pl.ds(start, width)] for name, x in self.columns.items()},
+                origin=(self.origin[0], self.origin[1] + start),
             )
             for start in range(0, self.shape[1], width)
         ]
@@ -124,10 +137,15 @@ class ScoreBlock:
             values = values - distance * (slope * (LOG2_E / factor))
         return Logits(values, factor, tanh)
 
-    def visible(self) -> Array:
-        """Which pairs the mask lets through."""
-        names = {*self.rows, *self.columns}
-        return mask.visible(self.config.mask, names, self.either)
+    def visible(self) -> Array | None:
+        """Which pairs the mask lets through, or None for all."""
+        names, words = {*self.rows, *self.columns}, self.table_words()
+        kept = {
+            lookup: table_bits.kept_pairs(self, name, words[name])
+            for lookup, name in table_bits.names(self.config).items()
+            if name in words
+        }
+        return mask.visible(self.config.mask, names, self.either, kept)
 
     def dropout_mask(self) -> Array | None:
         """Which weights dropout keeps, or None without dropout."""

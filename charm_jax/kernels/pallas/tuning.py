@@ -1,7 +1,7 @@
 """Block sizes: the table that the kernels use, and the alternatives worth timing."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
@@ -156,6 +156,15 @@ def without_spills(
         joint=tuning.joint and (extras == 1 or head_size <= 64),
         backward=None if register_bound else tuning.backward,
     )
+
+
+def within_table_blocks(tuning: Tuning, query_blocks: Sequence[int]) -> Tuning:
+    """The blocks for a block-sparse mask whose tables have those sizes of query block. Forward rows
+    that spanned two of them would visit what either keeps, which is up to twice the work."""
+    rows = tuning.forward.rows
+    if rows <= TENSOR_ROWS or not any(size % rows for size in query_blocks):
+        return tuning
+    return replace(tuning, forward=replace(tuning.forward, rows=TENSOR_ROWS))
 
 
 def candidates(head_size: int, architecture: str = "hopper") -> dict[str, list[Tuning]]:

@@ -4,6 +4,7 @@ These objects exist only while a kernel is traced. They slice refs and build loo
 loop need not know about heads, work lists or the results of earlier launches.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -14,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from charm_jax._base.compat.mosaic import Ref, gpu_store, gpu_store_swizzled
-from charm_jax.kernels.pallas import work_lists
+from charm_jax.kernels.pallas import table_bits, work_lists
 from charm_jax.kernels.pallas.arrays import Arrays, any_matrix, matrices_and_vectors, tokens_of_head
 from charm_jax.kernels.pallas.scores import ScoreBlock
 from charm_jax.kernels.pallas.tile_scheduler import Index, quotient_and_remainder
@@ -85,6 +86,23 @@ class WorkTile:
         slopes = self.inputs.scalars.get("slopes")
         return None if slopes is None else slopes[self._entry_and_head(step)[1]]
 
+    def table_words(self, step: Index) -> dict[str, Ref]:
+        """A step's words of each block-sparse table that has them: see `table_bits.py`."""
+        found, scalars = {}, self.inputs.scalars
+        for name in table_bits.names(self.kernel.config).values():
+            if name in scalars:
+                (heads, row_blocks, *_), (entry, head) = (
+                    scalars[name].shape,
+                    self._entry_and_head(step),
+                )
+                row_block, _ = quotient_and_remainder(self.first_row, self.kernel.blocks.rows)
+                found[name] = scalars[name].at[
+                    head if heads > 1 else 0,
+                    quotient_and_remainder(row_block, row_blocks)[1],  # Decoding's splits share.
+                    self.inputs.work_list[work_lists.COLUMN_BLOCKS + entry],
+                ]
+        return found
+
     def gradient_scale(self) -> Array | float:
         """The softmax scale, as a factor of dQ and dK."""
         scales, scale = self.inputs.scalars.get("scales"), self.kernel.config.scale
@@ -116,7 +134,7 @@ class WorkTile:
 
         def warpgroup_tile(vectors: Arrays) -> WarpgroupTile:
             results = self.rows(self.results, start, height)
-            return WarpgroupTile(self, height, vectors, results, self.earlier(start, height))
+            return WarpgroupTile(self, height, vectors, results, self.earlier(start, height), start)
 
         def with_steps() -> None:
             matrices, vectors = matrices_and_vectors(self.rows(self.inputs.rows, start, height))
@@ -143,6 +161,7 @@ class WarpgroupTile:
     vectors: Arrays  # the rows', in registers
     results: Arrays  # in global memory
     earlier: Sequence[Arrays]  # likewise
+    first_row: Index  # within the work tile
     epilogue_buffers: Arrays = field(default_factory=dict)  # from `reusable_buffers`
 
     def score_block(self, step: Index, row_matrices: Arrays, columns: Arrays) -> ScoreBlock:
@@ -153,7 +172,10 @@ class WarpgroupTile:
         scale = None if scales is None else scales[0]
         slope = self.work.alibi_slope(step)
         dtype = any_matrix(self.work.inputs.rows).dtype
-        return ScoreBlock(shape, dtype, kernel.config, rows, columns, slope, scale, kernel.layout)
+        words, origin = functools.partial(self.work.table_words, step), (self.first_row, 0)
+        return ScoreBlock(
+            shape, dtype, kernel.config, rows, columns, slope, scale, kernel.layout, words, origin
+        )
 
     def reusable_buffers(self, row_buffers: Arrays) -> dict[str, Ref]:
         """For each 16-bit result, the shared memory of the input with its shape (Q's, for the
