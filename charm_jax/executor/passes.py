@@ -83,6 +83,7 @@ class BackwardRunner(PlanRunner[Sums]):
         operands, cotangent, self.key_center = inputs
         plan = job.plans.backward()
         self.kernel = job.choice.backward_kernel(slopes="slopes" in wanted)
+        self.needs_static_positions |= self.kernel is not job.kernel  # It is then XLA's.
         if confined := _confines_at_home(job) and self.kernel is job.kernel:
             query, key, value, cotangent = confinement.for_backward(*operands[:3], cotangent)
             operands = operands._replace(query=query, key=key, value=value)

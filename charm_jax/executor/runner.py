@@ -86,6 +86,7 @@ class PlanRunner(ABC, Generic[Results]):
         self.device: Index = lax.axis_index(job.axis_name) if plan.devices > 1 else 0
         in_order = job.shards == 1 and context.offset is None  # Positions are then 0, 1, 2, ...
         self.config = replace(job.config, in_order=in_order, runs=tokens.short_runs(job))
+        self.needs_static_positions = job.choice.entry.needs_static_positions
         self.scales = None
         if operands.scale is not None:
             # The scale's own gradient is read from dQ, which a factor of zero would erase.
@@ -286,7 +287,7 @@ class PlanRunner(ABC, Generic[Results]):
         config = self.config
         if config.mask.lookups:
             config = replace(config, spacing=tokens.spacing(self.job, tile))
-        if self.job.choice.entry.needs_static_positions:
+        if self.needs_static_positions:
             config = replace(
                 config,
                 static_positions=partial(tokens.static_positions, self.job, tile),

@@ -35,8 +35,8 @@ class KernelConfig:
     # A hint: queries and keys come in short runs of consecutive positions, of these lengths.
     runs: tuple[int, int] | None = None
     bias: Term | None = None  # The formula of a bias from a function.
-    # For a kernel that needs positions at trace time, as cuDNN does: gives the tile's query and key
-    # positions on each device in turn. If they are not known as long runs, the next field says why.
+    # For a kernel that needs positions at trace time, as cuDNN and XLA's do: gives the tile's query
+    # and key positions on each device in turn. If they are not long runs, the next field says why.
     static_positions: Callable[[], Iterable[tuple[np.ndarray, np.ndarray]]] | None = None
     why_not_static: str | None = None
     residual_has_gradient: bool = False  # Whether the log-sum-exp has a gradient of its own.

@@ -55,7 +55,14 @@ class KernelEntry:
         return chip.platform == "cuda" and (chip.capability or (0,))[0] == self.family.major
 
 
-XLA = KernelEntry("xla", XlaKernel(), same_bits=True, ignores_unused=True, slope_gradients=True)
+XLA = KernelEntry(
+    "xla",
+    XlaKernel(),
+    same_bits=True,
+    ignores_unused=True,
+    slope_gradients=True,
+    needs_static_positions=True,
+)
 # Nothing can check its numbers without a GPU, so it runs only where it is asked for.
 CUDNN = KernelEntry("cudnn", CudnnKernel(), needs_static_positions=True)
 

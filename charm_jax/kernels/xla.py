@@ -3,15 +3,16 @@
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from charm_jax._base import compat
 from charm_jax._base.promotion import wide
-from charm_jax.kernels import blocks, xla_block
+from charm_jax.kernels import blocks, xla_block, xla_gpu_loop
 from charm_jax.kernels.interface import (
     NO_GRADIENTS,
     Cotangent,
@@ -23,7 +24,9 @@ from charm_jax.kernels.interface import (
     is_biased,
     merge,
 )
+from charm_jax.kernels.xla_gpu_loop import Loop, TileShape, even_share
 from charm_jax.kernels.xla_grid import BlockGrid, Tree
+from charm_jax.masks.static_mask import static_masks
 
 
 @dataclass(frozen=True)
@@ -31,8 +34,9 @@ class XlaKernel:
     """On a CPU it visits small blocks, and skips those that the mask empties.
 
     A GPU waits for the host at every conditional, and on every turn of a loop whose length depends
-    on data. There it visits every block, and a block is as large as ``gpu_elements`` allows: in
-    its scores, its queries and its keys. ``skips`` takes one form on every platform.
+    on data. There it skips only what the mask is known at trace time to leave empty, and a block has
+    up to ``gpu_elements`` scores: see `xla_gpu_loop.py`. ``skips`` takes one form on every
+    platform: true for the CPU's, and false for the GPU's.
     """
 
     largest_block: int = 512
@@ -51,7 +55,8 @@ class XlaKernel:
         arrival: Partial | None = None,
         last: bool = False,
     ) -> Partial:
-        found = self._forward(tile, config, carry if arrival is None else merge(carry, arrival))
+        earlier = carry if arrival is None else merge(carry, arrival)
+        found = self._forward(*self._planned(tile, config), earlier)
         return found._replace(out=found.out.astype(tile.query.dtype)) if last else found
 
     def backward(
@@ -68,18 +73,32 @@ class XlaKernel:
                 return total
             return more.astype(wide(more.dtype)) + (0.0 if total is None else total)
 
-        sums = self._backward(tile, config, cotangent, Gradients(*map(add, carry, arrival)))
+        earlier = Gradients(*map(add, carry, arrival))
+        sums = self._backward(*self._planned(tile, config), cotangent, earlier)
         return sums._replace(
             **{name: getattr(sums, name).astype(tile.query.dtype) for name in sorted(last)}
         )
 
-    @functools.partial(jax.jit, static_argnums=(0, 2))
-    def _forward(self, tile: TileArrays, config: KernelConfig, carry: Partial | None) -> Partial:
-        return self._by_platform(_forward_over, tile, config, carry)
+    @functools.partial(jax.jit, static_argnums=(0, 2, 3))
+    def _forward(
+        self,
+        tile: TileArrays,
+        config: KernelConfig,
+        gpu_block: tuple[int, int],
+        visited: Array | None,
+        carry: Partial | None,
+    ) -> Partial:
+        return self._by_platform(_forward_over, tile, config, gpu_block, visited, carry)
 
-    @functools.partial(jax.jit, static_argnums=(0, 2))
+    @functools.partial(jax.jit, static_argnums=(0, 2, 3))
     def _backward(
-        self, tile: TileArrays, config: KernelConfig, cotangent: Cotangent, carry: Gradients
+        self,
+        tile: TileArrays,
+        config: KernelConfig,
+        gpu_block: tuple[int, int],
+        visited: Array | None,
+        cotangent: Cotangent,
+        carry: Gradients,
     ) -> Gradients:
         missing = (name for name in ("query", "key", "value") if getattr(carry, name) is None)
         carry = carry._replace(
@@ -88,12 +107,19 @@ class XlaKernel:
                 for name in missing
             }
         )
-        return self._by_platform(_backward_over, tile, config, cotangent, carry)
+        return self._by_platform(_backward_over, tile, config, gpu_block, visited, cotangent, carry)
 
     def _by_platform(
-        self, run: Callable[..., Tree], tile: TileArrays, config: KernelConfig, *rest: object
+        self,
+        run: Callable[..., Tree],
+        tile: TileArrays,
+        config: KernelConfig,
+        gpu_block: tuple[int, int],
+        visited: Array | None,
+        *rest: object,
     ) -> Tree:
-        small, large = self._small_blocks(tile, config), self._large_blocks(tile)
+        small = self._small_blocks(tile, config)
+        large = BlockGrid(small.tokens, gpu_block, skips=False, visited=visited)
         if self.skips is not None or (small.is_one_block and large.is_one_block):
             return run(small if self.skips else large, tile, config, *rest)
         axes = compat.varying_axes((tile, rest))
@@ -111,7 +137,7 @@ class XlaKernel:
             if tokens <= self.smallest_block:
                 return tokens
             if not masked:
-                return _even_share(tokens, self.largest_block)
+                return even_share(tokens, self.largest_block)
             # Enough blocks to skip some, and an even count, to part a zigzag shard's halves.
             target = min(self.largest_block, max(self.smallest_block, tokens // 4))
             return math.ceil(tokens / (2 * math.ceil(tokens / (2 * target))))
@@ -130,26 +156,31 @@ class XlaKernel:
         # A dense mask leaves no block known to be full.
         return BlockGrid(tokens, block if tile.mask is None else part, skips=True, part=part)
 
-    def _large_blocks(self, tile: TileArrays) -> BlockGrid:
-        (batch, queries, heads, _), (_, keys, key_heads, _) = tile.query.shape, tile.key.shape
-        size = max(tile.key.shape[3], tile.value.shape[3])
+    def gpu_loop(self, tile: TileShape, config: KernelConfig) -> Loop:
+        """The loop that it runs on a GPU."""
+        whole = xla_gpu_loop.over_every_block(tile, self.gpu_elements)
+        if config.static_positions is None or not xla_gpu_loop.may_gain(whole):
+            return whole
+        mask, _ = static_masks(config.mask, config.query_offset)
+        if not mask.hides:
+            return whole
+        queries, keys = map(np.stack, zip(*config.static_positions(), strict=True))
+        return xla_gpu_loop.skipping(whole, mask, queries, keys, self.smallest_block)
 
-        def fit(tokens: int, *elements_a_token: int) -> int:
-            room = max(self.gpu_elements // max(elements_a_token), 1)
-            if tokens <= room:
-                return tokens
-            # A power of two divides the usual lengths, and tensor cores want multiples of 16.
-            most = 1 << room.bit_length() - 1
-            return min(most, -(-_even_share(tokens, most) // 16) * 16)
-
-        square = math.isqrt(self.gpu_elements // (batch * heads))
-        rows = fit(queries, batch * heads * min(keys, square), batch * heads * size)
-        columns = fit(keys, batch * heads * rows, batch * key_heads * size)
-        return BlockGrid((queries, keys), (rows, columns), skips=False)
-
-
-def _even_share(tokens: int, most: int) -> int:
-    return math.ceil(tokens / math.ceil(tokens / most))
+    def _planned(
+        self, tile: TileArrays, config: KernelConfig
+    ) -> tuple[TileArrays, KernelConfig, tuple[int, int], Array | None]:
+        """The tile and the config without what only planning reads, so that like tiles share a
+        trace; then the size of a GPU's blocks, and the ones that this device visits."""
+        (batch, queries, heads, size), (_, keys, key_heads, _) = tile.query.shape, tile.key.shape
+        sizes = size, tile.value.shape[3], tile.query.dtype.itemsize
+        shape = TileShape(batch, queries, keys, heads, key_heads, *sizes)
+        block, _, lists = self.gpu_loop(shape, config)
+        visited = None
+        if lists is not None:
+            visited = jnp.asarray(lists)[tile.device_index if len(lists) > 1 else 0]
+        config = replace(config, static_positions=None, query_offset=None)
+        return tile._replace(device_index=None), config, (block.queries, block.keys), visited
 
 
 def _forward_over(

@@ -49,6 +49,8 @@ class BlockGrid:
     block: tuple[int, int]
     skips: bool
     part: tuple[int, int] | None = None  # A block that is not full is visited in such parts.
+    # Without `skips`: the numbers of the blocks to visit, if not all. See `xla_gpu_loop.Loop`.
+    visited: Array | None = None
 
     @property
     def is_one_block(self) -> bool:
@@ -78,7 +80,8 @@ class BlockGrid:
             total = grid._loop(visit, total, full, some.sum(), order, masked=True)
         else:
             masked = limited or tile.mask is not None
-            total = self._loop(visit, total, 0, math.prod(self._counts), None, masked)
+            turns = math.prod(self._counts) if self.visited is None else len(self.visited)
+            total = self._loop(visit, total, 0, turns, self.visited, masked)
         return self._map(
             lambda x, axis, side: lax.slice_in_dim(x, 0, self.tokens[side], 1, axis), total
         )

@@ -1,14 +1,17 @@
 """The XLA kernel on tiles of many blocks."""
 
 import functools
+import math
 
 import cases
+import drawn_masks
 import h100
 import hlo
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.extend.core import jaxprs_in_params
 
 from charm_jax import dot_product_attention, masks, positions
 from charm_jax.attention.one_device import on_one_device
@@ -66,7 +69,9 @@ def test_the_form_is_chosen_under_vmap_too():
     [(XlaKernel(8, 5), 6, 4), (XlaKernel(gpu_elements=512, skips=False), 0, 16)],
     ids=FORMS,
 )
-def test_only_a_cpu_skips_empty_blocks_and_unmasks_full_ones(kernel, unmasked, masked, monkeypatch):
+def test_only_a_cpu_skips_blocks_by_traced_positions_and_unmasks_full_ones(
+    kernel, unmasked, masked, monkeypatch
+):
     visits, forward = [], xla_block.forward
 
     def counted(tile, config, masked):
@@ -79,6 +84,59 @@ def test_only_a_cpu_skips_empty_blocks_and_unmasks_full_ones(kernel, unmasked, m
     kernel.forward(TileArrays(*cases.qkv(32).values(), tokens, tokens), config, None)
     jax.effects_barrier()
     assert sorted(visits) == [False] * unmasked + [True] * masked
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("layout", "schedule", "offset"), [("zigzag", "ring", 0), ("contiguous", "all_gather", 13)]
+)
+def test_a_gpu_visits_every_block_that_a_known_mask_leaves(layout, schedule, offset):
+    """The blocks are ragged, and each device has a list of its own."""
+    where = drawn_masks.natural(1, 84, 84, offset)
+    table = np.random.default_rng(0).random((1, 2, -(-(84 + offset) // 7), 12)) < 0.1
+    near = drawn_masks.Ruled(masks.window(5), np.isin(where[0].T - where[1], range(6))[None, None])
+    mask = near | drawn_masks.block_sparse(table, 7, *where)
+    arguments = cases.qkv(84, batch=1, heads=2) | {"mask": mask, "query_offset": offset}
+    kernel = XlaKernel(smallest_block=2, gpu_elements=64, skips=False)
+    how = {"schedule": schedule, "implementation": kernel, "constant": ["mask"]}
+    cases.check(arguments, 2, layout, **cases.over(2), **how)
+
+
+def multiplied_scores(function, *arguments, size):
+    """How many scores' worth a device multiplies, in loops that must all have a known length."""
+
+    def count(jaxpr):
+        total = 0
+        for equation in jaxpr.eqns:
+            assert equation.primitive.name not in ("while", "cond")
+            if equation.primitive.name == "dot_general":
+                (summed, _), _ = equation.params["dimension_numbers"]
+                depth = math.prod(equation.invars[0].aval.shape[axis] for axis in summed)
+                total += equation.outvars[0].aval.size * depth // size
+            turns = equation.params["length"] if equation.primitive.name == "scan" else 1
+            total += turns * sum(map(count, jaxprs_in_params(equation.params)))
+        return total
+
+    return count(jax.make_jaxpr(function)(*arguments).jaxpr)
+
+
+@pytest.mark.parametrize(("shards", "layout"), [(1, "contiguous"), (4, "zigzag")])
+def test_on_a_gpu_the_work_follows_a_mask_that_is_known_at_trace_time(shards, layout):
+    length, heads, size = 2**16, 16, 512
+    x = jax.ShapeDtypeStruct((1, length, heads, size), jnp.bfloat16)
+    how = {"layout": layout, "schedule": "ring", "implementation": XlaKernel(skips=False)}
+
+    def scores_a_query(**mask):
+        def loss(x):
+            return dot_product_attention(x, x, x, **mask, **how, mesh=cases.mesh(seq=shards)).sum()
+
+        products = 2 + 5
+        return (
+            multiplied_scores(jax.grad(loss), x, size=size) * shards / (products * length * heads)
+        )
+
+    assert length / 2 < scores_a_query(is_causal=True) < 0.55 * length
+    assert 128 < scores_a_query(local_window_size=(127, 0)) < 1200
 
 
 def test_no_whole_score_matrix_is_formed():
