@@ -83,12 +83,12 @@ class BackwardRunner(PlanRunner[Sums]):
         operands, cotangent, self.key_center = inputs
         plan = job.plans.backward()
         self.kernel = job.choice.backward_kernel(slopes="slopes" in wanted)
-        self.needs_static_positions |= self.kernel is not job.kernel  # It is then XLA's.
         if confined := _confines_at_home(job) and self.kernel is job.kernel:
             query, key, value, cotangent = confinement.for_backward(*operands[:3], cotangent)
             operands = operands._replace(query=query, key=key, value=value)
         queries = PieceData(operands[:1], context.visibility.query_data, cotangent)
         super().__init__(job, plan, operands, context, queries)
+        self.needs_static_positions |= self.kernel is not job.kernel  # It is then XLA's.
         self.config = replace(
             self.config, residual_has_gradient=residual_has_gradient, faults_confined=confined
         )

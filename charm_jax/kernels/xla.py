@@ -34,8 +34,8 @@ class XlaKernel:
     """On a CPU it visits small blocks, and skips those that the mask empties.
 
     A GPU waits for the host at every conditional, and on every turn of a loop whose length depends
-    on data. There it skips only what the mask is known at trace time to leave empty, and a block has
-    up to ``gpu_elements`` scores: see `xla_gpu_loop.py`. ``skips`` takes one form on every
+    on data. There it skips only what the mask is known at trace time to leave empty, and a block
+    has up to ``gpu_elements`` scores: see `xla_gpu_loop.py`. ``skips`` takes one form on every
     platform: true for the CPU's, and false for the GPU's.
     """
 

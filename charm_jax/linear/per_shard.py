@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from charm_jax import layouts
-from charm_jax._base import compat, overlap, performance
+from charm_jax._base import compat, marker, overlap, performance
 from charm_jax._base.compat.spmd_vmap import call_custom_vjp
 from charm_jax._base.promotion import standard_promotion, wide
 from charm_jax.cluster.chips import Chip
@@ -29,6 +29,20 @@ class Placement:
     length: int  # Of the whole sequence, without its padding.
 
 
+@dataclass(frozen=True)
+class CallRecord:
+    """What `explain` learns of a call."""
+
+    inputs: Inputs  # Only the shapes and dtypes of a shard's.
+    runs: Runs
+    reordered: bool
+    choice: table.KernelChoice
+    chip: Chip
+
+    def __repr__(self) -> str:
+        return f"linear attention on {self.choice.name}"
+
+
 @functools.partial(jax.jit, static_argnums=(1, 2))
 @standard_promotion()
 def on_shard(operands: Operands, static: StaticArguments, placement: Placement) -> list[Array]:
@@ -40,6 +54,8 @@ def on_shard(operands: Operands, static: StaticArguments, placement: Placement) 
     choice = table.choose(static.implementation, placement.chip, per_token[0])
     if choice.warning:
         performance.warn(choice.warning)
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), per_token[0])
+    record = CallRecord(shapes, runs, reordered, choice, placement.chip)
     if reordered:
         per_token = _to_natural_order(per_token, static.layout, runs)
 
@@ -61,10 +77,10 @@ def on_shard(operands: Operands, static: StaticArguments, placement: Placement) 
     if reordered:
         out = _reorder([out], static.layout, names, back=False)[0][:, :tokens]
     if not static.return_state:
-        return [out]
+        return marker.mark([out], record)
     final = jnp.where(place == runs.count - 1, final, 0)
     final = final.reshape(batch, runs.per_shard, *final.shape[1:])[:, -1]
-    return [out, lax.psum(final, names)]
+    return marker.mark([out, lax.psum(final, names)], record)
 
 
 def _runs(layout: str, names: tuple[str, ...], tokens: int) -> tuple[Runs, bool]:

@@ -71,18 +71,24 @@ def after_rebalancing(problem: Problem, schedule: Schedule) -> Problem:
 
 
 def evaluate(
-    schedule: Schedule, problem: Problem, topology: Topology, links: Links | None = None
+    schedule: Schedule,
+    problem: Problem,
+    topology: Topology,
+    links: Links | None = None,
+    kernel_seconds: cost.KernelSeconds | None = None,
 ) -> Estimate:
     """The modelled cost of both passes of one schedule."""
     links = links or Links(Grouping(topology, problem.devices))
     problem = after_rebalancing(problem, schedule)
     forward = forward_plan(schedule.forward, problem, topology)
     backward = backward_plan(schedule.backward, problem, topology)
-    rebalance = bool(schedule.rebalance)
+    simulate = functools.partial(
+        cost.simulate, rebalance=bool(schedule.rebalance), kernel_seconds=kernel_seconds
+    )
     return Estimate(
         schedule,
-        cost.simulate(forward, problem, links, backward=False, rebalance=rebalance),
-        cost.simulate(backward, problem, links, backward=True, rebalance=rebalance),
+        simulate(forward, problem, links, backward=False),
+        simulate(backward, problem, links, backward=True),
     )
 
 

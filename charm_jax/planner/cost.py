@@ -6,7 +6,7 @@ the share of the faster that overlap fails to hide, plus the copies that slicing
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -19,6 +19,10 @@ from charm_jax.planner.links import Links
 from charm_jax.planner.problem import Problem
 from charm_jax.plans.joins import Joined, Joins, Message
 from charm_jax.plans.plan import NOBODY, Piece, Plan, Side, Tile, invert
+
+# The time of a tile of a problem, forward or backward, on a kernel that the topology's rates of
+# arithmetic don't describe.
+KernelSeconds = Callable[[Tile, Problem, bool], float]
 
 
 class StepTime(NamedTuple):
@@ -81,10 +85,17 @@ class StepDemand(NamedTuple):
     copy_seconds: float
 
 
-def simulate(plan: Plan, problem: Problem, links: Links, backward: bool, rebalance: bool) -> Cost:
+def simulate(
+    plan: Plan,
+    problem: Problem,
+    links: Links,
+    backward: bool,
+    rebalance: bool,
+    kernel_seconds: KernelSeconds | None = None,
+) -> Cost:
     """The cost of a plan. With ``rebalance``, the change of layout is a step before the plan, and
     the change back a step after it."""
-    model = CostModel(problem, links, backward, density.of(problem))
+    model = CostModel(problem, links, backward, density.of(problem), kernel_seconds)
     demands = model.steps(plan)
     if rebalance:
         before, after = model.rebalancing()
@@ -118,10 +129,15 @@ class CostModel:
     """Turns the steps of one pass into seconds of compute and bytes of traffic."""
 
     def __init__(
-        self, problem: Problem, links: Links, backward: bool, work: density.TileDensity | None
+        self,
+        problem: Problem,
+        links: Links,
+        backward: bool,
+        work: density.TileDensity | None,
+        kernel_seconds: KernelSeconds | None = None,
     ) -> None:
         self.problem, self.topology, self.backward = problem, links.topology, backward
-        self.density = work
+        self.density, self.kernel_seconds = work, kernel_seconds
         head, value = problem.head_dim, problem.value_dim
         # Two matmuls forward, and five backward.
         flops = 6 * head + 4 * value if backward else 2 * (head + value)
@@ -203,5 +219,7 @@ class CostModel:
             reads = problem.data_bytes(side, self.backward, slices) * (3 if side in joining else 1)
             moved += tokens * (reads + 2 * problem.result_bytes(side, self.backward, slices))
             area *= tokens
+        if self.kernel_seconds is not None:
+            return self._launch(moved) + self.kernel_seconds(tile, problem, self.backward)
         pairs = area if self.density is None else self.density.busiest_pairs(tile)
         return self._launch(moved) + pairs * (self.pair_seconds / tile.queries[0].cut.slices)

@@ -57,13 +57,19 @@ def is_fastest(replicated: Replicated, tile: Problem, shards: int, topology: Top
 
 
 def simulate(
-    replicated: Replicated, tile: Problem, shards: int, topology: Topology, backward: bool
+    replicated: Replicated,
+    tile: Problem,
+    shards: int,
+    topology: Topology,
+    backward: bool,
+    kernel_seconds: cost.KernelSeconds | None = None,
 ) -> Cost:
     """The cost of one pass. ``tile`` is a problem of one device, with all of the replicated side's
     tokens and one of the ``shards`` shards of the other's."""
     side, links = replicated.side, Links(Grouping(topology, shards))
-    step = Step((Tile(*((home_shard(each, 1),) for each in Side)),))
-    model = cost.CostModel(tile, links, backward, _busiest_tile(tile, side, shards))
+    plan = Plan(1, (Step((Tile(*((home_shard(each, 1),) for each in Side)),)),))
+    work = _busiest_tile(tile, side, shards)
+    model = cost.CostModel(tile, links, backward, work, kernel_seconds)
 
     # Forward it is the inputs that are gathered, and backward the output's gradient.
     gathered = tile.tokens(side) * tile.data_bytes(side, backward=False)
@@ -72,13 +78,13 @@ def simulate(
     summed = tile.tokens(side) * tile.result_bytes(side, backward)
     demands = [
         *_collective(gathered * replicated.gathered, links),
-        model.step(step),
+        *model.steps(plan),
         *_collective(2 * summed, links),  # An all-reduce is a reduce-scatter and an all-gather.
     ]
     if summed:  # The results are weighed or widened before the sum, and rounded after it.
         seconds = topology.launch_seconds + 3.5 * summed / topology.memory_rate
         demands.append(StepDemand(0.0, [], seconds))
-    return cost.timeline(demands, links, memory.peak_bytes(Plan(1, (step,)), tile, backward))
+    return cost.timeline(demands, links, memory.peak_bytes(plan, tile, backward))
 
 
 def _output_bytes(tile: Problem) -> int:

@@ -82,7 +82,9 @@ class PallasKernel:
         widest = WIDEST_WHOLE if self.interpret else widest_head(self.architecture)
         if _head_size(tile) > widest:
             case = "interpreting " if self.interpret else "on this GPU " * (widest == WIDEST_WHOLE)
-            return Refusal(f"{case}it takes head sizes up to {widest}, not {_head_size(tile)}")
+            reason = f"{case}it takes head sizes up to {widest}, not {_head_size(tile)}"
+            others_serve = not self.interpret and _head_size(tile) <= widest_head("hopper")
+            return Refusal(reason, "run on a Hopper or Blackwell GPU" if others_serve else None)
         if tile.bias is not None or config.bias is not None:
             return Refusal(
                 f"it takes no {'bias from a function' if tile.bias is None else 'dense bias'}",

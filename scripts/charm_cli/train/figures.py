@@ -20,7 +20,7 @@ from charm_cli.train import report
 from charm_cli.train.options import TrainOptions
 from charm_cli.train.program import Program, compiled_memory
 from charm_cli.train.setup import Setup
-from charm_jax.inspection import Record
+from charm_jax.inspection.attention_record import Record
 
 
 def describe_run(options: TrainOptions, setup: Setup) -> None:
@@ -81,9 +81,15 @@ def headline(setup: Setup) -> str:
 
 
 def attention(program: Program, modelled: bool) -> Row:
-    setup, calls = program.setup, charm_jax.explain(program.jitted, program.state, program.batch)
-    if not (layers := len(setup.record.config.layers_of("attention"))):
-        return {}
+    """The kernels of the step's attention layers, and the softmax ones' modelled time."""
+    setup, records = program.setup, charm_jax.explain(program.jitted, program.state, program.batch)
+    calls = [each for each in records if isinstance(each, Record)]
+    facts: Row = {}
+    if linear := next((each for each in records if not isinstance(each, Record)), None):
+        facts = {"linear_kernel": linear.kernel, "linear_kernel_reason": linear.reason}
+    if not calls:
+        return facts
+    layers = len(setup.record.config.layers_of("attention"))
     policy = pinned_policy(setup.parallel.remat)
     forwards = 2 if policy and policy.recomputes_attention else 1
 
@@ -91,14 +97,16 @@ def attention(program: Program, modelled: bool) -> Row:
         return forwards * call.forward_seconds + call.backward_seconds
 
     seconds = seconds_of(setup.attention) * sum(call.repeats for call in calls)
-    if len(calls) > 1:  # A layer takes one of these branches, by its window.
+    if len(calls) == 1 and calls[0].kernel == "xla" and not devices.on_cpu(setup.parallel.mesh):
+        seconds = calls[0].repeats * seconds_of(calls[0])  # The planner assumes a flash kernel.
+    elif len(calls) > 1:  # A layer takes one of these branches, by its window.
         windows = each_layer(setup.record.config.windows, layers)
         shares = (count / len(windows) for count in collections.Counter(windows).values())
         seconds = sum(
             share * call.repeats * seconds_of(call)
             for share, call in zip(shares, calls, strict=True)
         )
-    return {
+    return facts | {
         "kernel": calls[0].kernel,
         "kernel_reason": calls[0].reason,
         "modelled_attention_ms_per_step": 1e3 * seconds if modelled else None,
