@@ -1,6 +1,8 @@
 """The choice of kernel."""
 
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
+
+import jax
 
 from charm_jax.cluster.chips import Chip
 from charm_jax.kernels.table import HOPPER
@@ -39,6 +41,13 @@ def choose(implementation: str | None, chip: Chip, inputs: Inputs) -> KernelChoi
         ' pass implementation="xla" to accept it'
     )
     return KernelChoice("xla", XlaKernel(), reason, warning if chip.is_gpu else None)
+
+
+def refusal(chip: Chip, head_size: int, dtype: str) -> str | None:
+    """Why the Pallas kernel can't run the gated delta rule, with a decay for each head."""
+    head: Any = jax.ShapeDtypeStruct((1, CHUNK, 1, head_size), dtype)
+    gate: Any = jax.ShapeDtypeStruct((1, CHUNK, 1, 1), "float32")
+    return chip_refusal(chip) or hopper.refusal(Inputs(head, head, head, gate, gate))
 
 
 def check_device(implementation: str | None, chip: Chip) -> None:

@@ -1,4 +1,4 @@
-"""The flags of ``charm-jax bench`` and its four subcommands."""
+"""The flags of ``charm-jax bench`` and its subcommands."""
 
 import math
 from dataclasses import dataclass
@@ -121,6 +121,39 @@ def kernel(
             run_tuning(report, mesh, shapes)
         else:
             run(report, mesh, shapes, contenders, shards, decode)
+
+
+@app.command()
+@flags.grouped
+def linear(
+    context: typer.Context,
+    where: DeviceFlags,
+    timing_flags: TimingFlags,
+    batch: Annotated[str | None, typer.Option(help="One size, or several as 1,2,4.")] = None,
+    length: Annotated[str | None, typer.Option(help="Tokens in the whole sequence.")] = None,
+    heads: Annotated[str | None, typer.Option(help="Value heads.")] = None,
+    kv_heads: Annotated[
+        str | None, typer.Option(help="Query and key heads. Default: --heads.")
+    ] = None,
+    head_dim: Annotated[str | None, typer.Option(help="The size of a head.")] = None,
+    dtype: Dtype = None,
+    layout: Annotated[str, typer.Option(help="contiguous, zigzag, striped or snake.")] = (
+        "contiguous"
+    ),
+    contenders: Annotated[
+        str | None, typer.Option(help="Of torch, xla and pallas. Default: all that run.")
+    ] = None,
+) -> None:
+    """Linear attention (the gated delta rule), by kernel. Speedups are over the first.
+
+    On GPUs, with no shape given: Qwen3.5's heads, and 8,192 tokens a device.
+    """
+    shapes = flags.ShapeFlags(batch, length, heads, kv_heads, head_dim, dtype, layout=layout)
+    with startup.started(where, context.obj) as mesh:
+        from charm_cli.bench.linear import run
+
+        with timing_flags.report(mesh) as report:
+            run(report, mesh, shapes, contenders)
 
 
 @app.command()

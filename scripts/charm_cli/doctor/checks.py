@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from charm_cli._base import output
 from charm_cli._base.flags import Shape
 from charm_cli._base.output import Row
-from charm_cli.baselines import kernels
+from charm_cli.baselines import kernels, linear_case
 from charm_cli.baselines.attention_case import AttentionCase, check_error
 from charm_cli.baselines.decoding_case import DecodingCase
 from charm_cli.runtime import devices, timing, topologies
@@ -57,6 +57,7 @@ def all_checks(mesh: Mesh) -> Iterator[Check]:
     yield from (speed.check("main", name) for name in ("pallas", "cudnn"))
     yield from _kernels(alone)
     yield from _schedules(mesh)
+    yield from _linear_attention(mesh)
     yield from (speed.check("speed", name) for name in ("xla", "jax.nn"))
 
 
@@ -264,3 +265,18 @@ def _schedules(mesh: Mesh) -> Iterator[Check]:
     for name in schedules.NAMED:
         scheduled = partial(attend, schedule=name, layout="zigzag")
         yield Check("schedule", f"{name}, {where}", partial(_accuracy, case, scheduled))
+
+
+def _linear_attention(mesh: Mesh) -> Iterator[Check]:
+    """Each kernel of the gated delta rule, with the exchange of states between the shards."""
+    data, shards, tensor = mesh.shape.values()
+    shape = Shape(data, 384 * shards, 4 * tensor, 2 * tensor, 128, "bfloat16", layout="zigzag")
+    case = functools.cache(lambda: linear_case.LinearCase(shape, mesh))
+
+    def attempt(name: str) -> Row:
+        return {"error": case().contenders(name)[0].stats["error"]}
+
+    for name in ("pallas", "xla"):
+        what = f"gated delta rule on {name}, bfloat16, {shards} shard(s)"
+        skip = linear_case.why_unavailable(name, shape, mesh)
+        yield Check("linear", what, partial(attempt, name), skip)

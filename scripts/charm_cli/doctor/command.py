@@ -16,8 +16,8 @@ from charm_cli.runtime.startup import DeviceFlags
 if TYPE_CHECKING:
     from jax.sharding import Mesh
 
-GROUPS = ("main", "kernel", "schedule", "speed")
-METHOD = "Errors are the worst of output, dQ, dK and dV, relative to float64."
+GROUPS = ("main", "kernel", "schedule", "linear", "speed")
+METHOD = "Errors are the worst of the output and the gradients, relative to float64."
 
 
 @flags.grouped
