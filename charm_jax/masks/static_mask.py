@@ -86,7 +86,7 @@ def _block_fractions(
             sides = (x.reshape(len(x), -1, n) for x, n in zip((queries, keys), block, strict=True))
             return node.detail.summary.kept_fraction(*sides)
         values = Rule(node).token_values(Inputs(queries, keys), traces=False)
-        return values.classify(*block)[0].astype(np.float64)
+        return values.classify(*block)[0]
 
     return terms.fold([formula], visit, leaves=set(nodes) - joins)[0]
 

@@ -162,7 +162,8 @@ def test_results_are_sharded_as_the_queries_came(explicit, keys, rows):
         name: jax.device_put(x, NamedSharding(mesh, P(None, rows if name == "query" else "seq")))
         for name, x in arrays.items()
     }
-    attend = functools.partial(dot_product_attention, return_residual=True, schedule="all_gather")
+    schedule = "all_gather" if explicit or rows else "auto"  # A schedule would shard the queries.
+    attend = functools.partial(dot_product_attention, return_residual=True, schedule=schedule)
     results = jax.jit(attend)(**placed)
     assert [x.sharding.shard_shape(x.shape)[1] for x in results] == [16 if rows else 64] * 2
     np.testing.assert_allclose(

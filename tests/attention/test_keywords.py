@@ -42,5 +42,5 @@ def test_an_unknown_keyword_is_named(name):
 def test_the_literals_and_the_axes_follow_their_tables():
     assert set(get_args(keywords.KernelName)) == set(table.NAMES)
     assert set(get_args(schedules.ScheduleName)) <= {"auto", *schedules.NAMED}
-    trees, of_masks = {"visibility", "bias_function"}, {*DATA_FIELDS, "tables"}
+    trees, of_masks = {"visibility", "bias_function"}, {*DATA_FIELDS, "tables", "block_tables"}
     assert set(dimensions.TABLE) == {*Operands._fields, *Context._fields, *of_masks} - trees

@@ -123,10 +123,11 @@ def multiplied_scores(function, *arguments, size):
 @pytest.mark.parametrize(("shards", "layout"), [(1, "contiguous"), (4, "zigzag")])
 def test_on_a_gpu_the_work_follows_a_mask_that_is_known_at_trace_time(shards, layout):
     length, heads, size = 2**16, 16, 512
-    x = jax.ShapeDtypeStruct((1, length, heads, size), jnp.bfloat16)
     how = {"layout": layout, "schedule": "ring", "implementation": XlaKernel(skips=False)}
 
-    def scores_a_query(**mask):
+    def scores_a_query(length, **mask):
+        x = jax.ShapeDtypeStruct((1, length, heads, size), jnp.bfloat16)
+
         def loss(x):
             return dot_product_attention(x, x, x, **mask, **how, mesh=cases.mesh(seq=shards)).sum()
 
@@ -135,8 +136,10 @@ def test_on_a_gpu_the_work_follows_a_mask_that_is_known_at_trace_time(shards, la
             multiplied_scores(jax.grad(loss), x, size=size) * shards / (products * length * heads)
         )
 
-    assert length / 2 < scores_a_query(is_causal=True) < 0.55 * length
-    assert 128 < scores_a_query(local_window_size=(127, 0)) < 1200
+    assert length / 2 < scores_a_query(length, is_causal=True) < 0.55 * length
+    short, long = (scores_a_query(n, local_window_size=(127, 0)) for n in (length, 2 * length))
+    assert 128 < short <= 2 * 1024  # Smaller blocks would cost more in launches than they save.
+    assert long == pytest.approx(short, rel=0.05)
 
 
 def test_no_whole_score_matrix_is_formed():

@@ -31,8 +31,7 @@ def test_one_decay_throughout(case, log_decay):
 @pytest.mark.parametrize("same_values", [False, True])
 @pytest.mark.parametrize("beta", [0, 1e-4, 1, 1.9, 1.99, 2])
 def test_a_thousand_equal_keys(case, beta, same_values):
-    given = linear_cases.with_repeated_token(case, beta, same_values=same_values)
-    print("EQ", case.dtype, beta, same_values, {k: f"{v:.0e}" for k, v in linear_cases.errors(case, given).items()})
+    linear_cases.check_repeated_token(case, beta, same_values)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])

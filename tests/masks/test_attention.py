@@ -99,7 +99,7 @@ def test_a_mask_known_at_trace_time_drops_transfers():
     assert sent(masks.chunks(8)) == 0
     assert sent(masks.from_function(lambda q, k: q // 16 == k // 16)) == 8 * shard
     assert sent(masks.window(3) | masks.key_ranges(0, 2)) == (7 + 6) * shard
-    assert sent(masks.window(3) & masks.prefix_lm(np.array([9, 30]))) == 7 * shard
+    assert sent(masks.window(3) & masks.prefix_lm(np.array([9, 30]))) == 7 * shard * 3 // 8
     assert sent(masks.prefix_lm(np.array([9, 30]))) == 8 * 7 * shard
 
 

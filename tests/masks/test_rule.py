@@ -134,7 +134,7 @@ def test_the_usual_masks_skip_every_empty_block():
 def test_a_chunk_before_position_zero_is_whole():
     rows = np.arange(-6, 2, dtype=np.int32)[None]
     seen = jax.jit(masks.chunks(4).rule.visible)(inputs_of(masks.chunks(4), rows, rows))
-    np.testing.assert_array_equal(seen[0], rows // 4 == rows.T // 4)
+    np.testing.assert_array_equal(seen[0, 0], rows // 4 == rows.T // 4)
 
 
 def test_plans_see_a_window_as_two_numbers_and_guess_past_what_is_traced():

@@ -69,7 +69,7 @@ def test_an_old_run_goes_on_with_a_warning_where_its_tokens_differ(old, capsys, 
 def test_without_a_checkpoint_a_failed_export_goes_elsewhere(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
 
-    def train(options, setup, traced, record, state):
+    def train(options, program, record, state):
         (tmp_path / "out").write_text("taken meanwhile")
         return state, {"step": 1}, 0
 

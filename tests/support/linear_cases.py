@@ -135,7 +135,8 @@ def _program(case):
 def run(case, given):
     """The results and gradients, in natural order."""
     mesh, spec, both = _program(case)
-    order = charm_jax.positions(case.tokens, case.layout, case.shards)
+    layout = case.layout if case.tokens > 1 else "contiguous"
+    order = charm_jax.positions(case.tokens, layout, case.shards)
     given = {name: x if name in STATES else x[:, order] for name, x in given.items()}
     with jax.set_mesh(mesh) if mesh else contextlib.nullcontext():
         if mesh:
@@ -153,12 +154,12 @@ def errors(case, given=None):
     return {name: reference.error(x, expected[name]) for name, x in found.items()}
 
 
-def check(case, given=None, tolerance=None):
+def check(case, given=None):
     found = errors(case, given)
-    assert max(found.values()) < (tolerance or TOLERANCE[case.dtype]), found
+    assert all(error < TOLERANCE[case.dtype] for error in found.values()), found
 
 
-def with_repeated_token(case, beta, log_decay=0.0, same_values=False):
+def with_repeated_token(case, beta, same_values):
     """Every token has the same key. With beta near 2, each one reflects the state."""
     given = arrays(case)
     for name in ("key", "value")[: 1 + same_values]:
@@ -166,10 +167,19 @@ def with_repeated_token(case, beta, log_decay=0.0, same_values=False):
     # Rounding may have left the key's norm over 1, and then the recurrence itself would diverge.
     squares = (given["key"].astype("f") ** 2).sum(3).repeat(case.heads[1] // case.heads[0], 2)
     given["beta"][:] = np.asarray(beta, "f") / squares
-    given["log_decay"][:] = log_decay
+    given["log_decay"][:] = 0
     if case.documents:
         given["segment_ids"][:] = 0
     return given
+
+
+def check_repeated_token(case, beta, same_values):
+    """Near a beta of 2 the recurrence forgets no rounding, so those of all the chunks add up. And
+    where the values repeat too, beta's gradient is a difference of nearly equal numbers."""
+    found = errors(case, with_repeated_token(case, beta, same_values))
+    tolerance = TOLERANCE[case.dtype] * (5 if beta > 1 else 1)
+    found["beta"] /= 5 if same_values else 1
+    assert all(error < tolerance for error in found.values()), found
 
 
 def check_that_nan_stays_in_its_document(case, names, bad=np.nan):

@@ -32,9 +32,9 @@ class Context:
     layer: int | Array = 0
     decoding: bool = dataclasses.field(default=False, metadata={"static": True})
     cache: Cache | None = dataclasses.field(default=None, metadata={"static": True})
-    # Set by the GPT. It tells the layers whether to run in tiles.
-    remat: RematPolicy = dataclasses.field(default=RECOMPUTE, metadata={"static": True})
     # RoPE with its angles computed once, where all layers have the same settings.
     rotation: tuple[Rotary, Rotation] | None = dataclasses.field(
         default=None, metadata={"static": True}
     )
+    # Set by the GPT. It tells the layers whether to run in tiles.
+    remat: RematPolicy = dataclasses.field(default=RECOMPUTE, metadata={"static": True})
