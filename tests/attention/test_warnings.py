@@ -170,3 +170,16 @@ def test_reordering_warns_where_it_gathers(told, make_mesh, layout, shards, leng
     x = array(1, length, mesh=mesh, spec=(None, mesh.axis_names[0]))
     messages = told(lambda x: charm_jax.to_layout(x, layout, shards), x)
     assert [said in message for message in messages] == [True] * bool(said)
+
+
+def test_explain_gives_the_xla_kernel_its_own_time_on_a_gpu():
+    def seconds(**options):
+        attend = partial(dot_product_attention, **options)
+        return charm_jax.explain(attend, *[array(1, 2**15, 16, 128)] * 3)[0].forward_seconds
+
+    jax.clear_caches()
+    with fake_gpus.posing_as("H100"):
+        fast = seconds(is_causal=True)
+        causal, unmasked = (seconds(is_causal=x, implementation="xla") for x in (True, False))
+    jax.clear_caches()
+    assert 5 * fast < causal < 0.7 * unmasked

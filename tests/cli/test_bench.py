@@ -10,7 +10,7 @@ import h100
 import jax
 import pytest
 from charm_cli._base import flags
-from charm_cli.baselines import kernels
+from charm_cli.baselines import kernels, linear_case
 from charm_cli.bench import attention, kernel, matmul, peaks, tune
 from charm_cli.runtime import devices, timing
 
@@ -187,3 +187,29 @@ def test_tuning_combines_each_kernels_fastest_blocks():
     last = {name: getattr(options[name][-1], name) for name in options if name != "key_gradient"}
     expected = dataclasses.replace(tuning.default(128), **last)
     assert tune.fastest(128, "hopper", seconds) == expected != tuning.default(128)
+
+
+LINEAR = f"bench linear {ONCE} --length 80 --heads 2 --kv-heads 1 --head-dim 8"
+
+
+def test_linear_attention_is_checked_and_then_timed(command, report, monkeypatch):
+    found = report(f"{LINEAR} --mesh seq=2 --layout zigzag")
+    assert names(found["rows"]) == [("forward", "xla"), ("backward", "xla")]
+    assert 0 < found["rows"][0]["error"] < 1e-5
+    status, _, errors = command(f"{LINEAR} --contenders pallas")
+    assert status == 2 and "needs a Hopper GPU" in errors
+
+    def forgetful(query, key, value, log_decay, beta, **options):
+        return charm_jax.linear_attention(query, key, value, 1.1 * log_decay, beta, **options)
+
+    monkeypatch.setattr(linear_case, "linear_attention", forgetful)
+    status, _, errors = command(f"{LINEAR} --mesh seq=1 --contenders xla")
+    assert status == 1 and "off the float64 reference" in errors
+
+
+@pytest.mark.slow
+@pytest.mark.pytorch
+def test_linear_attention_beside_pytorchs(report):
+    rows = report(f"{LINEAR} --mesh seq=1")["rows"]
+    assert names(rows[:2]) == [("forward", "torch"), ("forward", "xla")]
+    assert all(0 < row["error"] < 1e-5 for row in rows)

@@ -174,12 +174,14 @@ def with_repeated_token(case, beta, same_values):
 
 
 def check_repeated_token(case, beta, same_values):
-    """Near a beta of 2 the recurrence forgets no rounding, so those of all the chunks add up. And
-    where the values repeat too, beta's gradient is a difference of nearly equal numbers."""
-    found = errors(case, with_repeated_token(case, beta, same_values))
-    tolerance = TOLERANCE[case.dtype] * (5 if beta > 1 else 1)
-    found["beta"] /= 5 if same_values else 1
-    assert all(error < tolerance for error in found.values()), found
+    """Near a beta of 2 the recurrence forgets no rounding, so those of all the chunks add up."""
+    given = with_repeated_token(case, beta, same_values)
+    found, expected = run(case, given), reference.linear_attention(**given)
+    error = {name: reference.error(x, expected[name]) for name, x in found.items()}
+    if same_values:  # Beta's gradient then all but vanishes, so its usual size is the scale.
+        usual = reference.linear_attention(**with_repeated_token(case, beta, False))["beta"]
+        error["beta"] = np.abs(found["beta"] - expected["beta"]).max() / np.abs(usual).max()
+    assert all(x < TOLERANCE[case.dtype] * (5 if beta > 1 else 1) for x in error.values()), error
 
 
 def check_that_nan_stays_in_its_document(case, names, bad=np.nan):
