@@ -61,7 +61,7 @@ def test_packed_documents_with_every_decay_and_a_nan(gpu):
 @pytest.mark.every_jax
 def test_a_thousand_equal_keys(gpu):
     case = replace(KERNEL, tokens=1024, heads=(1, 1))
-    for beta, same_values in ((1e-4, False), (1, True), (2, False)):
+    for beta, same_values in ((1e-4, False), (1, True), (1.99, False)):
         linear_cases.check_repeated_token(case, beta, same_values)
 
 

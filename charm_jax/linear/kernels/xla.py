@@ -7,6 +7,7 @@ So no factor exceeds 1, and a strong decay costs the tokens after it no precisio
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -96,18 +97,36 @@ def _dot(axes: str, left: Array, right: Array, precision: str | None = None) -> 
 
 
 def _solve(overlaps: Array, values: Array, keys: Array) -> tuple[Array, Array]:
-    """U and W, by substitution in the state's dtype. Where keys repeat, a series in the powers of A
-    overflows, and an inverse rounded to 16 bits loses every digit."""
-    if overlaps.shape[-1] == 1:
-        return values, keys
-    both = lax.linalg.triangular_solve(
-        overlaps,
-        jnp.concatenate([values, keys], -1),
-        left_side=True,
-        lower=True,
-        unit_diagonal=True,
-    )
-    return both[..., : values.shape[-1]], both[..., values.shape[-1] :]
+    """U and W, in the state's dtype. Where keys repeat, a series in the powers of A overflows, and
+    an inverse rounded to 16 bits loses every digit."""
+    inverse = _inverse(jnp.tril(overlaps, -1))
+    return _product(inverse, values), _product(inverse, keys)
+
+
+@jax.custom_jvp
+def _inverse(lower: Array) -> Array:
+    """``(I + lower)⁻¹``, from the inverses of the two halves of its diagonal.
+
+    It is not ``triangular_solve``, which on several CPU devices can wait forever for a thread.
+    """
+    half = lower.shape[-1] // 2
+    if half == 0:
+        return jnp.ones_like(lower)
+    first, second = _inverse(jnp.stack([lower[..., :half, :half], lower[..., half:, half:]]))
+    corner = -_product(second, _product(lower[..., half:, :half], first))
+    return jnp.block([[first, jnp.zeros_like(first)], [corner, second]])
+
+
+@_inverse.defjvp
+def _inverse_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    inverse = _inverse(*primals)
+    return inverse, -_product(inverse, _product(*tangents, inverse))
+
+
+def _product(left: Array, right: Array) -> Array:
+    if left.shape[-1] <= 8:  # Too small to be worth a matmul's launch.
+        return (left[..., None] * right[..., None, :, :]).sum(-2)
+    return jnp.matmul(left, right, precision="highest")
 
 
 def _by_head(query: Array, key: Array, log_decay: Array, delta_rule: bool) -> Decayed:
