@@ -5,7 +5,7 @@ from charm_cli.main import run
 from models.commands import words
 
 pytestmark = [pytest.mark.h100, pytest.mark.slow]
-DOCUMENTED_GB = 42.5  # The figure in docs/results/models.md.
+DOCUMENTED_GB = 40.4  # The figure in docs/results/models.md.
 LLAMA_70B = {
     "model_type": "llama",
     "torch_dtype": "bfloat16",

@@ -3,38 +3,35 @@ import re
 import h100
 import opaque_kernels
 import pytest
-import sass
+import step_table
+from charm_cli.train.program import compiled_memory
 from charm_models import ModelConfig, build_step, preset
+from charm_models.parallel.capacity import capacity
 
 pytestmark = pytest.mark.h100
-DOCUMENTED_GIB, LLAMA_GIB = 3.6, 15.3  # The figures in docs/results/models.md.
+GPT3_GIB, LLAMA_GIB = 8.9, 33.2  # The figures in docs/results/step.md.
 
 
-def test_the_papers_step_runs_on_the_kernel_and_takes_the_documented_memory():
-    step, state, batch = build_step(
-        preset("gpt3-350m", 16_384),
-        h100.mesh(2, 8),
-        batch=16,
-        length=16_384,
-        abstract=True,
-        dtype="bfloat16",
-        schedule="charm",
-    )
-    compiled, kernels = sass.compile(step.lower(state, batch))
-    print(f"{h100.memory(compiled) / 2**30:.2f} GiB a device")
-    sass.assert_at_full_speed(kernels)
-    assert h100.memory(compiled) / 2**30 == pytest.approx(DOCUMENTED_GIB, rel=0.05)
-    assert not re.search(r"\[16,16384[,\]]", compiled.as_text()), "a device holds whole sequences"
+def test_the_papers_step_keeps_its_budget():
+    step = step_table.compile_step(step_table.CASES["gpt3-auto"])
+    column = step.column()
+    assert column["MFU, %"] >= 28
+    assert column["GiB a device"] == pytest.approx(GPT3_GIB, rel=0.05)
+    assert not re.search(r"\[16,16384[,\]]", step.hlo), "a device holds whole sequences"
 
 
-def test_an_8b_llama_at_128k_tokens_fits_and_takes_the_documented_memory():
-    config, length = preset("llama3-8b", 131_072), 131_072
-    step, state, batch = build_step(
-        config, h100.mesh(2, 8), batch=1, length=length, abstract=True, dtype="bfloat16"
-    )
-    gib = h100.memory(opaque_kernels.compile(step, state, batch)) / 2**30
-    print(f"{gib:.2f} GiB a device")
-    assert gib == pytest.approx(LLAMA_GIB, rel=0.05)
+def test_an_8b_llama_at_128k_tokens_keeps_its_budget():
+    column = step_table.compile_step(step_table.CASES["llama-packed"]).column()
+    assert column[step_table.BESIDE] <= 250
+    assert column["GiB a device"] == pytest.approx(LLAMA_GIB, rel=0.05)
+
+
+def test_an_8b_llama_at_4m_tokens_fits_one_node():
+    length, mesh = 2**22, h100.mesh(1, 8)
+    options = {"batch": 1, "length": length, "abstract": True, "dtype": "bfloat16"}
+    step = build_step(preset("llama3-8b", length), mesh, **options)
+    used = compiled_memory(opaque_kernels.compile(*step))
+    assert used.fits(capacity(mesh)) and 0 < 8 * used.host <= 1.9e12
 
 
 def test_packed_documents_and_all_three_axes_lower_to_the_kernel():
