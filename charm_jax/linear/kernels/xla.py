@@ -17,6 +17,7 @@ from charm_jax.linear.kernels.interface import CHUNK, Inputs
 
 # Stands for -inf, which a matrix product can't carry. Its exponential is zero even in float64.
 LOWEST_LOG_DECAY = -1000.0
+SOLVED_AT_ONCE = 16  # Tokens.
 
 
 class Chunks(NamedTuple):
@@ -97,18 +98,24 @@ def _dot(axes: str, left: Array, right: Array, precision: str | None = None) -> 
 
 
 def _solve(overlaps: Array, values: Array, keys: Array) -> tuple[Array, Array]:
-    """U and W, in the state's dtype. Where keys repeat, a series in the powers of A overflows, and
-    an inverse rounded to 16 bits loses every digit."""
-    inverse = _inverse(jnp.tril(overlaps, -1))
-    return _product(inverse, values), _product(inverse, keys)
+    """U and W, by substitution in the state's dtype, a few tokens at a time. Where keys repeat, a
+    series in the powers of A overflows, and the inverse of a whole chunk loses digits.
+
+    It is not ``triangular_solve``, which on several CPU devices can wait forever for a thread.
+    """
+    size, right = overlaps.shape[-1], jnp.concatenate([values, keys], -1)
+    blocks = [slice(start, start + SOLVED_AT_ONCE) for start in range(0, size, SOLVED_AT_ONCE)]
+    inverses = _inverse(jnp.tril(jnp.stack([overlaps[..., each, each] for each in blocks]), -1))
+    solved = _product(inverses[0], right[..., blocks[0], :])
+    for rows, inverse in zip(blocks[1:], inverses[1:], strict=True):
+        rest = right[..., rows, :] - _product(overlaps[..., rows, : rows.start], solved)
+        solved = jnp.concatenate([solved, _product(inverse, rest)], -2)
+    return solved[..., : values.shape[-1]], solved[..., values.shape[-1] :]
 
 
 @jax.custom_jvp
 def _inverse(lower: Array) -> Array:
-    """``(I + lower)⁻¹``, from the inverses of the two halves of its diagonal.
-
-    It is not ``triangular_solve``, which on several CPU devices can wait forever for a thread.
-    """
+    """``(I + lower)⁻¹``, from the inverses of the two halves of its diagonal."""
     half = lower.shape[-1] // 2
     if half == 0:
         return jnp.ones_like(lower)
