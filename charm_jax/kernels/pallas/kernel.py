@@ -296,8 +296,9 @@ def _backward(
 def _fuses(kernel: PallasKernel, tile: TileArrays) -> bool:
     """Whether one kernel gives all three gradients. The interpreter has no TMA reductions."""
     blocks = None if kernel.tuning is None else kernel.tuning.backward
-    wanted = not kernel.deterministic and not kernel.interpret and not _is_wide(tile)
-    return wanted and blocks is not None and suits_fused_backward(blocks, tile.key.shape[-1])
+    wanted = not kernel.deterministic and not kernel.interpret
+    problem = tile.key.shape[-1], tile.value.shape[-1], kernel.architecture
+    return wanted and blocks is not None and suits_fused_backward(blocks, *problem)
 
 
 def _gradient_kernels(kernel: PallasKernel, tile: TileArrays) -> list["GradientKernel"]:
@@ -306,7 +307,9 @@ def _gradient_kernels(kernel: PallasKernel, tile: TileArrays) -> list["GradientK
     kernels, tuning = _kernels(kernel.architecture), kernel.tuning
     assert tuning is not None
     if tuning.backward is not None and _fuses(kernel, tile):
-        return [GradientKernel(kernels.Fused, ("query", "key", "value"), tuning.backward)]
+        in_place = kernel.architecture == "blackwell" and tile.key.shape[-1] > 64
+        kernel_type = kernels.FusedInPlace if in_place else kernels.Fused
+        return [GradientKernel(kernel_type, ("query", "key", "value"), tuning.backward)]
     if _is_wide(tile):  # dV's kernel has the forward's shape: one matrix of rows, and two products.
         blocks = {
             "query": tuning.query_gradient,

@@ -68,7 +68,8 @@ ARCHITECTURES = {
 def _limits(kernel: str, architecture: str) -> Limits:
     limits = ARCHITECTURES[architecture]
     if kernel == "backward":
-        return limits._replace(rows=(128,), columns=(64, 128), stages=(2, 3, 4))
+        columns = (128,) if architecture == "blackwell" else (64, 128)
+        return limits._replace(rows=(128,), columns=columns, stages=(2, 3, 4))
     if kernel == "decoding":
         return limits._replace(rows=(WARPGROUP_ROWS,))
     if kernel != "forward" and architecture == "blackwell":
@@ -92,10 +93,15 @@ def check(tuning: Tuning, architecture: str) -> None:
                 )
 
 
-def suits_fused_backward(backward: Blocks, key_size: int) -> bool:
-    """Whether a block's dQ is two squares of 64, as the fused kernel needs: one for each of
-    Hopper's warpgroups, or together one of Blackwell's products."""
-    return backward.columns * padded_head_size(key_size) == 2 * 64 * 64
+def suits_fused_backward(
+    backward: Blocks, key_size: int, value_size: int, architecture: str
+) -> bool:
+    """On Hopper, a block's dQ must be two squares of 64, one for each warpgroup. On Blackwell, the
+    sums and the scores must fit tensor memory."""
+    keys, values = padded_head_size(key_size), padded_head_size(value_size)
+    if architecture == "blackwell":
+        return values <= keys <= 128
+    return backward.columns * keys == 2 * 64 * 64 and values <= WIDEST_WHOLE
 
 
 def padded_head_size(size: int) -> int:

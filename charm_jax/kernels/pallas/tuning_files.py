@@ -24,8 +24,11 @@ def user_file() -> Path:
 
 
 def entry(architecture: str, head_size: int) -> Entry:
-    tuned = _tuned(user_file()).get(architecture, {})
-    return tuned.get(str(head_size)) or _packaged()[architecture][str(head_size)]
+    """The fused backward kernel's blocks are never tuned. Where the user's file has any, they are a
+    copy of some release's, and this release's take their place."""
+    packaged = _packaged()[architecture][str(head_size)]
+    tuned = _tuned(user_file()).get(architecture, {}).get(str(head_size)) or packaged
+    return tuned | {"backward": packaged["backward"]} if tuned.get("backward") else tuned
 
 
 def save(architecture: str, head_size: int, fields: Entry) -> None:

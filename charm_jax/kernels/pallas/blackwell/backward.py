@@ -91,6 +91,9 @@ class Backward(BlackwellKernel, backward.BackwardPass):
         plgpu.barrier_arrive(factors_read)  # There are no factors yet.
         warpgroup_tile.work.loop(step, 0, None)
         plgpu.barrier_wait(factors_read)
-        for name, total in tmem.sums.items():
+        self.write_sums(warpgroup_tile, tmem.sums)
+
+    def write_sums(self, warpgroup_tile: WarpgroupTile, sums: Arrays) -> None:
+        for name, total in sums.items():
             for channels, strip in warp_specialization.channel_strips(warpgroup_tile, name):
                 backward.epilogue(strip, {name: self.load(total.at[:, channels])})

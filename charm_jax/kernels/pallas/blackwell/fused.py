@@ -1,10 +1,11 @@
 """Blackwell's one-kernel backward pass, in five products a block.
 
-Rows are keys. dS also goes to shared memory, from where it can be multiplied transposed, and a
-warpgroup of its own adds each block's dQ to global memory by TMA. A product has 128 rows: with
-heads of 64 those are the queries, and with heads of 128 the channels, so that dQ is transposed.
+Rows are keys. dS goes to shared memory, from where it can be multiplied transposed, and a warpgroup
+of its own adds each block's dQ to global memory by TMA. The kernel here is for heads of 64, and
+that for heads of 128 is in `fused_in_place.py`.
 """
 
+import abc
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,7 +18,6 @@ from charm_jax._base.compat.mosaic import (
     Ref,
     gpu_proxy_fence,
     gpu_store_swizzled,
-    gpu_store_transposed,
     gpu_wait_for_tensor_memory,
 )
 from charm_jax.kernels.pallas.arrays import (
@@ -44,25 +44,35 @@ class Exchange(NamedTuple):
     d_query_smem: Ref  # dQ in shared memory: [queries, channels]
 
 
-class Fused(Backward):
+class FusedBase(Backward):
+    """Has one more warpgroup, for dQ."""
+
     producer_warpgroups = 2
 
-    @property
-    def transposed(self) -> bool:
-        return self.blocks.columns < TENSOR_ROWS
+    @abc.abstractmethod
+    def store_d_query(self, work: WorkTile, scratch: Scratch) -> None:
+        """That warpgroup's loop, which adds each step's dQ to global memory."""
 
+    def run(self, get_work: Callable[[], WorkTile], warpgroup: Array, scratch: Scratch) -> None:
+        super().run(get_work, warpgroup, scratch)
+
+        @pl.when(warpgroup == self.consumer_warpgroups + 1)
+        def _() -> None:
+            own = get_work()
+            pl.when(own.steps > 0)(lambda: self.store_d_query(own, scratch))
+
+
+class Fused(FusedBase):
     def tmem(self, inputs: KernelInputs) -> TensorMemory:
         tmem, keys, queries = super().tmem(inputs), inputs.rows[K_OR_Q], self.blocks.columns
-        shape = (queries, keys.shape[-1])
         exchange = Exchange(
             swizzled((TENSOR_ROWS, queries), keys.dtype),
-            tmem_matrix(min(shape)),
+            tmem_matrix(keys.shape[-1]),
             tensor_core_barrier(),
-            plgpu.SMEM(shape, jnp.float32) if self.transposed else swizzled(shape, jnp.float32),
+            swizzled((queries, keys.shape[-1]), jnp.float32),
         )
-        # Shared memory's bandwidth is the limit, so dK reads dS from tensor memory if it has room.
-        factors = tmem.factors if self.transposed else {V_OR_DO: tmem.factors[V_OR_DO]}
-        return tmem._replace(factors=factors, exchange=exchange)
+        # Tensor memory has no room for dS, so dK reads it from shared memory too.
+        return tmem._replace(factors={V_OR_DO: tmem.factors[V_OR_DO]}, exchange=exchange)
 
     def factor(self, tmem: TensorMemory, operand: str) -> Ref:
         return tmem.factors.get(operand, tmem.exchange.d_logits)
@@ -77,23 +87,13 @@ class Fused(Backward):
     def accumulate(self, scratch: Scratch, warpgroup: int, columns: Arrays, step: Array) -> None:
         super().accumulate(scratch, warpgroup, columns, step)
         exchange, keys = scratch.tmem.exchange, scratch.rows[K_OR_Q].at[0]
-        left, right = (keys, exchange.d_logits) if self.transposed else (exchange.d_logits, keys)
         wait_to_multiply(exchange.product_read)
-        plgpu.tcgen05_mma(exchange.product, left.transpose((1, 0)), right, accumulate=False)
+        plgpu.tcgen05_mma(
+            exchange.product, exchange.d_logits.transpose((1, 0)), keys, accumulate=False
+        )
 
-    def run(self, get_work: Callable[[], WorkTile], warpgroup: Array, scratch: Scratch) -> None:
-        super().run(get_work, warpgroup, scratch)
-
-        @pl.when(warpgroup == self.consumer_warpgroups + 1)
-        def _() -> None:
-            own = get_work()
-            pl.when(own.steps > 0)(lambda: self._store_d_query(own, scratch))
-
-    def _store_d_query(self, work: WorkTile, scratch: Scratch) -> None:
+    def store_d_query(self, work: WorkTile, scratch: Scratch) -> None:
         exchange, factors_read = scratch.tmem.exchange, scratch.barriers.factors_read.at[0]
-        # With a channel in each thread, a warp holds 128 consecutive bytes of each query.
-        layout = plgpu.Layout.TCGEN05_TMEM_NATIVE(1) if self.transposed else self.layout
-        store = gpu_store_transposed if self.transposed else gpu_store_swizzled
         scale = work.gradient_scale()
         plgpu.barrier_wait(factors_read)  # The arrival that stands for the step before the first.
         plgpu.barrier_arrive(exchange.product_read)
@@ -102,11 +102,11 @@ class Fused(Backward):
         def _(step: Array) -> None:
             target = work.columns(work.column_results, step)["query"]
             plgpu.barrier_wait(factors_read)
-            product = plgpu.async_load_tmem(exchange.product, layout=layout)
+            product = self.load(exchange.product)
             gpu_wait_for_tensor_memory("load")
             plgpu.barrier_arrive(exchange.product_read)
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-            store(exchange.d_query_smem, product * scale, layout)
+            gpu_store_swizzled(exchange.d_query_smem, product * scale, self.layout)
             plgpu.commit_smem()
             plgpu.copy_smem_to_gmem(exchange.d_query_smem, target, reduction_op="add")
 

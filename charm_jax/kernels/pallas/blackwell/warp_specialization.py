@@ -9,6 +9,7 @@
 
 Scores, factors and sums lie apart in tensor memory. So the next scores are computed as soon as
 these have been read, and nothing depends on the order in which the tensor cores finish.
+`fused_in_place.py` lacks the room for that, and has stages of its own.
 """
 
 import abc
@@ -64,6 +65,9 @@ class Scratch(NamedTuple):
     vectors: SmemPipeline | None  # of the columns, which only the consumers read
     barriers: Any  # `Barriers`, unless a kernel has other stages
     tmem: Any
+
+
+Role = Callable[[WorkTile, Scratch], None]  # one warp's whole work
 
 
 class BlackwellKernel(FlashKernel):
@@ -151,7 +155,7 @@ class BlackwellKernel(FlashKernel):
                 plgpu.set_max_registers(REGISTERS[0], action="increase")
             get_work().run_warpgroup(warpgroup, begin)
 
-        def start(role: Callable[[WorkTile, Scratch], None]) -> None:
+        def start(role: Role) -> None:
             own = get_work()
             pl.when(own.steps > 0)(lambda: role(own, scratch))
 
@@ -162,7 +166,7 @@ class BlackwellKernel(FlashKernel):
 
             @plgpu.warp_map
             def _(warp: Array) -> None:
-                roles = self._first_loader, self.issue_scores, self.issue_sums, self._second_loader
+                roles = self._first_loader, *self.multiplying_roles(), self._second_loader
                 for index, role in enumerate(roles):
                     pl.when(warp == index)(functools.partial(start, role))
 
@@ -190,6 +194,9 @@ class BlackwellKernel(FlashKernel):
         theirs."""
         for pipeline, arrays in zip(scratch.pipelines[1:], work.inputs.columns[1:], strict=True):
             pipeline.refill(step, work.columns(matrices_and_vectors(arrays)[0], step), None)
+
+    def multiplying_roles(self) -> tuple[Role, Role]:
+        return self.issue_scores, self.issue_sums
 
     # A warp's last commit must be one that somebody waits for, so slots are freed before the last
     # warpgroup is told.
