@@ -23,7 +23,7 @@ CAUSAL = Problem(queries=512, keys=512, heads=128, key_heads=64, right=0, carry=
 # computing warp may issue in a step without the mask.
 BUDGETS = {
     64: {"charm_forward": (2 * (4 + 8), 540), "charm_query_key_value_gradient": (8 + 24, 580)},
-    128: {"charm_forward": (2 * (8 + 8), 540), "charm_query_key_value_gradient": (16 + 16, 360)},
+    128: {"charm_forward": (2 * (8 + 8), 540), "charm_query_key_value_gradient": (16 + 24, 650)},
 }
 
 

@@ -142,12 +142,13 @@ def save(tuning: Tuning, head_size: int, architecture: str = "hopper") -> None:
 
 
 def without_spills(
-    head_size: int, extras: int, architecture: str = "hopper", dropout: bool = False
+    head_size: int, architecture: str, *, soft_cap: bool, alibi: bool, dropout: bool
 ) -> Tuning:
-    """The default blocks, narrowed so that no registers spill. ``extras`` counts how many of the
-    soft cap, ALiBi and dropout a call has, since each takes registers."""
-    tuning = default(head_size, architecture)
-    if not extras or architecture == "blackwell":  # Its sums take no registers.
+    """The default blocks, narrowed so that no registers spill under a call's features."""
+    tuning, extras = default(head_size, architecture), soft_cap + alibi + dropout
+    if architecture == "blackwell":  # Only its in-place backward kernel is short of registers.
+        return replace(tuning, backward=None) if soft_cap and head_size > 64 else tuning
+    if not extras:
         return tuning
 
     register_bound = extras > 1 or (dropout and head_size > 64)

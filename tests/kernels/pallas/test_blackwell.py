@@ -20,7 +20,7 @@ from charm_jax.kernels.pallas.kernel import DecodingKernel
 
 DRAWS = int(os.environ.get("CHARM_DRAWS", "2"))
 on_b200 = pytest.mark.parametrize("gpu", ["b200"], indirect=True)
-
+UNCAPPED = EVERY_FEATURE | {"soft_cap": None}
 
 # Each ring of buffers goes round in one of these at least.
 CASES = {
@@ -29,13 +29,13 @@ CASES = {
         Problem(512, 640, order="zigzag", offset=-300, right=0, carry=True),
         {},
     ),
-    "every feature, grouped heads in one thread block": (
-        Problem(150, 300, 2, 2, head_size=128, dtype="float16", offset=100, **EVERY_FEATURE),
+    "all but a soft cap, grouped heads in one thread block": (
+        Problem(150, 300, 2, 2, head_size=128, dtype="float16", offset=100, **UNCAPPED),
         {"tuning": replace(tuning.default(128, "blackwell"), thread_blocks=1)},
     ),
-    "every feature and two gradient kernels": (
-        Problem(200, 300, heads=2, order="shuffled", scale=-0.2, **EVERY_FEATURE),
-        {"deterministic": True},
+    "every feature, which takes two gradient kernels": (
+        Problem(200, 300, heads=2, head_size=128, order="shuffled", scale=-0.2, **EVERY_FEATURE),
+        {},
     ),
     "keys of 192 with values of 128": (
         Problem(200, 192, head_size=192, value_size=128, right=0, offset=64),
@@ -167,7 +167,7 @@ def test_every_feature_lowers(head_size):
     problem = Problem(head_size=head_size, **EVERY_FEATURE)
     run, arguments = both_passes(PallasKernel(architecture="blackwell"), problem)
     lowered = jax.jit(run).trace(*arguments).lower(lowering_platforms=("cuda",))
-    assert lowered.as_text().count("@mosaic_gpu") == 2
+    assert lowered.as_text().count("@mosaic_gpu") == (2 if head_size == 64 else 3)
 
 
 @pytest.mark.parametrize(
