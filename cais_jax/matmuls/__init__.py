@@ -8,7 +8,7 @@ is the device that holds it when it is scattered.
 Start with `collective.py`, which has the public functions. Then:
 
 - `step.py` has the step and its gradient, and `modes/` has the ways to run one. `local.py` has its
-  operands and the matmuls that one device does.
+  operands and the matmuls that one device does, and `nvlink/` the kernels of one mode.
 - `fused.py` is `matmul_norm_matmul`, and `pipeline.py` runs its steps band by band.
 - `arguments.py` checks a call's arguments and makes the `options.py` that the rest reads.
   `global_arrays.py` enters ``shard_map`` for a caller who is outside one.

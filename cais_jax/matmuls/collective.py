@@ -72,6 +72,8 @@ def all_gather_matmul(
             ``ppermute``s behind tiles of the matmul. ``"switch"`` sends every remote line through
             an emulated merge unit, for study rather than speed. ``"auto"`` takes ``"overlap"`` for
             each pass in which a model says that it gains, and otherwise ``"barrier"``.
+            ``"nvlink"`` is one Pallas kernel that reaches its peers' memory, for 16-bit operands on
+            one node of Hopper GPUs.
         switch: The settings of ``mode="switch"``; an error in the other modes.
         precision: As in ``jnp.matmul``.
         preferred_element_type: The result's dtype, by default that of ``x @ w``. Products are
@@ -248,6 +250,7 @@ def _all_reduce_forward(
     options: MatmulOptions, check_vma: bool, dtype: jnp.dtype, x: Array, w: Array
 ) -> tuple[Array, _Pair]:
     mode = implementation(options.mode)
+    mode.check(options, (x, w), [dtype])
     if not mode.splits_all_reduce(options, ScatterOperands((x,), (w,))):
         total = lax.psum(local.partial_sum(options, (x,), (w,)), options.axis_name)
         return total.astype(dtype), (x, w)

@@ -61,6 +61,9 @@ def run_step(
     Either ``scatter`` or ``shard`` may be None. It is differentiable in reverse mode.
     """
     operands = scatter, shard, () if shard is None else ws
+    results = [dtype for dtype in (options.total, *options.products) if dtype is not None]
+    for each in (options.forward, options.backward):
+        implementation(each.mode).check(each, jax.tree.leaves(operands), results)
     return spmd_vmap.call_custom_vjp(functools.partial(_step, options), operands)
 
 

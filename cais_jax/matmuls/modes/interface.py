@@ -1,9 +1,10 @@
 """What a mode provides to the collective matmuls."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
+import jax.numpy as jnp
 from jax import Array, lax
 
 from cais_jax.matmuls.local import GatherOperands, ScatterOperands
@@ -39,6 +40,12 @@ class Implementation(abc.ABC):
         accumulator's dtype, or None without ``scatter``; and the gathered rows' product with each
         weight, followed by the gathered rows themselves if ``gather.keep``. Any axis may be empty.
         """
+
+    def check(  # noqa: B027
+        self, options: MatmulOptions, operands: Sequence[Array], results: Sequence[jnp.dtype]
+    ) -> None:
+        """Raises if the mode can't run a forward pass on these operands, with results of these
+        dtypes, on the current mesh."""
 
     def scatter_beside(
         self, options: MatmulOptions, scatter: ScatterOperands, work: Callable[[Arrays], Arrays]

@@ -2,15 +2,16 @@
 
 from typing import Literal, cast
 
-from cais_jax.matmuls.modes import auto, barrier, overlap, switch
+from cais_jax.matmuls.modes import auto, barrier, nvlink, overlap, switch
 from cais_jax.matmuls.modes.interface import Implementation
 
-Mode = Literal["barrier", "overlap", "switch", "auto"]
+Mode = Literal["barrier", "overlap", "switch", "auto", "nvlink"]
 IMPLEMENTATIONS: dict[Mode, Implementation] = {
     "barrier": barrier.BarrierMode(),
     "overlap": overlap.OverlapMode(),
     "switch": switch.SwitchMode(),
     "auto": auto.AutoMode(),
+    "nvlink": nvlink.NvlinkMode(),
 }
 MODES: tuple[Mode, ...] = tuple(IMPLEMENTATIONS)
 
