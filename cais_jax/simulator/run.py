@@ -64,8 +64,8 @@ def simulate(
             `Workload`.
         system: ``"cais"``, ``"cais-partial"``, ``"cais-base"``, ``"tp-nvls"``, ``"sp-nvls"``,
             ``"tp-ring"``, ``"sp-ring"``, ``"coconet"``, ``"fuselib"``, ``"t3"``, those three with
-            ``-nvls``, or this library's ``"overlap"`` (partial sums in bfloat16, like the others)
-            and ``"overlap-f32"``.
+            ``-nvls``, or this library's ``"overlap"`` (partial sums in bfloat16, like the others),
+            ``"overlap-f32"`` and ``"nvlink"``.
         phase: ``"training"``, ``"prefill"`` (or ``"inference"``), ``"decode"``, or a sub-layer
             ``"L1"``–``"L4"``.
         gpus: 2 to 72.

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Literal, NamedTuple
 
-from cais_jax.simulator import baselines, cais, overlap_mode
+from cais_jax.simulator import baselines, cais, nvlink_mode, overlap_mode
 from cais_jax.simulator.machine import RunResult
 from cais_jax.simulator.problem import Problem
 from cais_jax.switch.coordination import Coordination
@@ -71,6 +71,7 @@ SystemName = Literal[
     "t3-nvls",
     "overlap",
     "overlap-f32",
+    "nvlink",
     "cais-base",
     "cais-partial",
     "cais",
@@ -104,6 +105,7 @@ SYSTEMS = {
     "t3-nvls": _baseline(baselines.hardware_overlap, nvls=True),
     "overlap": _library(partial_width=1),
     "overlap-f32": _library(partial_width=2),
+    "nvlink": System(nvlink_mode.run),
     "cais-base": System(partial(cais.run, channels=False), merges=True),
     "cais-partial": System(partial(cais.run, channels=False), "blocks", True, True),
     "cais": System(partial(cais.run, channels=True), "blocks", True, True),

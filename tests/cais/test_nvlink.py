@@ -2,13 +2,18 @@
 
 import contextlib
 import functools
+import json
 
 import fake_gpus
 import h100
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
+from charm_cli import main
+from charm_cli.doctor import nvlink as doctor
+from charm_models import GPT, ModelConfig, Trainer
 from jax import P
 from jax.sharding import Mesh
 
@@ -98,7 +103,7 @@ def test_the_scatter_over_two_axes_with_a_float32_result(node):
     how = {"axis_name": ("a", "b"), "mode": "nvlink", "preferred_element_type": jnp.float32}
     layer = functools.partial(cais_jax.matmul_reduce_scatter, scatter_axis=0, **how)
     both = ("a", "b")
-    run = with_gradients(layer, mesh_of(a=2, b=2), (P(None, both), P(both)), P(both))
+    run = with_gradients(layer, mesh_of(a=2, b=2), (P(None, None, both), P(both)), P(both))
     d_out, *arrays = normal((4 * 3, 2, 40), (4 * 3, 2, 4 * 70), (4 * 70, 40), dtype=jnp.float16)
     with node() as gpu:
         assert_same_and_right(gpu, run, [d_out.astype("f"), *arrays], seeds=1)
@@ -166,6 +171,39 @@ def test_nothing_deadlocks_beside_a_collective_that_holds_multiprocessors(node, 
     with node(3, resident_blocks=3, nccl_blocks=1) as gpu:
         for gpu.seed in range(2):
             assert error(run(x, w), x.astype(float) @ w.astype(float)) < 6e-3
+
+
+@pytest.mark.ptxrun
+def test_a_gpt_follows_the_loss_of_barrier(node):
+    config = ModelConfig(layers=1, width=64, hidden=128, heads=2, kv_heads=2, head_dim=32)
+    tokens = np.random.default_rng(0).integers(0, 20, (1, 48))
+
+    def losses(mode):
+        mesh = Mesh(jax.devices()[:2], ("tensor",))
+        model = GPT(config, mesh=mesh, dtype="bfloat16", tensor_mode=mode, implementation="xla")
+        trainer = Trainer(model, optax.adam(1e-2))
+        return [float(trainer.step(tokens)["loss"]) for _ in range(4)]
+
+    plain = losses("barrier")
+    with node() as gpu:
+        found = losses("nvlink")
+    assert gpu.launches == 4 * 2 * 8  # Steps, devices, and a layer's matmuls in both passes.
+    assert found[-1] < found[0] - 1
+    np.testing.assert_allclose(found, plain, atol=1e-2)
+
+
+@pytest.mark.ptxrun
+def test_doctor_checks_it_and_bench_races_it(node, monkeypatch, capsys):
+    small = functools.partial(doctor.accuracy, shard=16, width=64, units=40)
+    monkeypatch.setattr(doctor, "accuracy", small)
+    sizes = "--tokens 32 --width 64 --hidden 128 --dtype bfloat16 --warmup 0 --iterations 1"
+    with node():
+        assert main.run(["doctor", "--only", "nvlink", "--mesh", "seq=2"]) == 0
+        assert "ok, error" in capsys.readouterr().out
+        assert main.run(f"bench matmul {sizes} --mesh tensor=1 --json".split()) == 0
+    assert [row["contender"] for row in json.loads(capsys.readouterr().out)["rows"]].count(
+        "nvlink"
+    ) == 6
 
 
 def trace(mesh, dtype=jnp.bfloat16, manual=None, **options):

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import passes
 import pytest
+import sass
 from cais.graph import blocks
 from jax import lax
 from jax.sharding import NamedSharding
@@ -82,7 +83,10 @@ def llama_mlp(mode, tokens=8192, width=4096, hidden=11008):
 
     shapes = (tokens, width), (width, hidden), (width, hidden), (hidden, width)
     function = plain if mode == "plain" else ours
-    compiled = lower_both_passes(function, shapes, (ROWS, COLUMNS, COLUMNS, ROWS), ROWS).compile()
+    lowered = lower_both_passes(function, shapes, (ROWS, COLUMNS, COLUMNS, ROWS), ROWS)
+    compiled, kernels = sass.compile(lowered)
+    if mode == "nvlink":
+        sass.assert_at_full_speed(kernels)
     wire, beside = passes.on_the_wire(compiled, 8), sum(passes.beside_matmuls(compiled).values())
     order = h100.order(compiled, kernel=passes.MATMUL)
     print(f"{mode}: {wire / 1e6:.0f} MB on the wire, {beside / 1e6:.0f} MB beside, {order}")
@@ -101,6 +105,11 @@ def test_no_more_on_the_wire_than_plain_xla_and_little_beside_the_matmuls(mode, 
     wire, beside, _ = llama_mlp(mode)
     assert wire == llama_mlp("plain")[0]
     assert beside <= most
+
+
+def test_nvlink_needs_no_collective_and_moves_little_beside_its_matmuls():
+    wire, beside, order = llama_mlp("nvlink")
+    assert (wire, set(order)) == (0, {"K"}) and beside <= 600
 
 
 @pytest.mark.every_jax

@@ -93,7 +93,7 @@ def test_a_setting_without_effect_is_reported():
         simulate(SMALL, "cais-base", phase="L1", switch=Switch(coordinated=False))
 
 
-@pytest.mark.parametrize("system", ["sp-nvls", "t3", "overlap", "cais-base", "cais"])
+@pytest.mark.parametrize("system", ["sp-nvls", "t3", "overlap", "nvlink", "cais-base", "cais"])
 @pytest.mark.filterwarnings("ignore:collective_sms has no effect")
 def test_a_compute_bound_layer(system):
     hardware = Hardware(sms=2, collective_sms=0, sm_flops=1e11, memory_rate=1e18, link_rate=1e14)
@@ -111,6 +111,7 @@ TRAFFIC = {
     **dict.fromkeys(["tp-ring", "sp-ring", "coconet", "fuselib", "t3", "overlap"], RING),
     **{name: NVLS for name in SYSTEMS if name.endswith("nvls")},
     "overlap-f32": (21, 21, 0, 0),
+    "nvlink": (14, 14, 7, 7),
     **dict.fromkeys(["cais", "cais-partial"], (7 + 1, 1 + 7, 7, 1)),
 }
 

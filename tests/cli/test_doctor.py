@@ -1,5 +1,6 @@
 import json
 import re
+import threading
 
 import cases
 import fake_gpus
@@ -59,6 +60,17 @@ def test_a_check_is_named_before_it_starts_and_the_rest_follow_a_failure(
     assert out.startswith("FAILED: RuntimeError: no such instruction\nkernel")
     assert "FAILED: it is off the float64 reference by 0.01" in out
     assert status == 1 and "2 of 3 checks FAILED" in out
+
+
+def test_a_check_that_hangs_is_given_up_and_the_process_ends(command, monkeypatch):
+    released, statuses = threading.Event(), []
+    stuck = checks.Check("nvlink", "stuck", released.wait, seconds=0.01)
+    other = checks.Check("kernel", "other", dict)
+    monkeypatch.setattr(checks, "all_checks", lambda mesh: [stuck, other])
+    monkeypatch.setattr("os._exit", statuses.append)
+    _, out, _ = command("doctor --mesh seq=1")
+    released.set()
+    assert re.search(r"other +ok\nnvlink +stuck +FAILED: it hangs", out) and statuses == [1]
 
 
 def test_json_stays_pure_while_progress_shows(command):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import hlo
 
-MATMUL = r"__cublas|__triton\w*gemm"
+MATMUL = r"__cublas|__triton\w*gemm|mosaic_gpu"
 FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "partition-id"}
 SLICES = ("slice", "dynamic-slice")
 # Of the larger of a collective's operand and result, what a device sends, over (n - 1) / n.

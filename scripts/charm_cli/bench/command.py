@@ -175,7 +175,7 @@ def matmul(
         from charm_cli.bench.matmul import run
 
         with timing_flags.report(mesh) as report:
-            run(report, mesh, sizes, _modes(modes or "barrier,overlap,auto"), dtype)
+            run(report, mesh, sizes, _modes(modes) if modes else None, dtype)
 
 
 @app.command()

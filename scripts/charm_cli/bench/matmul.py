@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 
 import cais_jax
 from cais_jax.matmuls.modes.table import Mode
+from cais_jax.matmuls.nvlink import support
 from charm_cli._base.errors import UsageError, usage_errors
 from charm_cli.baselines.attention_case import TOLERANCES
 from charm_cli.bench.report import Report
@@ -41,10 +42,15 @@ WINDOWED_OPTIONS = {
 
 
 def run(
-    report: Report, mesh: Mesh, sizes: Sequence[list[int]], modes: Sequence[Mode], dtype: str | None
+    report: Report,
+    mesh: Mesh,
+    sizes: Sequence[list[int]],
+    modes: Sequence[Mode] | None,
+    dtype: str | None,
 ) -> None:
     with usage_errors():
         dtype = checked_dtype("--dtype", dtype or devices.usual_dtype(mesh)).name
+    modes = modes or _usual_modes(report, mesh, dtype)
     shapes = list(itertools.product(*sizes))
     for tokens, width, hidden in shapes:
         elements = tokens * width + width * hidden + tokens * hidden
@@ -58,6 +64,14 @@ def run(
         inner, outer = (width, hidden) if name == "all_gather_matmul" else (hidden, width)
         contenders = _contenders(report, mesh, name, (tokens, inner, outer), modes, dtype)
         report.benchmark(f"{name} {tokens} x {inner} x {outer}", contenders)
+
+
+def _usual_modes(report: Report, mesh: Mesh, dtype: str) -> list[Mode]:
+    refused = support.mesh_refusal(mesh, mesh.shape["tensor"])
+    if refused is None and dtype in support.OPERAND_DTYPES:
+        return ["barrier", "overlap", "auto", "nvlink"]
+    report.note(f"nvlink is left out: {refused or 'it needs a --dtype of 16 bits'}.")
+    return ["barrier", "overlap", "auto"]
 
 
 def partitioned(mesh: Mesh, name: str) -> Callable[[Array, Array], Array]:

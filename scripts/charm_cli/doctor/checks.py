@@ -1,6 +1,7 @@
 """What ``charm-jax doctor`` checks."""
 
 import functools
+import threading
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from charm_cli._base.output import Row
 from charm_cli.baselines import kernels, linear_case
 from charm_cli.baselines.attention_case import AttentionCase, check_error
 from charm_cli.baselines.decoding_case import DecodingCase
+from charm_cli.doctor import nvlink
 from charm_cli.runtime import devices, timing, topologies
 from charm_cli.runtime.timing import Contender, WrongResult
 from charm_jax import (
@@ -31,6 +33,7 @@ from charm_jax.kernels.pallas.tuning import HEAD_SIZES
 
 Attend = Callable[..., jax.Array]
 EMULATED_SHARDS = 8
+HUNG = "FAILED: it hangs"
 
 
 class Check(NamedTuple):
@@ -38,10 +41,20 @@ class Check(NamedTuple):
     what: str
     attempt: Callable[[], Row]  # Gives figures, or raises.
     skip: str | None = None  # Why it can't run here.
+    seconds: float | None = None  # For a check that might never return: when to give it up.
 
     def run(self) -> Row:
         if self.skip:
             return {"result": f"skipped: {self.skip}"}
+        if self.seconds is None:
+            return self._outcome()
+        found: list[Row] = []
+        thread = threading.Thread(target=lambda: found.append(self._outcome()), daemon=True)
+        thread.start()
+        thread.join(self.seconds)
+        return found[0] if found else {"result": HUNG, "seconds_waited": self.seconds}
+
+    def _outcome(self) -> Row:
         try:
             return {"result": "ok", **self.attempt()}
         except WrongResult as error:
@@ -59,6 +72,8 @@ def all_checks(mesh: Mesh) -> Iterator[Check]:
     yield from _schedules(mesh)
     yield from _linear_attention(mesh)
     yield from (speed.check("speed", name) for name in ("xla", "jax.nn"))
+    what, attempt = f"collective matmuls, {mesh.size} device(s)", partial(nvlink.accuracy, mesh)
+    yield Check("nvlink", what, attempt, nvlink.why_unavailable(mesh), nvlink.SECONDS)
 
 
 class _SpeedChecks:

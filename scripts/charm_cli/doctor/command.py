@@ -1,6 +1,7 @@
 """The flags of ``charm-jax doctor``, and the loop that runs and prints its checks."""
 
 import functools
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,7 +17,7 @@ from charm_cli.runtime.startup import DeviceFlags
 if TYPE_CHECKING:
     from jax.sharding import Mesh
 
-GROUPS = ("main", "kernel", "schedule", "linear", "speed")
+GROUPS = ("main", "kernel", "schedule", "linear", "speed", "nvlink")
 METHOD = "Errors are the worst of the output and the gradients, relative to float64."
 
 
@@ -53,12 +54,13 @@ def _run_checks(
     """Prints each check as it runs, and tells whether any failed."""
     import jax
 
-    from charm_cli.doctor.checks import Check, all_checks
+    from charm_cli.doctor.checks import HUNG, Check, all_checks
 
     checks = [check for check in all_checks(mesh) if check.group in groups]
     if save_topology is not None:
         measure = functools.partial(_save_topology, mesh, save_topology)
         checks.append(Check("topology", str(save_topology), measure))
+    checks.sort(key=lambda check: check.seconds is not None)  # No check could follow a hang.
 
     def say(text: str, end: str = "\n") -> None:
         if jax.process_index() == 0:
@@ -78,6 +80,9 @@ def _run_checks(
         say(f"{skipped} of {len(rows)} were skipped.")
     if as_json:
         output.print_json({"hardware": startup.hardware(mesh), "rows": rows})
+    if any(row["result"] == HUNG for row in rows):  # An orderly exit would wait for the kernel.
+        sys.stdout.flush()
+        os._exit(1)
     return bool(failed)
 
 
