@@ -41,9 +41,11 @@ def node(monkeypatch):
     """Opens emulated H100s with few multiprocessors, so that a thread block has several tiles."""
 
     @contextlib.contextmanager
-    def emulate(multiprocessors=2, **demands):
+    def emulate(multiprocessors=2, peers=True, **demands):
         import ptxrun
 
+        if peers and not compat.KERNELS_REACH_PEERS:
+            pytest.skip("it needs jax 0.11.2")
         monkeypatch.setattr(support, "multiprocessors", lambda mesh: multiprocessors)
         with fake_gpus.posing_as("H100"), ptxrun.on_cpu(**demands) as gpu:
             yield gpu
@@ -81,7 +83,7 @@ def assert_same_and_right(gpu, run, arrays, seeds=2):
     [
         ({"d": 1, "t": 2}, (2, 2 * 128), 328, (300, 20), None),
         ({"d": 1, "t": 4}, (3, 4 * 5), 70, (50,), "bfloat16"),
-        ({"d": 2, "t": 2}, (2, 2 * 130), 33, (170,), "bfloat16"),
+        pytest.param({"d": 2, "t": 2}, (2, 260), 33, (170,), "bfloat16", marks=pytest.mark.every_jax),
     ],
     ids=["2", "4", "2x2"],
 )
@@ -123,7 +125,7 @@ def test_the_all_reduce_under_vmap(node):
 def test_on_one_device_it_is_a_plain_matmul(node):
     layer = functools.partial(cais_jax.all_gather_matmul, gather_axis=0, **NVLINK)
     run = with_gradients(layer, mesh_of(t=1), (P("t"), P(None, "t")), P(None, "t"))
-    with node() as gpu:
+    with node(peers=False) as gpu:
         assert_same_and_right(gpu, run, normal((130, 70), (130, 40), (40, 70)), seeds=1)
 
 
@@ -247,11 +249,12 @@ def test_other_set_ups_are_refused_by_name(monkeypatch):
         with pytest.raises(ValueError, match="needs one process, not 2"):
             trace(mesh_of(t=2))
         monkeypatch.setattr(compat, "KERNELS_REACH_PEERS", False)
-        with pytest.raises(ValueError, match=r"needs jax 0\.12\.1"):
+        with pytest.raises(ValueError, match=r"needs jax 0\.11\.2"):
             trace(mesh_of(t=2))
 
 
 @pytest.mark.h100
+@pytest.mark.skipif(not compat.KERNELS_REACH_PEERS, reason="it needs jax 0.11.2")
 def test_flax_hooks_on_global_arrays_lower_to_the_kernels():
     mesh, contracted = h100.mesh(1, 4, {"tensor": 4}), (((2,), (0,)), ((), ()))
     column, row = (hook(mode="nvlink") for hook in (flax.column_parallel, flax.row_parallel))

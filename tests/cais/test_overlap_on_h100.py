@@ -17,6 +17,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import cais_jax
+from charm_jax._base import compat
 
 pytestmark = pytest.mark.h100
 
@@ -107,6 +108,8 @@ def test_no_more_on_the_wire_than_plain_xla_and_little_beside_the_matmuls(mode, 
     assert beside <= most
 
 
+@pytest.mark.old_ptxas
+@pytest.mark.skipif(not compat.KERNELS_REACH_PEERS, reason="it needs jax 0.11.2")
 def test_nvlink_needs_no_collective_and_moves_little_beside_its_matmuls():
     wire, beside, order = llama_mlp("nvlink")
     assert (wire, set(order)) == (0, {"K"}) and beside <= 600

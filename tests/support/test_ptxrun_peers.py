@@ -9,9 +9,13 @@ import numpy as np
 import pytest
 from jax import P, lax
 
+from charm_jax._base.compat import JAX_VERSION
 from charm_jax.reference import error
 
-pytestmark = pytest.mark.ptxrun
+pytestmark = [
+    pytest.mark.ptxrun,
+    pytest.mark.skipif(JAX_VERSION < (0, 12, 1), reason="it needs jax 0.12.1"),
+]
 X = np.random.default_rng(0).normal(size=(4 * 64, 256)).astype(jnp.bfloat16)
 
 

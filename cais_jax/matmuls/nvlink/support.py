@@ -30,7 +30,7 @@ def mesh_refusal(mesh: AnyMesh, devices: int) -> str | None:
     if devices == 1:  # It is a plain matmul.
         return None
     if not compat.KERNELS_REACH_PEERS:
-        return f"it needs jax 0.12.1 or later, not {jax.__version__}"
+        return f"it needs jax 0.11.2 or later, not {jax.__version__}"
     if jax.process_count() > 1:
         return f"it needs one process, not {jax.process_count()}"
     # XLA's barrier spans the whole mesh, and not only the matmul's axis.

@@ -26,8 +26,8 @@ JAX_VERSION: tuple[int, ...] = jax.__version_info__
 GROUPS_OVERLAP = JAX_VERSION >= (0, 11, 1)
 # Earlier, Mosaic GPU has no `mma` for Ampere and Ada, and its interpreter can't run our kernels.
 HAS_MMA_KERNELS = JAX_VERSION >= (0, 12, 1)
-# Earlier, a lone warp can't signal a semaphore, or wait for one within its own GPU's scope.
-KERNELS_REACH_PEERS = JAX_VERSION >= (0, 12, 1)
+# Earlier, a lone warp of a kernel can't name a mesh's axes, and so can't reach another device.
+KERNELS_REACH_PEERS = JAX_VERSION >= (0, 11, 2)
 
 Tree = TypeVar("Tree")
 
