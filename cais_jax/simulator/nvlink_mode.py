@@ -85,7 +85,7 @@ def _after_barrier(machine: Machine) -> int:
 def _tile_ends(
     machine: Machine, times: Sequence[int], ready: Sequence[int]
 ) -> Iterator[tuple[int, int]]:
-    """Each tile's visit and the tick at which it ends. ``ready`` has each visit's earliest start."""
+    """Each tile's visit, and the tick at which it ends. ``ready`` is when each visit may start."""
     free = [0] * machine.config.hardware.sms
     for number, time in enumerate(times):
         visit, sm = number * machine.gpus // len(times), number % len(free)
@@ -104,4 +104,6 @@ def _send(
     machine: Machine, switch: int, source: int, target: int, what: Packet, then: Callable[[], None]
 ) -> None:
     down = machine.down[switch][target].send
-    machine.up[switch][source].send(0, what.data, what.head, down, (0, what.data, what.tail, then, ()))
+    machine.up[switch][source].send(
+        0, what.data, what.head, down, (0, what.data, what.tail, then, ())
+    )

@@ -83,7 +83,9 @@ def assert_same_and_right(gpu, run, arrays, seeds=2):
     [
         ({"d": 1, "t": 2}, (2, 2 * 128), 328, (300, 20), None),
         ({"d": 1, "t": 4}, (3, 4 * 5), 70, (50,), "bfloat16"),
-        pytest.param({"d": 2, "t": 2}, (2, 260), 33, (170,), "bfloat16", marks=pytest.mark.every_jax),
+        pytest.param(
+            {"d": 2, "t": 2}, (2, 260), 33, (170,), "bfloat16", marks=pytest.mark.every_jax
+        ),
     ],
     ids=["2", "4", "2x2"],
 )

@@ -28,7 +28,10 @@ SLOW = [Case(1024, 2, "snake", how="vmap_axis", documents=2, states=False)]
 
 def drawn(seed):
     pick = random.Random(seed).choice
-    layout, how = pick(charm_jax.layouts.LAYOUTS), pick(["auto", "explicit", "shard_map", "vmap_axis"])
+    layout, how = (
+        pick(charm_jax.layouts.LAYOUTS),
+        pick(["auto", "explicit", "shard_map", "vmap_axis"]),
+    )
     shards, is_global = pick([1, 2, 3, 4]), how in ("auto", "explicit")
     tokens = 2 * shards * pick([1, 5, 33, 70, 192])
     others = (1, 1) if how == "vmap_axis" else pick([(1, 1), (2, 1), (1, 2)])

@@ -56,7 +56,9 @@ def step(name, schedule="auto"):
 def test_it_stays_on_the_kernel_in_the_memory_of_causal_attention(name):
     compiled, kernels, schedule = step(name)
     causal, *_ = step("causal", schedule)
-    print(f"{schedule}: {h100.memory(compiled) / 1e9:.2f} GB, causal {h100.memory(causal) / 1e9:.2f}")
+    print(
+        f"{schedule}: {h100.memory(compiled) / 1e9:.2f} GB, causal {h100.memory(causal) / 1e9:.2f}"
+    )
     assert {kernel.name for kernel in kernels} == {
         "charm_forward",
         "charm_query_key_value_gradient",

@@ -70,7 +70,7 @@ def test_a_run_goes_on_along_its_curve_in_another_layout(tmp_path, capsys):
     saving = words("--checkpoint-dir", tmp_path / "run", "--metrics", tmp_path / "resumed")
     assert run([*train, *saving, *words("--layout zigzag --steps 1")]) == 0
     capsys.readouterr()
-    assert run([*train, *saving, *words("--steps 3")]) == 0
+    assert run([*train, *saving, *words("--layout contiguous --steps 3")]) == 0
     assert "contiguous order" in capsys.readouterr().err
     for name in ("loss", "gradient_norm"):
         whole, resumed = ([x[name] for x in lines(tmp_path / f)] for f in ("whole", "resumed"))

@@ -1,4 +1,4 @@
-"""``mode="nvlink"``: one Pallas kernel for each matmul and its collective, on a node of Hopper GPUs.
+"""``mode="nvlink"``: one Pallas kernel for each matmul and its collective, on Hopper GPUs.
 
 The kernels, in `nvlink/`, take one pair of matrices of whole tiles. Here several weights are
 joined, leading axes become rows, and sizes are padded.

@@ -123,7 +123,7 @@ class Gemm:
             plgpu.copy_gmem_to_smem(w.at[depth, columns], scratch["right"].at[slot], loaded)
 
     def multiply(self, scratch: Scratch, turn: Array) -> Array:
-        """This warpgroup's half of a tile. A product is in flight while the slot before is freed."""
+        """This warpgroup's half of a tile. A slot is freed while the next product runs."""
         half = pl.ds(lax.axis_index("warpgroup") * HALF, HALF)
 
         def slot_of(step: Array | int) -> Array:

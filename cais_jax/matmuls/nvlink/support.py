@@ -15,7 +15,10 @@ from charm_jax.sharding import meshes
 from charm_jax.sharding.meshes import AnyMesh
 
 NODE_SIZE = 8
-ROWS, DEPTH = 128, 64  # A tile's rows, and the terms that a step sums: sizes are multiples of these.
+ROWS, DEPTH = (
+    128,
+    64,
+)  # A tile's rows, and the terms that a step sums: sizes are multiples of these.
 OPERAND_DTYPES = "bfloat16", "float16"
 RESULT_DTYPES = *OPERAND_DTYPES, "float32"
 
