@@ -162,7 +162,7 @@ def linear_attention(
     d_q, d_k = (x.reshape(batch, tokens, key_heads, -1, size).sum(3) for x in (d_q, d_k))
     results |= {"query": d_q, "key": d_k, "value": d_v}
     if log_decay is not None:
-        results["log_decay"] = d_g if np.ndim(log_decay) == 4 else d_g.sum(3)
+        results["log_decay"] = d_g if np.ndim(log_decay) == 4 else np.asarray(d_g.sum(3))
     if beta is not None:
         results["beta"] = d_step
     if initial_state is not None:

@@ -48,7 +48,10 @@ def describe(seen: marker.Sighting) -> LinearRecord:
     runs, (key, value) = note.runs, note.inputs[1:3]
     # A `vmap` that binds the sequence's axes stands for devices, and any other for examples.
     copies = seen.copies // math.prod(size for _, size in runs.vmapped)
-    key_shape, value_shape = ((copies * x.shape[0], *x.shape[1:]) for x in (key, value))
+    key_shape, value_shape = (
+        (copies * batch, tokens, heads, size)
+        for batch, tokens, heads, size in (key.shape, value.shape)
+    )
     forward_bytes, backward_bytes = (copies * _sent(note, backward) for backward in (False, True))
     return LinearRecord(
         key_shape,

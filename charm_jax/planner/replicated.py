@@ -67,7 +67,8 @@ def simulate(
     """The cost of one pass. ``tile`` is a problem of one device, with all of the replicated side's
     tokens and one of the ``shards`` shards of the other's."""
     side, links = replicated.side, Links(Grouping(topology, shards))
-    plan = Plan(1, (Step((Tile(*((home_shard(each, 1),) for each in Side)),)),))
+    queries, keys = ((home_shard(each, 1),) for each in Side)
+    plan = Plan(1, (Step((Tile(queries, keys),)),))
     work = _busiest_tile(tile, side, shards)
     model = cost.CostModel(tile, links, backward, work, kernel_seconds)
 

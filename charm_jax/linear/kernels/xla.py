@@ -78,9 +78,9 @@ class XlaKernel:
             return decay[..., None] * state + _dot("ih,iv->hv", keys, updates), (rounded, updates)
 
         keys = (key * jnp.exp(log_leave)).astype(dtype)
-        final, (states, updates) = lax.scan(step, state, (u, w, keys, enter[..., -1, :]))
+        final, kept = lax.scan(step, state, (u, w, keys, enter[..., -1, :]))
         queries, like = (query * enter).astype(dtype), lax.stop_gradient(inputs.value[:0])
-        return Chunks(queries, scores.astype(dtype), states, updates, like), final
+        return Chunks(queries, scores.astype(dtype), *kept, like), final
 
     def outputs(self, chunks: Chunks, first: int, columns: int, scale: float) -> Array:
         own = slice(first, first + columns)

@@ -71,7 +71,8 @@ def _with_gradients(
     rows, labels = _chunks(hidden, targets, len(table))
     weights = jnp.pad(weights.ravel(), (0, labels.size - targets.size)).reshape(labels.shape)
     zeros = compat.vary(jnp.zeros(table.shape, wide(hidden.dtype)), compat.varying_axes(hidden))
-    d_table, (log_p, d_rows) = lax.scan(chunk, zeros, (rows, labels, weights))
+    d_table, by_chunk = lax.scan(chunk, zeros, (rows, labels, weights))
+    log_p, d_rows = by_chunk
     return _joined(log_p, targets.shape), _joined(d_rows, hidden.shape), d_table.astype(table.dtype)
 
 

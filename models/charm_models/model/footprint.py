@@ -8,7 +8,7 @@ holds more than they give, add that to `Footprint._working_bytes`.
 
 import functools
 import math
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import jax
 import jax.numpy as jnp
@@ -73,7 +73,7 @@ class Footprint:
         # Attention, the MLP and the like, each with the number of layers that have it.
         self._sublayers = [
             (module, projections[0].kernel.shape[0])
-            for _, module in nnx.iter_modules(model)
+            for _, module in nnx.iter_modules(cast(nnx.Module, model))
             if (projections := _projections(module))
         ]
         self._matrices = sum(

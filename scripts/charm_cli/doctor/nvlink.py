@@ -44,7 +44,7 @@ def accuracy(mesh: Mesh, shard: int = 1024, width: int = 1024, units: int = 1376
     )
 
     @jax.jit
-    def both(x: Array, w: Array, d_out: Array) -> tuple[Array, Array]:
+    def both(x: Array, w: Array, d_out: Array) -> tuple[Array, ...]:
         out, pull_back = jax.vjp(lambda x: mapped(x, w), x)
         return out, *pull_back(d_out)
 

@@ -188,7 +188,7 @@ class FusedInPlace(FusedBase):
     def store_d_query(self, work: WorkTile, scratch: Scratch) -> None:
         """Takes a block's dQ into registers at once, which frees its place for the next dP, and
         adds it to global memory a piece at a time."""
-        (product, _), pieces, barriers = scratch.tmem.second, scratch.tmem.pieces, scratch.barriers
+        product, pieces, barriers = scratch.tmem.second[0], scratch.tmem.pieces, scratch.barriers
         places = [pl.ds(start, PIECE) for start in range(0, self.blocks.columns, PIECE)]
         # With a channel in each thread, a warp holds 128 consecutive bytes of each query.
         layout, slots = plgpu.Layout.TCGEN05_TMEM_NATIVE(1), pieces.shape[0]
