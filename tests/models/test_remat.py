@@ -110,8 +110,8 @@ def having(monkeypatch, memory):
     monkeypatch.setattr(capacity, "capacity", lambda mesh: memory)
 
 
-def chosen(length, shards=8, **options):
-    parallel = Parallelism(mesh(seq=shards), dtype="bfloat16", schedule="ring", **options)
+def chosen(length, shards=8, schedule="ring", **options):
+    parallel = Parallelism(mesh(seq=shards), dtype="bfloat16", schedule=schedule, **options)
     return with_remat_policy(preset("llama3-8b"), parallel, 1, length).remat
 
 
@@ -145,6 +145,16 @@ def test_a_refusal_gives_a_length_and_a_mesh_that_are_accepted(monkeypatch):
         chosen(2**22)
 
 
+def test_the_planners_schedule_gives_way_where_only_a_leaner_one_fits(monkeypatch):
+    having(monkeypatch, DGX_H100)
+    with pytest.raises(ValueError, match="at most") as refusal:
+        chosen(2**24, schedule="auto")
+    longest = int(re.search(r"at most ([\d,]+\d)", str(refusal.value))[1].replace(",", ""))
+    assert longest > 5e6 and chosen(longest, schedule="auto") == "recompute_attention"
+    with pytest.raises(ValueError, match="at most"):
+        chosen(longest, schedule="all_gather")
+
+
 def test_a_loss_chooses_as_a_step_does_and_a_trainer_counts_its_own_state(monkeypatch):
     parallel = Parallelism(mesh(seq=2))
     model, tokens = GPT(LLAMA, mesh=parallel.mesh), random_tokens(2, 64)
@@ -167,7 +177,7 @@ def test_a_loss_chooses_as_a_step_does_and_a_trainer_counts_its_own_state(monkey
 
     assert policy_inside(needed) == "save_matmuls"
     assert policy_inside(needed._replace(device=needed.device - 1)) == "recompute"
-    assert Trainer(model, optax.sgd(1.0))._policy(2, 64).name == "save_matmuls"
+    assert Trainer(model, optax.sgd(1.0))._fitted(2, 64).remat == "save_matmuls"
     having(monkeypatch, Memory(1000, 1000))
     with pytest.raises(ValueError, match="a step on 2 x 64 tokens needs about"):
         Trainer(model, optax.sgd(1.0)).step(tokens)

@@ -6,6 +6,8 @@ steps have at their peak, rounded up. A new kind of sub-layer is counted by its 
 holds more than they give, add that to `Footprint._working_bytes`.
 """
 
+import copy
+import dataclasses
 import functools
 import math
 from typing import Any, Protocol, cast
@@ -93,6 +95,15 @@ class Footprint:
         device = self._state / scale + peak + saved * (not policy.offload)
         return Memory(int(device), saved * policy.offload)
 
+    def with_leanest_schedule(self) -> "Footprint":
+        """The same step, where ``schedule="auto"`` takes the plan that needs the least memory."""
+        parallel, lean = self.parallel, copy.copy(self)
+        if parallel.schedule == "auto" and parallel.topology is not None:
+            topology = dataclasses.replace(parallel.topology, memory_limit=1)
+            lean.parallel = dataclasses.replace(parallel, topology=topology)
+            lean._attention_bytes = functools.cache(lean._planned_attention_bytes)
+        return lean
+
     def _saved_bytes(self, policy: RematPolicy) -> int:
         """What all the layers keep for each token that the device holds. Saving everything is
         counted as the least that it can be."""
@@ -109,8 +120,8 @@ class Footprint:
         return saved
 
     def _layer_peak(self, policy: RematPolicy, tokens: int) -> float:
-        # Over `tensor`, the stream is gathered, and so is its gradient.
-        streams = STREAMS + 2 * (self.parallel.size("tensor") - 1)
+        # Groups of heads keep a sum. Over `tensor`, the stream and its gradient are gathered.
+        streams = STREAMS + policy.group_heads + 2 * (self.parallel.size("tensor") - 1)
         # The gathered weights, and their gradients before and after those are summed.
         weights = self._matrices / self.config.layers * (1 + 2 * FLOAT32 / self._itemsize)
         working = (self._working_bytes(module, policy, tokens) for module, _ in self._sublayers)

@@ -2,6 +2,7 @@
 fits."""
 
 import bisect
+import dataclasses
 from collections.abc import Callable
 
 from jax import Array
@@ -9,6 +10,7 @@ from jax import Array
 from charm_jax._base.xla_flags import PINNED_LIMIT
 from charm_models.model.footprint import Footprint, Model
 from charm_models.parallel import capacity, remat
+from charm_models.parallel.parallelism import Parallelism
 from charm_models.parallel.remat import RematPolicy
 
 # A pinned policy is refused only if its estimate is this far over, so that none that fits is.
@@ -32,14 +34,23 @@ def policy_on_shards(model: Model, tokens: Array) -> RematPolicy:
     return choose_policy(Footprint(model, rows * size("data"), length * size("seq", "tensor")))
 
 
-def checked_policy(step: Footprint) -> RematPolicy:
-    """`choose_policy`, which refuses a step that can't fit, and says what would."""
-    parallel, policy = step.parallel, choose_policy(step)
-    if (available := capacity.capacity(parallel.mesh)) is None:
-        return policy
+def fitted(step: Footprint, refuses: bool = True) -> Parallelism:
+    """The step's options, with `choose_policy`'s policy. If that does not fit, attention takes its
+    leanest schedule too. A step that still can't fit is refused, with what would."""
+    policy, available = choose_policy(step), capacity.capacity(step.parallel.mesh)
+    if available is not None and not step.under(policy).fits(available):
+        step = step.with_leanest_schedule()
+        policy = choose_policy(step)
+        if refuses:
+            _check(step, policy, available)
+    return dataclasses.replace(step.parallel, remat=policy.name)
+
+
+def _check(step: Footprint, policy: RematPolicy, available: capacity.Memory) -> None:
+    parallel = step.parallel
     needed, pinned = step.under(policy), parallel.remat != "auto"
     if needed.fits(available._replace(device=int(available.device * PINNED_DOUBT**pinned))):
-        return policy
+        return
     policies = [policy] if pinned else remat.FASTEST_FIRST
 
     def fits(length: int, scale: int = 1) -> bool:

@@ -137,9 +137,7 @@ def with_remat_policy(
     One that is ``only_compiled`` may have any pinned policy, to learn how much that would need.
     """
     step = Footprint(abstract_gpt(config, parallel), batch // accumulate, length, accumulate)
-    trusted = only_compiled and parallel.remat != "auto"
-    policy = (remat_choice.choose_policy if trusted else remat_choice.checked_policy)(step)
-    return dataclasses.replace(parallel, remat=policy.name)
+    return remat_choice.fitted(step, refuses=not only_compiled or parallel.remat == "auto")
 
 
 def make_step(

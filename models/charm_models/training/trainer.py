@@ -1,6 +1,5 @@
 """Trains a GPT with any Optax optimiser."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -20,7 +19,8 @@ from charm_models.model.lora import trainable_params, with_params
 from charm_models.model.loss import loss_and_gradients, loss_total
 from charm_models.model.weights import stored_names
 from charm_models.parallel.batch import Batch
-from charm_models.parallel.remat import RematPolicy
+from charm_models.parallel.parallelism import Parallelism
+from charm_models.parallel.remat import RematPolicy, pinned_policy
 
 Metrics = dict[str, Array]
 
@@ -83,7 +83,7 @@ class Trainer:
 
         of_state = jax.tree.map_with_path(like_its_weight, jax.eval_shape(optimizer.init, params))
         self.state: optax.OptState = jax.jit(optimizer.init, out_shardings=of_state)(params)
-        self._policies: dict[tuple[int, int], RematPolicy] = {}  # By the batch's shape.
+        self._options: dict[tuple[Parallelism, int, int], Parallelism] = {}
         self._update: Callable[[RematPolicy], Callable[..., Any]] = functools.cache(
             lambda policy: jax.jit(
                 functools.partial(update, optimizer, accumulate),
@@ -105,20 +105,21 @@ class Trainer:
         batch = self.model._batch(tokens, mask, segment_ids, self._accumulate)
         # The parameters are donated, so the model must not bring them in a second time.
         frozen = with_params(self.model, jax.tree.map(lambda _: None, params))
-        policy = self._policy(*batch.tokens.shape)
-        frozen.parallel = dataclasses.replace(frozen.parallel, remat=policy.name)
+        frozen.parallel = self._fitted(*batch.tokens.shape)
+        policy = pinned_policy(frozen.parallel.remat)
+        assert policy is not None
         params, self.state, metrics = self._update(policy)(frozen, params, self.state, batch)
         nnx.update(self.model, params)
         return metrics
 
-    def _policy(self, rows: int, length: int) -> RematPolicy:
-        """The remat policy for such a batch, beside this optimiser's state. Refuses a batch that
-        can't fit."""
-        if (rows, length) not in self._policies:
+    def _fitted(self, rows: int, length: int) -> Parallelism:
+        """The model's options, with a remat policy for such a batch beside this optimiser's state.
+        Refuses a batch that can't fit."""
+        if (key := (self.model.parallel, rows, length)) not in self._options:
             state = sum(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves(self.state))
             step = Footprint(self.model, rows // self._accumulate, length, self._accumulate, state)
-            self._policies[rows, length] = remat_choice.checked_policy(step)
-        return self._policies[rows, length]
+            self._options[key] = remat_choice.fitted(step)
+        return self._options[key]
 
 
 def _on_stored_names(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
