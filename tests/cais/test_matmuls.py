@@ -185,7 +185,7 @@ def test_a_frozen_weight_costs_no_gradient_and_leaves_none_stale():
     [
         ((6, 2), (2, 2), {}, "length 6.* 4 devices.* pad it to 8"),
         ((4, 2), (3, 2), {}, r"make it \[2, F\]"),
-        ((4, 2), (2, 2), {"mode": "fast"}, "unknown mode 'fast'; use 'auto', 'barrier', 'overlap'"),
+        ((4, 2), (2, 2), {"mode": "fast"}, "unknown mode 'fast'; use 'auto', 'barrier', 'nvlink'"),
         ((4, 2), (2, 2), {"scatter_axis": -1}, "not a leading axis"),
         ((4, 2), (2, 2), {"scatter_axis": 2}, "not a leading axis"),
         ((4,), (4, 2), {}, r"make it \[rows, K\]"),

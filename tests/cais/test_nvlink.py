@@ -5,6 +5,7 @@ import functools
 import json
 
 import fake_gpus
+import gpus
 import h100
 import jax
 import jax.numpy as jnp
@@ -72,6 +73,7 @@ def expected(d_out, x, w):
 def assert_same_and_right(gpu, run, arrays, seeds=2):
     found = [jax.device_get(run(*arrays)) for gpu.seed in range(seeds)]
     assert gpu.error is None
+    gpus.assert_no_spills(gpu)
     for first, *others, right in zip(*found, expected(*arrays), strict=True):
         assert error(first, right) < 6e-3  # Two roundings to bfloat16.
         assert all(np.array_equal(first, other) for other in others)

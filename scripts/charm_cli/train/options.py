@@ -121,7 +121,7 @@ class TrainOptions:
     implementation: Annotated[str | None, _flag(SHARDING,
         "Attention's kernel: xla, pallas or pallas_deterministic. Default: the fastest.")] = None
     tensor_mode: Annotated[str | None, _flag(SHARDING,
-        "auto, barrier, overlap or switch. Default: auto.")] = None
+        "auto, barrier, overlap, nvlink or switch. Default: auto.")] = None
     partial_dtype: Annotated[str | None, _flag(SHARDING,
         "Of the sums that cross the tensor axis: bfloat16 or float32. Default: --dtype.")] = None
     switch_entries: Annotated[int | None, _flag(SHARDING,
