@@ -49,7 +49,13 @@ CASES = {
 
 
 @on_b200
-@pytest.mark.parametrize(("problem", "options"), CASES.values(), ids=CASES)
+@pytest.mark.parametrize(
+    ("problem", "options"),
+    [  # The first takes the one gradient kernel for heads of 128, which the lowering tests don't.
+        pytest.param(*case, id=name, marks=[pytest.mark.every_jax] * (name == "unmasked"))
+        for name, case in CASES.items()
+    ],
+)
 def test_matches_float64_and_spills_nothing(gpu, problem, options):
     for gpu.seed in SEEDS:
         check(gpus.kernel(gpu, **options), problem)
