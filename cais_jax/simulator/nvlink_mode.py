@@ -5,6 +5,7 @@ The first stores each tile into a slot at its home. The second pulls the peers' 
 another, and starts on a peer's tiles when all of its rows are in. The switch only forwards.
 """
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
@@ -46,10 +47,8 @@ def _gather(machine: Machine, problem: Problem) -> None:
     start, gpus, data = _after_barrier(machine), problem.gpus, machine.packets[0]
     request = data._replace(data=data.request, head=machine.hop, tail=machine.hop)
     arrivals, routes = [[start] * gpus for _ in range(gpus)], _switches(machine)
-    wanted = [
-        iter([(visit, switch) for visit in range(1, gpus) for switch in routes * pieces])
-        for pieces in [problem.pieces_per_gpu] * gpus
-    ]
+    pulls = list(itertools.product(range(1, gpus), routes * problem.pieces_per_gpu))
+    wanted = [iter(pulls) for _ in range(gpus)]
 
     def pull(gpu: int) -> None:
         if (packet := next(wanted[gpu], None)) is not None:

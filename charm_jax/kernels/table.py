@@ -24,6 +24,9 @@ class Family(NamedTuple):
     major: int
     decodes_as: str | None = None  # Another architecture, for decoding the heads that it takes.
 
+    def includes(self, chip: Chip) -> bool:
+        return chip.platform == "cuda" and (chip.capability or (0,))[0] == self.major
+
 
 HOPPER, AMPERE = Family("hopper", 9), Family("ampere", 8)  # Ada is 8.9.
 # Memory is decoding's limit, so mma does as well as tcgen05, which needs 128 rows.
@@ -50,9 +53,7 @@ class KernelEntry:
     def runs_on(self, chip: Chip) -> bool:
         if self is CUDNN:
             return chip.platform == "cuda" and (chip.capability or (0,))[0] >= AMPERE.major
-        if self.family is None:
-            return True
-        return chip.platform == "cuda" and (chip.capability or (0,))[0] == self.family.major
+        return self.family is None or self.family.includes(chip)
 
 
 XLA = KernelEntry(

@@ -12,6 +12,7 @@ from charm_jax._base import compat, marker, overlap, performance
 from charm_jax._base.compat.spmd_vmap import call_custom_vjp
 from charm_jax._base.promotion import standard_promotion, wide
 from charm_jax.cluster.chips import Chip
+from charm_jax.kernels.pallas.operands import pad_axis
 from charm_jax.layouts.shift import Shift
 from charm_jax.linear import isolation, passes
 from charm_jax.linear.arguments import Operands, StaticArguments
@@ -61,7 +62,8 @@ def on_shard(operands: Operands, static: StaticArguments, placement: Placement) 
 
     held = per_token[0].value.shape[1] // runs.per_shard
     multiple = choice.kernel.chunk_size(held)
-    inputs, starts = jax.tree.map(lambda x: _padded(runs.fold(x), multiple), per_token)
+    # A token of zeros neither decays the state nor writes to it.
+    inputs, starts = jax.tree.map(lambda x: pad_axis(runs.fold(x), 1, multiple), per_token)
     place = runs.places(batch)[:, None, None, None]
     state = jnp.where(place == 0, jnp.repeat(_initial_state(operands), runs.per_shard, 0), 0)
     # Replicated inputs become varying out here, so that their gradients are summed.
@@ -128,7 +130,7 @@ def _to_natural_order(
 ) -> tuple[Inputs, Array | None]:
     arrays, structure = jax.tree.flatten(per_token)
     if layout == "striped":  # The end of every shard is the end of the sequence.
-        arrays = [_padded(x, runs.shards) for x in arrays]
+        arrays = [pad_axis(x, 1, runs.shards) for x in arrays]
     return jax.tree.unflatten(structure, _reorder(arrays, layout, runs.names, back=True))
 
 
@@ -136,9 +138,3 @@ def _reorder(arrays: list[Array], layout: str, names: tuple[str, ...], back: boo
     if layout == "striped":
         return [stripe_shard(x, 1, names, back) for x in arrays]
     return reorder_shards(arrays, [1] * len(arrays), layout, names, back)
-
-
-def _padded(x: Array, multiple: int) -> Array:
-    """A token of zeros neither decays the state nor writes to it."""
-    more = -x.shape[1] % multiple
-    return jnp.pad(x, [(0, more * (axis == 1)) for axis in range(x.ndim)]) if more else x

@@ -21,6 +21,7 @@ from cais_jax.matmuls.modes.interface import Implementation, StepResults
 from cais_jax.matmuls.nvlink import support
 from cais_jax.matmuls.nvlink.support import DEPTH, ROWS
 from cais_jax.matmuls.options import Arrays, MatmulOptions
+from charm_jax.kernels.pallas.operands import pad_axis
 
 if TYPE_CHECKING:
     from cais_jax.matmuls.nvlink.gemm import Gemm
@@ -70,8 +71,8 @@ class _Rows:
         (groups, rows), width = self._given, x.shape[-1]
         if rows % ROWS:
             x = x.reshape(groups, -1, rows, width).swapaxes(0, 1).reshape(-1, groups * rows, width)
-            x = _padded(x, 1, ROWS)
-        return _padded(x.reshape(-1, width), 1, DEPTH)
+            x = pad_axis(x, 1, ROWS)
+        return pad_axis(x.reshape(-1, width), 1, DEPTH)
 
     def unpack(self, x: Array, width: int) -> Array:
         (groups, rows), x = self._given, x[:, :width]
@@ -113,12 +114,8 @@ def _gemm(options: MatmulOptions, rows: _Rows, w: Array) -> tuple["Gemm", Array]
     from cais_jax.matmuls.nvlink.gemm import Gemm
     from cais_jax.matmuls.nvlink.peers import Peers
 
-    w, peers = _padded(_padded(w, 0, DEPTH), 1, DEPTH), Peers(options.axis_name, options.devices)
+    w = pad_axis(pad_axis(w, 0, DEPTH), 1, DEPTH)
+    peers = Peers(options.axis_name, options.devices)
     multiprocessors = support.multiprocessors(jax.sharding.get_abstract_mesh())
     assert multiprocessors
     return Gemm(peers, *rows.groups_and_rows, len(w), w.shape[1], multiprocessors), w
-
-
-def _padded(x: Array, axis: int, multiple: int) -> Array:
-    more = -x.shape[axis] % multiple
-    return jnp.pad(x, [(0, more * (each == axis)) for each in range(x.ndim)]) if more else x

@@ -27,9 +27,8 @@ def all_gather_matmul(gemm: Gemm, x: Array, w: Array, dtype: DTypeLike) -> tuple
     rows, scratch = gemm.peers.count * len(x), gemm.scratch(x.dtype, dtype, exits=1)
     results = [jax.ShapeDtypeStruct((rows, gemm.features), dtype)]
     if gemm.peers.count == 1:
-        return gemm.launch("matmul", functools.partial(_alone, gemm), [x, w], results, scratch)[
-            0
-        ], x
+        alone = functools.partial(_alone, gemm)
+        return gemm.launch("matmul", alone, [x, w], results, scratch)[0], x
     results.append(jax.ShapeDtypeStruct((rows, gemm.depth), x.dtype))
     scratch |= {"parcel": swizzled((ROWS, DEPTH), x.dtype), "fetched": plgpu.Barrier()}
     body = functools.partial(_kernel, gemm)

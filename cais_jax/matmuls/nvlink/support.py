@@ -15,10 +15,8 @@ from charm_jax.sharding import meshes
 from charm_jax.sharding.meshes import AnyMesh
 
 NODE_SIZE = 8
-ROWS, DEPTH = (
-    128,
-    64,
-)  # A tile's rows, and the terms that a step sums: sizes are multiples of these.
+# A tile's rows, and the terms that a step sums: sizes are multiples of these.
+ROWS, DEPTH = 128, 64
 OPERAND_DTYPES = "bfloat16", "float16"
 RESULT_DTYPES = *OPERAND_DTYPES, "float32"
 
@@ -26,7 +24,7 @@ RESULT_DTYPES = *OPERAND_DTYPES, "float32"
 def mesh_refusal(mesh: AnyMesh, devices: int) -> str | None:
     """Why the kernels can't run among ``devices`` of the mesh's devices."""
     chip = meshes.chip_of(mesh, [])
-    if chip.platform != "cuda" or (chip.capability or (0,))[0] != HOPPER.major:
+    if not HOPPER.includes(chip):
         return f"it needs Hopper GPUs, not {chip}"
     if not multiprocessors(mesh):
         return f"the number of multiprocessors of {chip} can't be seen"

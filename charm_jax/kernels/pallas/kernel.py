@@ -147,18 +147,17 @@ class PallasKernel:
     def _tuned(self, tile: TileArrays, config: KernelConfig) -> "PallasKernel":
         if reason := PallasKernel.refusal(self, tile, config):
             raise ValueError(f'the pallas kernel can\'t serve this: {reason}; use the "xla" kernel')
-        tuning = self.tuning or without_spills(
+        if self.tuning is not None:
+            return self
+        tuning = without_spills(
             _head_size(tile),
             self.architecture,
             soft_cap=config.soft_cap is not None,
             alibi=tile.slopes is not None,
             dropout=config.dropout_rate > 0,
         )
-        if self.tuning is None:
-            tuning = within_table_blocks(
-                tuning, [x.detail.block_size[0] for x in config.mask.lookups]
-            )
-        return replace(self, tuning=tuning)
+        table_blocks = [x.detail.block_size[0] for x in config.mask.lookups]
+        return replace(self, tuning=within_table_blocks(tuning, table_blocks))
 
 
 @dataclass(frozen=True)

@@ -63,8 +63,7 @@ def chip_refusal(chip: Chip) -> str | None:
             f"it needs a Hopper GPU, and the compute capability of {chip} can't be seen without"
             " mesh= or jax.set_mesh"
         )
-    is_hopper = chip.platform == "cuda" and (chip.capability or (0,))[0] == HOPPER.major
-    return None if is_hopper else f"it needs a Hopper GPU, not {chip}"
+    return None if HOPPER.includes(chip) else f"it needs a Hopper GPU, not {chip}"
 
 
 def _raise(refused: str | None) -> None:

@@ -18,6 +18,7 @@ from flax import nnx
 
 import charm_jax
 from charm_models.model.config import ModelConfig
+from charm_models.model.cross_entropy import LOGITS_AT_ONCE
 from charm_models.model.layers import tiling
 from charm_models.model.layers.attention import Attention
 from charm_models.model.layers.linear_attention import LinearAttention
@@ -37,7 +38,7 @@ STREAMS = 6  # Like the residual stream.
 PER_PROJECTION = 2.5  # Like the result of each of a sub-layer's column-parallel matmuls.
 PER_LINEAR_PROJECTION = 8  # The same in linear attention, with its convolution and chunks' states.
 # And at the loss's peak.
-LOSS_STREAMS, LOGITS_AT_ONCE, BYTES_PER_LOGIT = 4, 1 << 27, 10
+LOSS_STREAMS, BYTES_PER_LOGIT = 4, 10
 
 
 class Model(Protocol):
